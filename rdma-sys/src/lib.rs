@@ -1,0 +1,1 @@
+//! Raw libibverbs and librdmacm bindings.
