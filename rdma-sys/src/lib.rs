@@ -1,1 +1,31 @@
-//! Raw libibverbs and librdmacm bindings.
+//! Raw libibverbs and librdmacm bindings, loaded at run time.
+//!
+//! Building needs no headers, clang or cmake, and a program starts on a machine without rdma-core.
+//! Types and constants are bindgen's output, under their C names. Exported functions are entries
+//! of a [`Table`], which [`system`] fills from the installed libraries. The functions that C
+//! defines as `static inline` are ported by hand.
+//!
+//! C enums are integers here, because providers keep adding values.
+
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("rdma-core-sys has bindings for Linux on x86-64 and aarch64 only");
+
+mod bindings;
+pub mod dma;
+mod extensions;
+mod inline;
+mod loader;
+mod sysfs;
+mod table;
+
+pub use bindings::types::*;
+pub use extensions::{Extensions, Location};
+pub use inline::*;
+pub use loader::{LoadError, system};
+pub use table::Table;
+
+/// Sets `errno`, as a table entry must when it fails.
+pub fn set_errno(value: core::ffi::c_int) {
+    // SAFETY: the C library returns this thread's `errno`, which is always writable.
+    unsafe { *libc::__errno_location() = value }
+}

@@ -1,0 +1,46 @@
+//! Table entries of our own.
+
+use std::io;
+
+use crate::{ibv_context, ibv_device, ibv_qp, rdma_event_channel};
+
+/// Where a device sits in the machine.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Location {
+    /// The PCI address, such as `0000:3b:00.0`.
+    pub pci_address: Option<String>,
+    /// The NUMA node that the device is attached to.
+    pub numa_node: Option<u32>,
+}
+
+/// Counters by name.
+type Counters = Vec<(String, u64)>;
+
+/// Optional entries for what the verbs cannot say. Pointers must be live objects of the same table.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Extensions {
+    /// Where a device sits in the machine.
+    pub location: Option<unsafe fn(*mut ibv_device) -> Location>,
+    /// The counters of a port, by name.
+    pub port_counters: Option<unsafe fn(*mut ibv_context, u8) -> io::Result<Counters>>,
+    /// Takes the cause of this thread's last failed call, in words, where `errno` says too little.
+    pub take_error_message: Option<fn() -> Option<String>>,
+    /// Like `rdma_create_event_channel`, for a provider that has several instances of a device: the
+    /// channel's identifiers use the context's instance.
+    pub create_event_channel: Option<unsafe fn(*mut ibv_context) -> *mut rdma_event_channel>,
+    /// What carries a connected queue pair's traffic, where the device has a choice, such as `udp`.
+    pub link_name: Option<unsafe fn(*mut ibv_qp) -> &'static str>,
+}
+
+impl Extensions {
+    /// No extension at all.
+    pub const NONE: Self = Self {
+        location: None,
+        port_counters: None,
+        take_error_message: None,
+        create_event_channel: None,
+        link_name: None,
+    };
+}

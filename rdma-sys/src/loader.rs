@@ -1,0 +1,55 @@
+//! Fills a table from the installed rdma-core.
+
+use std::sync::OnceLock;
+use std::{fmt, mem};
+
+use libloading::Library;
+
+use crate::{Table, sysfs};
+
+/// libibverbs could not be loaded.
+#[derive(Clone, Debug)]
+pub struct LoadError(String);
+
+impl fmt::Display for LoadError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "cannot load libibverbs ({}); install rdma-core \
+             (Debian and Ubuntu: libibverbs1, ibverbs-providers and librdmacm1)",
+            self.0
+        )
+    }
+}
+
+impl std::error::Error for LoadError {}
+
+/// The table of the installed libibverbs and librdmacm, loaded on first use.
+///
+/// An entry that the installed version lacks fails with `EOPNOTSUPP`, as do all the `rdma_` entries
+/// when librdmacm is not installed.
+///
+/// # Errors
+///
+/// Fails if libibverbs is not installed.
+pub fn system() -> Result<&'static Table, LoadError> {
+    static TABLE: OnceLock<Result<Table, LoadError>> = OnceLock::new();
+    let loaded = TABLE.get_or_init(|| {
+        let mut table = Table::UNSUPPORTED;
+        table.extensions.location = Some(sysfs::location);
+        table.extensions.port_counters = Some(sysfs::port_counters);
+        load(&mut table, "libibverbs.so.1", |name| !name.starts_with("rdma_"))?;
+        let _optional = load(&mut table, "librdmacm.so.1", |name| name.starts_with("rdma_"));
+        Ok(table)
+    });
+    loaded.as_ref().map_err(LoadError::clone)
+}
+
+fn load(table: &mut Table, file: &str, wanted: fn(&str) -> bool) -> Result<(), LoadError> {
+    // SAFETY: rdma-core's initializers have no preconditions.
+    let library = unsafe { Library::new(file) }.map_err(|error| LoadError(error.to_string()))?;
+    // SAFETY: the library is part of rdma-core, and the next line keeps it loaded.
+    unsafe { table.load(&library, wanted) };
+    mem::forget(library);
+    Ok(())
+}
