@@ -16,6 +16,24 @@ usage() {
   sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
 }
 
+# parse_options SETTER ARGUMENT...: calls the setter with each leading option and its value, and
+# leaves the rest in `command`.
+parse_options() {
+  local setter=$1
+  shift
+  while [[ ${1-} == -* ]]; do
+    case $1 in
+      -h | --help) usage && exit ;;
+      --) shift && break ;;
+    esac
+    (($# > 1)) || die "$1 needs a value; see --help"
+    "$setter" "$1" "$2"
+    shift 2
+  done
+  (($#)) || die "no command given; see --help"
+  command=("$@")
+}
+
 # check_number OPTION VALUE
 check_number() {
   [[ $2 =~ ^[1-9][0-9]{0,6}$ ]] || die "$1 takes a whole number above zero, not '$2'"
@@ -48,7 +66,7 @@ need_packages() {
   echo "${0##*/}: installing ${missing[*]}" >&2
   update_package_lists
   as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
-    install --no-install-recommends "${missing[@]}" </dev/null >&2 ||
+    -o Dpkg::Use-Pty=0 install --no-install-recommends "${missing[@]}" </dev/null >/dev/null ||
     die "could not install ${missing[*]}"
 }
 
@@ -60,4 +78,9 @@ wait_until() {
     ((SECONDS <= deadline)) || return 1
     sleep 0.05
   done
+}
+
+# is_listening PORT: whether a TCP socket of this network namespace listens there.
+is_listening() {
+  [[ -n $(ss -Hltn "sport = :$1") ]]
 }

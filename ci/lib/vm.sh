@@ -10,33 +10,26 @@
 
 GUEST_ADDR=192.0.2.2
 GUEST_ADDR6=2001:db8::2
-guest_device=rxe guest_timeout=600 guest_cpus=2 guest_memory=2048 guest_shares=()
+guest_device=rxe guest_timeout=600 guest_cpus=2 guest_memory=2048 guest_mtu=9000 guest_shares=()
 
-# Takes the options off the front of the arguments, and leaves the rest in `command`.
-parse_guest_options() {
-  while [[ ${1-} == -* ]]; do
-    case $1 in
-      -h | --help) usage && exit ;;
-      --) shift && break ;;
-      --device | --timeout | --cpus | --memory | --share) (($# > 1)) || die "$1 needs a value" ;;&
-      --timeout | --cpus | --memory) check_number "$1" "$2" ;;&
-      --timeout) guest_timeout=$2 ;;
-      --cpus) guest_cpus=$2 ;;
-      --memory) guest_memory=$2 ;;
-      --device)
-        [[ $2 == rxe || $2 == siw ]] || die "--device is rxe or siw, not '$2'"
-        guest_device=$2
-        ;;
-      --share)
-        [[ -d $2 ]] || die "--share: '$2' is not a folder"
-        guest_shares+=("$(realpath -- "$2")")
-        ;;
-      *) die "unknown option '$1'; see --help" ;;
-    esac
-    shift 2
-  done
-  (($#)) || die "no command given; see --help"
-  command=("$@")
+# set_guest_option NAME VALUE
+set_guest_option() {
+  case $1 in
+    --timeout | --cpus | --memory | --mtu) check_number "$1" "$2" ;;&
+    --timeout) guest_timeout=$2 ;;
+    --cpus) guest_cpus=$2 ;;
+    --memory) guest_memory=$2 ;;
+    --mtu) guest_mtu=$2 ;;
+    --device)
+      [[ $2 == rxe || $2 == siw ]] || die "there is no device '$2'; see --help"
+      guest_device=$2
+      ;;
+    --share)
+      [[ -d $2 ]] || die "--share: '$2' is not a folder"
+      guest_shares+=("$(realpath -- "$2")")
+      ;;
+    *) die "unknown option '$1'; see --help" ;;
+  esac
 }
 
 # Quotes each argument for a POSIX shell.
@@ -70,7 +63,7 @@ boot_guest() {
   fi
   cat >"$RDMA_GUEST/settings" <<END
 kernel_dir=$(quote "$KERNEL_DIR" | cut -c2-) rdma_tool=$(command -v rdma)
-device=$guest_device interface=$interface address=$GUEST_ADDR address6=$GUEST_ADDR6
+device=$guest_device interface=$interface mtu=$guest_mtu address=$GUEST_ADDR address6=$GUEST_ADDR6
 set --$(quote "${guest_shares[@]}")
 END
   echo "${guest_device}0" >"$RDMA_GUEST/device"

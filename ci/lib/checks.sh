@@ -1,0 +1,43 @@
+# shellcheck shell=bash
+# The functions that the parts of ci/test use.
+
+# Every cargo command takes these, so that the workspace is built once.
+WORKSPACE=(--workspace --all-features --locked)
+# What the workspace's --all-features needs in order to build and run.
+WORKSPACE_PACKAGES=(libibverbs-dev librdmacm-dev ibverbs-providers)
+
+# check NAME COMMAND...: runs a command or function under `set -e`, shows its output if it fails,
+# and carries on. It counts as one test, or as many as the Rust test programs in it report.
+check() {
+  local name=$1 log status start=$SECONDS passed failed
+  shift
+  log=$(mktemp "$CI_SCRATCH/log.XXXXXX")
+  # In the background, because `set -e` does not hold in a command whose status is tested.
+  (set -e && "$@") &>"$log" </dev/null &
+  wait $! && status=0 || status=$?
+  read -r passed failed < <(awk '/^test result: / { passed += $4; failed += $6 }
+    END { print passed + 0, failed + 0 }' "$log")
+  if ((status == 0 && failed == 0)); then
+    ((passed)) || passed=1
+    echo "ok      $name ($((SECONDS - start)) s)"
+    [[ -z ${VERBOSE-} ]] || cat "$log"
+  else
+    ((failed)) || failed=1
+    echo "FAILED  $name (status $status, $((SECONDS - start)) s)"
+    sed 's/^/    /' "$log"
+  fi
+  echo "$passed $failed" >>"$CI_SCRATCH/tally"
+}
+
+# Builds the libraries, programs, examples and tests into $BIN, or ends the part.
+build_workspace() {
+  cargo build --quiet "${WORKSPACE[@]}" --lib --bins --examples --tests
+}
+
+# device_suite DEVICE: runs every test program named `suite` on soft, rxe or siw.
+device_suite() {
+  local runner=()
+  [[ $1 == soft ]] ||
+    runner=(--config "target.'cfg(all())'.runner = ['ci/guest', '--device', '$1']")
+  RDMA_DEVICE=soft cargo test "${WORKSPACE[@]}" "${runner[@]}" --no-fail-fast --test suite
+}

@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# What ci/test and ci/bench share. A part is a file whose opening comment says what it does, which
+# lists its Debian packages in `packages` and defines `run`.
+
+# list_parts FOLDER
+list_parts() {
+  local file
+  for file in "$1"/*; do
+    printf '  %-16s%s\n' "${file##*/}" "$(sed -n '/^# shellcheck/d; s/^# //p' "$file" | head -n 1)"
+  done
+}
+
+# choose_parts FOLDER [NAME...]: sets `parts` to those files, or to all, and installs their packages.
+choose_parts() {
+  local folder=$1 name all=()
+  shift
+  parts=()
+  for name; do
+    if [[ $name == -h || $name == --help ]]; then
+      usage
+      list_parts "$folder"
+      exit
+    fi
+    [[ $name != */* && -f $folder/$name ]] ||
+      die "there is no part '$name'; the parts are:"$'\n'"$(list_parts "$folder")"
+    parts+=("$folder/$name")
+  done
+  (($#)) || parts=("$folder"/*)
+  command -v cargo >/dev/null || die "cargo is not on PATH; install Rust from https://rustup.rs"
+  mapfile -t all < <(for name in "${parts[@]}"; do packages_of "$name"; done | sort -u)
+  need_packages gcc libc6-dev jq iproute2 "${all[@]}"
+}
+
+packages_of() (
+  packages=()
+  # shellcheck source=/dev/null
+  . "$1"
+  for name in "${packages[@]}"; do echo "$name"; done
+)
+
+# enter_workspace PROFILE: parts run from the top of the checkout, and find what cargo built in $BIN.
+enter_workspace() {
+  cd "$CI_DIR/.." || exit
+  BIN=$(cargo metadata --no-deps --format-version 1 | jq -r .target_directory)/$1
+  export BIN
+  # The caller's settings must not change what a part means.
+  unset RDMA_DEVICE RDMA_TEST_ADDR RDMA_TEST_ADDR6 "${!RDMA_SOFT_@}"
+}
