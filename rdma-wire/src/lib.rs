@@ -20,7 +20,9 @@
 #![forbid(unsafe_code)]
 
 mod aeth;
+pub mod cm;
 mod envelope;
+pub mod mad;
 mod mtu;
 mod packet;
 mod psn;
