@@ -65,7 +65,11 @@ macro_rules! table {
     };
 }
 
-table! {
+/// Passes the declarations of all entries to another macro. Not a stable interface.
+#[doc(hidden)]
+#[macro_export]
+#[rustfmt::skip]
+macro_rules! with_entries { ($then:ident) => { $then! {
     fn ibv_get_device_list(num_devices: *mut c_int) -> *mut *mut ibv_device = null_mut();
     fn ibv_free_device_list(list: *mut *mut ibv_device) -> () = ();
     fn ibv_get_device_guid(device: *mut ibv_device) -> __be64 = 0;
@@ -210,4 +214,6 @@ table! {
     fn rdma_init_qp_attr(
         id: *mut rdma_cm_id, qp_attr: *mut ibv_qp_attr, qp_attr_mask: *mut c_int
     ) -> c_int = -1;
-}
+}}}
+
+with_entries!(table);
