@@ -1,0 +1,250 @@
+//! Who drives the engine: the program while it polls, and the device's thread otherwise.
+//!
+//! While the thread is *watching*, it sleeps on the sockets and the next deadline, and every call
+//! sends what it can at once. A program that keeps polling puts the thread on *standby*, where it
+//! only checks now and then that the polls go on. Packets then wake nobody, and since another poll
+//! or the thread is sure to come soon, ACKs and small posts can wait to share a system call.
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, MutexGuard, TryLockError, Weak};
+use std::time::Instant;
+
+use super::Agent;
+use super::state::State;
+use crate::engine::{MILLISECOND, Time};
+use crate::lock;
+use crate::signal::Signal;
+
+/// How many polls show that a program is busy-polling.
+const POLLS_FOR_STANDBY: u32 = 16;
+/// After this many fruitless polls the peer may well be waiting for our processor.
+const POLLS_BEFORE_YIELD: u32 = 128;
+/// How much may be posted before it is sent without waiting for a poll.
+const BATCH_REQUESTS: usize = 64;
+const BATCH_BYTES: u64 = 48 << 10;
+/// A standby that a lapse ends sooner than this was a mistake, and the next must wait longer.
+const WORTHWHILE_STANDBY: Time = 10 * MILLISECOND;
+const MAX_DISTRUST: Time = 256 * MILLISECOND;
+
+/// The part of the bookkeeping that the lock guards.
+#[derive(Debug, Default)]
+pub struct Duty {
+    /// When the watching thread will wake by itself, or 0 if it is awake or has been woken.
+    pub asleep_until: Time,
+    /// When the program last posted or polled.
+    pub last_call: Time,
+    pub stopping: bool,
+    standby_since: Time,
+    no_standby_before: Time,
+    distrust: Time,
+    /// Polls since the thread last took over.
+    polls: u32,
+    idle_polls: u32,
+    /// What has been posted and not yet sent, and whether anything was since the last poll.
+    batch: (usize, u64),
+    posted: bool,
+}
+
+#[derive(Debug)]
+pub struct Driver {
+    state: Mutex<State>,
+    /// Threads that need the lock. Those that would only drive the engine let them go first.
+    waiters: AtomicU32,
+    /// These two change under the lock, and the thread reads them without it.
+    pub(super) standby: AtomicBool,
+    pub(super) polls: AtomicU32,
+    pub(super) wake: Signal,
+    pub(super) agent: Mutex<Option<Weak<dyn Agent>>>,
+    epoch: Instant,
+}
+
+/// The locked state. Unlocking delivers events, and wakes the thread if it now has work sooner.
+pub struct Locked<'a> {
+    driver: &'a Driver,
+    state: MutexGuard<'a, State>,
+}
+
+impl Driver {
+    pub(super) fn new(state: State) -> io::Result<Self> {
+        Ok(Self {
+            state: Mutex::new(state),
+            waiters: AtomicU32::new(0),
+            standby: AtomicBool::new(false),
+            polls: AtomicU32::new(0),
+            wake: Signal::new()?,
+            agent: Mutex::new(None),
+            epoch: Instant::now(),
+        })
+    }
+
+    /// The device's clock, in nanoseconds.
+    #[inline]
+    pub fn now(&self) -> Time {
+        let elapsed = self.epoch.elapsed();
+        elapsed.as_secs() * 1_000_000_000 + Time::from(elapsed.subsec_nanos())
+    }
+
+    #[inline]
+    pub(super) fn try_lock(&self) -> Option<Locked<'_>> {
+        let state = match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        Some(Locked { driver: self, state })
+    }
+
+    /// Takes the lock unless another thread holds it or needs it.
+    #[inline]
+    pub(super) fn lock_if_free(&self) -> Option<Locked<'_>> {
+        if self.waiters.load(Relaxed) == 0 { self.try_lock() } else { None }
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Locked<'_> {
+        self.try_lock().unwrap_or_else(|| self.wait_for_lock())
+    }
+
+    #[cold]
+    fn wait_for_lock(&self) -> Locked<'_> {
+        self.waiters.fetch_add(1, Relaxed);
+        // The holder is usually inside one short system call, which is cheaper to outwait than a sleep.
+        let spun = (0..256).find_map(|_| {
+            std::hint::spin_loop();
+            self.try_lock()
+        });
+        let locked = spun.unwrap_or_else(|| Locked { driver: self, state: lock(&self.state) });
+        self.waiters.fetch_sub(1, Relaxed);
+        locked
+    }
+
+    /// Drives the engine unless a completion queue is `ready`, and returns the lock if it then is.
+    #[inline]
+    pub fn poll(&self, ready: &AtomicBool) -> Option<Locked<'_>> {
+        if ready.load(Relaxed) {
+            return Some(self.lock());
+        }
+        if let Some(mut locked) = self.lock_if_free() {
+            let busy = locked.drive_for(ready);
+            let idle_polls = if busy { 0 } else { locked.duty.idle_polls.wrapping_add(1) };
+            locked.duty.idle_polls = idle_polls;
+            if ready.load(Relaxed) {
+                return Some(locked);
+            }
+            if idle_polls < POLLS_BEFORE_YIELD || !idle_polls.is_multiple_of(16) {
+                return None;
+            }
+        }
+        std::thread::yield_now();
+        None
+    }
+}
+
+impl Locked<'_> {
+    #[inline]
+    pub fn read_clock(&mut self) {
+        self.state.set_time(self.driver.now());
+    }
+
+    /// Sends all that is waiting, batched or not.
+    #[inline]
+    pub fn send_now(&mut self) -> bool {
+        self.read_clock();
+        self.duty.batch = (0, 0);
+        self.flush()
+    }
+
+    /// Returns whether anything was sent or received.
+    #[inline]
+    fn drive_for(&mut self, ready: &AtomicBool) -> bool {
+        let busy = self.send_now() | self.receive();
+        let (driver, now) = (self.driver, self.now);
+        driver.polls.store(driver.polls.load(Relaxed).wrapping_add(1), Relaxed);
+        let duty = &mut self.duty;
+        (duty.last_call, duty.posted, duty.polls) = (now, false, duty.polls.saturating_add(1));
+        let standby = driver.standby.load(Relaxed);
+        if !standby && duty.polls >= POLLS_FOR_STANDBY && now >= duty.no_standby_before {
+            duty.standby_since = now;
+            driver.standby.store(true, Relaxed);
+            driver.wake.raise();
+        }
+        // A completion goes to the program first. Its ACK can then travel with the reply.
+        if standby && ready.load(Relaxed) { busy } else { self.flush() | busy }
+    }
+
+    /// Sends what was just posted, or lets it wait for company. A request that follows a poll, to a
+    /// peer that has nothing of ours to acknowledge, never waits.
+    #[inline]
+    pub fn ring_doorbell(&mut self, requests: usize, bytes: u64, peer_is_busy: bool) {
+        let standby = self.driver.standby.load(Relaxed);
+        let duty = &mut self.duty;
+        duty.batch = (duty.batch.0 + requests, duty.batch.1.saturating_add(bytes));
+        let in_a_run = std::mem::replace(&mut duty.posted, true) || peer_is_busy;
+        if !(standby && in_a_run && duty.batch.0 < BATCH_REQUESTS && duty.batch.1 < BATCH_BYTES) {
+            self.send_now();
+            self.duty.last_call = self.now;
+        }
+    }
+
+    /// Hands the engine back to the thread, because the program is about to sleep.
+    pub fn expect_sleep(&mut self) {
+        self.duty.polls = 0;
+        if self.driver.standby.swap(false, Relaxed) {
+            self.send_now();
+            self.wake_thread();
+        }
+    }
+
+    /// Ends a standby in which the polls stopped. A program that polls only in snatches, such as
+    /// one that waits for WRITEs by watching memory, is soon left with the thread for good.
+    pub(super) fn end_lapsed_standby(&mut self) {
+        self.driver.standby.store(false, Relaxed);
+        let now = self.driver.now();
+        let duty = &mut self.duty;
+        duty.distrust = match now - duty.standby_since < WORTHWHILE_STANDBY {
+            true => (2 * duty.distrust).clamp(MILLISECOND, MAX_DISTRUST),
+            false => 0,
+        };
+        (duty.polls, duty.no_standby_before) = (0, now + duty.distrust);
+    }
+
+    pub fn wake_thread(&mut self) {
+        self.duty.asleep_until = 0;
+        self.driver.wake.raise();
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.engine.common.events.is_empty() {
+            let mads = self.mads.len();
+            self.dispatch();
+            if mads == 0 && !self.mads.is_empty() {
+                self.wake_thread();
+            }
+        }
+        if !self.driver.standby.load(Relaxed) && self.deadline() < self.duty.asleep_until {
+            self.wake_thread();
+        }
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = State;
+
+    #[inline]
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+}

@@ -1,0 +1,206 @@
+//! One instance of the device: an engine on a link, and the thread that keeps it going.
+
+mod driver;
+mod notices;
+mod process;
+mod state;
+mod thread;
+
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+
+use rdma_sys::{IBV_EVENT_GID_CHANGE, ibv_context};
+use rdma_wire::Mtu;
+
+pub(crate) use self::driver::{Driver, Locked};
+pub(crate) use self::notices::{Notices, Subject};
+pub(crate) use self::process::shared_guid;
+use self::state::State;
+pub(crate) use self::state::{Listener, Origin};
+use crate::engine::{Engine, Path};
+use crate::link::{Addresses, UdpLink};
+use crate::verbs::{Card, Context, Object};
+use crate::{Error, Faults, Limits, Settings, lock};
+
+/// Takes the management datagrams that reach QP 1.
+pub(crate) trait Agent: Send + Sync {
+    /// Called on the device's thread, with no lock of the device held.
+    fn mad(&self, from: IpAddr, to: IpAddr, mad: &[u8; 256]);
+}
+
+/// One of a device's addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Source {
+    /// The address.
+    pub address: IpAddr,
+    /// Its place in the GID table.
+    pub gid_index: u8,
+    /// The largest path MTU that its interface carries.
+    pub mtu: Mtu,
+}
+
+/// An instance of the embedded device, with one port. Its contexts keep it alive.
+#[derive(Debug)]
+pub struct Device {
+    pub(crate) driver: Arc<Driver>,
+    pub(crate) limits: Limits,
+    pub(crate) card: Card,
+    guid: u64,
+    process: u32,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Device {
+    /// The instance that the name `soft` opens. The first call sets it up from the environment, and
+    /// it lasts as long as the process. A forked child gets a new one.
+    ///
+    /// # Errors
+    ///
+    /// As [`Settings::from_env`] and [`Device::new`].
+    pub fn shared() -> Result<Arc<Self>, Error> {
+        process::shared()
+    }
+
+    /// Starts an instance that shares nothing with any other.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is out of range, an address is not this host's or is taken, or the capture
+    /// cannot be written.
+    pub fn new(settings: Settings) -> Result<Arc<Self>, Error> {
+        Self::start(settings, process::random_guid())
+    }
+
+    fn start(settings: Settings, guid: u64) -> Result<Arc<Self>, Error> {
+        settings.limits.check()?;
+        settings.faults.check()?;
+        let link = UdpLink::new(&settings)?;
+        let mut seed = [0; 32];
+        getrandom::fill(&mut seed).map_err(|error| {
+            Error::system("get random keys")(std::io::Error::other(error.to_string()))
+        })?;
+        let mut state =
+            State::new(Engine::new(link.tuning(settings.congestion_control), seed), link);
+        state.set_faults(&settings.faults);
+        let driver = Arc::new(Driver::new(state).map_err(Error::system("make an eventfd"))?);
+        let thread = thread::spawn(driver.clone()).map_err(Error::system("start a thread"))?;
+        process::flush_at_exit(&driver);
+        Ok(Arc::new_cyclic(|device| Self {
+            driver,
+            limits: settings.limits,
+            card: Card::new(device.clone()),
+            guid,
+            process: std::process::id(),
+            thread: Some(thread),
+        }))
+    }
+
+    /// Opens a context, as `ibv_open_device` does. It is null on failure, with `errno` set. The
+    /// [`table`](crate::table)'s `ibv_close_device` closes it.
+    pub fn open(self: &Arc<Self>) -> *mut ibv_context {
+        Context::open(self)
+    }
+
+    /// The instance that a context is open on.
+    ///
+    /// # Safety
+    ///
+    /// `context` must be a live context of this crate's table.
+    pub unsafe fn of(context: *mut ibv_context) -> Arc<Self> {
+        // SAFETY: the caller's contract.
+        unsafe { Context::at(context) }.device.clone()
+    }
+
+    /// The node GUID.
+    pub fn guid(&self) -> u64 {
+        self.guid
+    }
+
+    /// The addresses that it listens on, in the order of the GID table.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        let state = self.driver.lock();
+        state.link.addresses.unicast().iter().map(|socket| socket.address.ip()).collect()
+    }
+
+    /// Listens on a local address, if it does not already. A loopback address that it does not have
+    /// stands for the one that it has to itself.
+    ///
+    /// # Errors
+    ///
+    /// If the address is not this host's or is taken, or the GID table is full.
+    pub fn add_address(&self, address: IpAddr) -> Result<Source, Error> {
+        self.extend(|addresses| addresses.add(address.to_canonical()))
+    }
+
+    /// The address from which to reach `to`. It is added if need be.
+    ///
+    /// # Errors
+    ///
+    /// If there is no route, or as [`add_address`](Self::add_address).
+    pub fn route(&self, to: IpAddr) -> Result<Source, Error> {
+        self.extend(|addresses| addresses.route(to.to_canonical()))
+    }
+
+    fn extend<T>(&self, change: impl FnOnce(&mut Addresses) -> T) -> T {
+        let mut state = self.driver.lock();
+        let before = state.link.addresses.unicast().len();
+        let result = change(&mut state.link.addresses);
+        if state.link.addresses.unicast().len() != before {
+            state.announce(IBV_EVENT_GID_CHANGE);
+            state.wake_thread();
+        }
+        result
+    }
+
+    /// Replaces the faults that this instance injects. The default ones end them all, and bring the
+    /// port up.
+    ///
+    /// # Errors
+    ///
+    /// If a probability is not from 0 to 1.
+    pub fn set_faults(&self, faults: &Faults) -> Result<(), Error> {
+        faults.check()?;
+        let mut state = self.driver.lock();
+        state.send_now();
+        state.set_faults(faults);
+        Ok(())
+    }
+
+    /// The port's counters, by name.
+    pub fn counters(&self) -> Vec<(&'static str, u64)> {
+        self.driver.lock().engine.common.counters.list()
+    }
+
+    /// Sends a management datagram from QP 1 of `from`, which is one of our addresses.
+    pub(crate) fn send_mad(&self, from: IpAddr, to: IpAddr, mad: &[u8; 256]) {
+        let mut state = self.driver.lock();
+        // A disconnection must not overtake the data and the ACKs that came before it.
+        state.send_now();
+        state.engine.send_management(&Path::new(from, to), mad);
+        state.send_now();
+    }
+
+    pub(crate) fn set_agent(&self, agent: Weak<dyn Agent>) {
+        *lock(&self.driver.agent) = Some(agent);
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if self.process != std::process::id() {
+            // The thread, and perhaps the lock's holder, stayed in the parent.
+            return std::mem::forget(thread);
+        }
+        let mut state = self.driver.lock();
+        state.duty.stopping = true;
+        state.wake_thread();
+        drop(state);
+        // An agent may hold the last reference.
+        if thread.thread().id() != std::thread::current().id() {
+            let _ = thread.join();
+        }
+    }
+}

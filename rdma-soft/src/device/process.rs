@@ -1,0 +1,57 @@
+//! What there is one of in a process: the shared device, and the last sending at exit.
+
+use std::sync::{Arc, LazyLock, Mutex, Once, Weak};
+use std::time::{Duration, Instant};
+
+use super::Device;
+use super::driver::Driver;
+use crate::{Error, Settings, lock};
+
+static SHARED: Mutex<Option<Arc<Device>>> = Mutex::new(None);
+static DRIVERS: Mutex<Vec<(u32, Weak<Driver>)>> = Mutex::new(Vec::new());
+
+/// A random EUI-64 that says it is locally administered.
+pub fn random_guid() -> u64 {
+    getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)) >> 8 | 0x02 << 56
+}
+
+/// The shared device's GUID, which the device list gives before anything is opened.
+pub fn shared_guid() -> u64 {
+    static GUID: LazyLock<u64> = LazyLock::new(random_guid);
+    *GUID ^ u64::from(std::process::id())
+}
+
+pub fn shared() -> Result<Arc<Device>, Error> {
+    let mut shared = lock(&SHARED);
+    // A forked child has a copy of its parent's device, but not the thread.
+    std::mem::forget(shared.take_if(|device| device.process != std::process::id()));
+    if let Some(device) = &*shared {
+        return Ok(device.clone());
+    }
+    Ok(shared.insert(Device::start(Settings::from_env()?, shared_guid())?).clone())
+}
+
+/// Sees to it that a program which exits on its last completion still acknowledges that message.
+pub fn flush_at_exit(driver: &Arc<Driver>) {
+    extern "C" fn flush() {
+        let Ok(drivers) = DRIVERS.try_lock() else { return };
+        let ours = drivers.iter().filter(|(process, _)| *process == std::process::id());
+        for driver in ours.filter_map(|(_, driver)| driver.upgrade()) {
+            // The exit may come from a signal handler that interrupted the lock's holder.
+            let give_up = Instant::now() + Duration::from_millis(50);
+            while driver.try_lock().map(|mut state| state.send_now()).is_none()
+                && Instant::now() < give_up
+            {
+                std::thread::yield_now();
+            }
+        }
+    }
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(|| {
+        // SAFETY: `flush` may run at any time, on any thread.
+        unsafe { libc::atexit(flush) };
+    });
+    let mut drivers = lock(&DRIVERS);
+    drivers.retain(|(_, driver)| driver.strong_count() > 0);
+    drivers.push((std::process::id(), Arc::downgrade(driver)));
+}

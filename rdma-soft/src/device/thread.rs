@@ -1,0 +1,110 @@
+//! The device's thread. See [`driver`](super::driver) for when it runs.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::ptr::{null, null_mut};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+
+use super::driver::Driver;
+use crate::engine::{MICROSECOND, MILLISECOND, NEVER, Time};
+use crate::link::Socket;
+use crate::lock;
+
+/// How often the thread checks, on standby, that the program still polls.
+const STANDBY_TICK: Time = 500 * MICROSECOND;
+/// How long it stays awake for more packets, which spares their sender the cost of waking it.
+const LINGER: Time = 50 * MICROSECOND;
+/// It lingers only if the program has made no call for this long, and so hardly needs the processor.
+const PASSIVE_AFTER: Time = 5 * MILLISECOND;
+
+/// Starts the thread with every signal blocked, so that signals go to the program's own threads.
+pub fn spawn(driver: Arc<Driver>) -> io::Result<JoinHandle<()>> {
+    let (mut all, mut previous) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled in before it is read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), previous.as_mut_ptr());
+    }
+    let thread = std::thread::Builder::new().name("rdma-soft".into()).spawn(move || run(&driver));
+    // SAFETY: the call above filled `previous` in.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, previous.as_ptr(), null_mut()) };
+    thread
+}
+
+fn run(driver: &Driver) {
+    let mut sockets = Vec::new();
+    let (mut lapsed, mut last_busy) = (false, 0);
+    loop {
+        let mut state = driver.lock_if_free().unwrap_or_else(|| {
+            std::thread::yield_now();
+            driver.lock()
+        });
+        state.duty.asleep_until = 0;
+        if state.duty.stopping {
+            state.send_now();
+            return;
+        }
+        if std::mem::take(&mut lapsed) {
+            state.end_lapsed_standby();
+        }
+        let standby = driver.standby.load(Relaxed);
+        if !standby && state.send_now() | state.receive() | state.flush() {
+            last_busy = state.now;
+        }
+        state.dispatch();
+        let (now, deadline) = (state.now, state.deadline());
+        let passive = now > state.duty.last_call + PASSIVE_AFTER;
+        let mads = std::mem::take(&mut state.mads);
+        let lingers = passive && now < last_busy + LINGER && mads.is_empty();
+        let sleeps = !standby && !lingers && deadline > now;
+        if sleeps {
+            sockets.extend(state.link.addresses.sockets().cloned());
+            state.duty.asleep_until = deadline;
+        }
+        drop(state);
+
+        for mad in mads {
+            let agent = lock(&driver.agent).as_ref().and_then(Weak::upgrade);
+            agent.inspect(|agent| agent.mad(mad.from, mad.to, &mad.bytes));
+        }
+        if standby {
+            lapsed = stand_by(driver);
+        } else if sleeps {
+            sleep(driver, &sockets, if deadline == NEVER { NEVER } else { deadline - now });
+            sockets.clear();
+        }
+    }
+}
+
+/// Returns true once the polls have stopped, or false when woken.
+fn stand_by(driver: &Driver) -> bool {
+    loop {
+        let before = driver.polls.load(Relaxed);
+        if sleep(driver, &[], STANDBY_TICK) {
+            return false;
+        }
+        if driver.polls.load(Relaxed).wrapping_sub(before) < 2 {
+            return true;
+        }
+    }
+}
+
+/// Waits for a packet, for `time` to pass, or to be woken. Returns whether it was woken.
+fn sleep(driver: &Driver, sockets: &[Arc<Socket>], time: Time) -> bool {
+    let fds = [driver.wake.fd()].into_iter().chain(sockets.iter().map(|socket| socket.fd()));
+    let mut fds: smallvec::SmallVec<[_; 4]> =
+        fds.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }).collect();
+    let (tv_sec, tv_nsec) = ((time / 1_000_000_000) as _, (time % 1_000_000_000) as _);
+    let limit = libc::timespec { tv_sec, tv_nsec };
+    let limit = if time == NEVER { null() } else { &raw const limit };
+    // SAFETY: `fds` has the length given, and `limit` is null or live.
+    unsafe { libc::ppoll(fds.as_mut_ptr(), fds.len() as _, limit, null()) };
+    let woken = fds[0].revents != 0;
+    if woken {
+        // Only this thread lowers the signal, so the wait ends at once.
+        let _ = driver.wake.wait();
+    }
+    woken
+}

@@ -1,0 +1,49 @@
+//! The port's counters.
+
+macro_rules! counters {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// Counters, under the names that Linux's rxe and mlx5 drivers give them where they have them.
+        #[derive(Clone, Debug, Default)]
+        pub struct Counters {
+            $($(#[$doc])* pub $name: u64,)*
+        }
+
+        impl Counters {
+            pub fn list(&self) -> Vec<(&'static str, u64)> {
+                vec![$((stringify!($name), self.$name),)*]
+            }
+        }
+    };
+}
+
+counters! {
+    sent_pkts,
+    rcvd_pkts,
+    sent_bytes,
+    rcvd_bytes,
+    duplicate_request,
+    out_of_seq_request,
+    rcvd_rnr_err,
+    send_rnr_err,
+    rcvd_seq_err,
+    /// ACKs that waited behind READ or atomic responses.
+    ack_deferred,
+    retry_exceeded_err,
+    retry_rnr_exceeded_err,
+    /// Times that a requester went back, or probed a silent peer.
+    completer_retry_err,
+    /// Datagrams that the socket refused.
+    send_err,
+    link_downed,
+    rdma_sends,
+    rdma_recvs,
+    rx_icrc_errors,
+    /// Packets that did not parse, or that no queue pair would take.
+    rx_discards,
+    /// UC and UD messages that found no receive, or none large enough.
+    out_of_buffer,
+    np_ecn_marked_roce_packets,
+    np_cnp_sent,
+    rp_cnp_handled,
+    injected_faults,
+}

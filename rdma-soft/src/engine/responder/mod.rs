@@ -1,0 +1,285 @@
+//! The receiving side of a connection: which requests to carry out, and how to answer them.
+
+mod execute;
+
+use std::collections::VecDeque;
+
+use rdma_wire::{Aeth, Header, Nak, Operation, Psn, Reth, Syndrome};
+
+use self::execute::{Incoming, Rejection};
+use super::{Access, Claimed, Common, MAX_READ_DEPTH, PACKET_OVERHEAD, Qp, QpEvent, Segment};
+
+/// Room for a full depth of new requests, and as many repeated ones.
+const MAX_REPLIES: usize = 2 * MAX_READ_DEPTH as usize;
+
+#[derive(Clone, Copy, Debug)]
+enum Answer {
+    /// What is still to be read, and whether none of it has gone yet.
+    Read {
+        rest: Reth,
+        first: bool,
+    },
+    Atomic {
+        original: u64,
+    },
+}
+
+/// A READ or atomic response that has yet to send the packets `next..end`.
+#[derive(Debug)]
+struct Reply {
+    answer: Answer,
+    next: u64,
+    end: u64,
+    msn: u32,
+    repeated: bool,
+}
+
+#[derive(Debug)]
+pub struct Responder {
+    /// The packet to carry out next, counted in 64 bits.
+    expected: u64,
+    msn: u32,
+    incoming: Incoming,
+    pub claimed: Option<Claimed>,
+    replies: VecDeque<Reply>,
+    /// The ACK or NAK to send after the replies. A later one covers an earlier.
+    verdict: Option<(u64, Syndrome)>,
+    /// The latest packet that came ahead of its turn.
+    early: Option<u64>,
+    /// What recent atomics returned, by packet, so that none runs twice.
+    atomics: VecDeque<(u64, u64)>,
+}
+
+impl Responder {
+    pub fn new(first: Psn) -> Self {
+        Self {
+            // Starting one lap up leaves room to count back to any duplicate.
+            expected: (1 << 24) + u64::from(first.get()),
+            msn: 0,
+            incoming: Incoming::Nothing,
+            claimed: None,
+            replies: VecDeque::new(),
+            verdict: None,
+            early: None,
+            atomics: VecDeque::new(),
+        }
+    }
+
+    pub fn expected_psn(&self) -> Psn {
+        Psn::new(self.expected as u32)
+    }
+
+    pub fn forget_replies(&mut self) {
+        self.replies.clear();
+    }
+
+    #[inline]
+    pub fn wants_to_send(&self, paced: bool) -> bool {
+        if self.replies.is_empty() { self.verdict.is_some() } else { !paced }
+    }
+
+    /// Acknowledges all that has been carried out, unless a waiting NAK already says as much.
+    #[inline]
+    fn acknowledge(&mut self) {
+        if self.verdict.is_none_or(|(sequence, _)| sequence < self.expected) {
+            self.verdict = Some((self.expected - 1, Aeth::ack(0).syndrome));
+        }
+    }
+}
+
+impl Qp {
+    #[inline]
+    pub(super) fn receive_reliably(
+        &mut self,
+        common: &mut Common,
+        header: &Header,
+        payload: &[u8],
+    ) {
+        let responder = &mut self.responder;
+        let expected = responder.expected;
+        let ahead = header.psn.since(responder.expected_psn());
+        let sequence = expected.wrapping_add_signed(ahead.into());
+        if ahead < 0 {
+            common.counters.duplicate_request += 1;
+            return self.repeat(common, header.operation, sequence);
+        }
+        if ahead > 0 {
+            // One NAK for each pass of the requester, so that a lost resend is also made good soon.
+            if responder.early.replace(sequence).is_none_or(|previous| sequence <= previous) {
+                common.counters.out_of_seq_request += 1;
+                responder.verdict = Some((expected, Syndrome::Nak(Nak::Sequence)));
+            }
+            return;
+        }
+        if !responder.replies.is_empty() && !matches!(header.operation, Operation::Read(_)) {
+            // Without a fence this request may overtake earlier READs, but few programs expect it.
+            self.transmit_responses(common);
+        }
+        if self.responder.replies.len() >= MAX_REPLIES || self.state == super::State::Error {
+            return;
+        }
+        match self.execute(common, header, payload) {
+            Ok(answer) => self.accept(common, answer, header.ack_request),
+            Err(Rejection::NotReady) => {
+                common.counters.send_rnr_err += 1;
+                let syndrome = Syndrome::NotReady(self.attributes.rnr_timer);
+                self.responder.verdict = Some((expected, syndrome));
+                self.responder.early = Some(expected);
+            }
+            Err(rejection) => self.reject(common, expected, rejection),
+        }
+    }
+
+    #[inline]
+    fn accept(&mut self, common: &mut Common, answer: Option<Answer>, ack_request: bool) {
+        let responder = &mut self.responder;
+        let next = responder.expected;
+        let withdrawn_nak = responder.verdict.take_if(|verdict| verdict.0 == next).is_some();
+        responder.early = None;
+        responder.expected += match answer {
+            Some(Answer::Read { rest, .. }) => self.attributes.mtu.packets(rest.len).into(),
+            _ => 1,
+        };
+        if matches!(responder.incoming, Incoming::Nothing) {
+            responder.msn = responder.msn.wrapping_add(1);
+        }
+        let Some(answer) = answer else {
+            if ack_request || withdrawn_nak {
+                common.counters.ack_deferred += u64::from(!responder.replies.is_empty());
+                responder.acknowledge();
+            }
+            return;
+        };
+        if let Answer::Atomic { original } = answer {
+            if responder.atomics.len() == MAX_READ_DEPTH.into() {
+                responder.atomics.pop_front();
+            }
+            responder.atomics.push_back((next, original));
+        }
+        // The reply acknowledges all that came before it.
+        responder.verdict = None;
+        let (end, msn) = (responder.expected, responder.msn);
+        responder.replies.push_back(Reply { answer, next, end, msn, repeated: false });
+    }
+
+    fn reject(&mut self, common: &mut Common, sequence: u64, rejection: Rejection) {
+        let nak = match rejection {
+            Rejection::Access => {
+                self.raise(common, QpEvent::AccessViolation);
+                Nak::Access
+            }
+            Rejection::Receive(nak) => nak,
+            Rejection::Invalid | Rejection::NotReady => {
+                self.raise(common, QpEvent::InvalidRequest);
+                Nak::InvalidRequest
+            }
+        };
+        self.responder.verdict = Some((sequence, Syndrome::Nak(nak)));
+        self.fail(common);
+    }
+
+    /// Answers a request again without carrying it out. It may be a stray copy from long ago, so
+    /// nothing about it can fail the queue pair.
+    fn repeat(&mut self, common: &Common, operation: Operation, next: u64) {
+        let (answer, packets) = match operation {
+            Operation::Read(rest) if self.check_read(common, rest).is_ok() => {
+                (Answer::Read { rest, first: true }, self.attributes.mtu.packets(rest.len))
+            }
+            Operation::Atomic { .. } => {
+                let saved = self.responder.atomics.iter().find(|saved| saved.0 == next);
+                let Some(&(_, original)) = saved else { return };
+                (Answer::Atomic { original }, 1)
+            }
+            Operation::Read(_) => return,
+            _ => return self.responder.acknowledge(),
+        };
+        let Responder { replies, expected, msn, .. } = &mut self.responder;
+        let reply =
+            Reply { answer, next, end: next + u64::from(packets), msn: *msn, repeated: true };
+        match replies.binary_search_by_key(&reply.end, |queued| queued.end) {
+            _ if reply.end > *expected => {}
+            Ok(index) if next < replies[index].next => replies[index] = reply,
+            Err(index) if replies.len() < MAX_REPLIES / 2 => replies.insert(index, reply),
+            _ => {}
+        }
+    }
+
+    /// Sends replies and then the verdict, as far as the outbox and the pacer allow.
+    pub(super) fn transmit_responses(&mut self, common: &mut Common) {
+        while common.outbox.has_room_for_response() {
+            if self.responder.replies.is_empty() {
+                if let Some((sequence, syndrome)) = self.responder.verdict.take() {
+                    let aeth = Aeth { syndrome, msn: self.responder.msn };
+                    let header = self.header(Operation::Acknowledge(aeth), sequence);
+                    common.outbox.push(&self.attributes.path, &header, &[]);
+                }
+                return;
+            }
+            if self.is_paced(common.now) {
+                return;
+            }
+            self.transmit_reply(common);
+        }
+    }
+
+    /// Sends one packet of the oldest reply.
+    #[inline]
+    fn transmit_reply(&mut self, common: &mut Common) {
+        let Some(mut reply) = self.responder.replies.pop_front() else { return };
+        let (aeth, path) = (Aeth::ack(reply.msn), &self.attributes.path);
+        let last = reply.next + 1 == reply.end;
+        let (rest, first) = match &mut reply.answer {
+            Answer::Read { rest, first } => (rest, std::mem::take(first)),
+            &mut Answer::Atomic { original } => {
+                let operation = Operation::AtomicAcknowledge { aeth, original };
+                return common.outbox.push(path, &self.header(operation, reply.next), &[]);
+            }
+        };
+        let len = rest.len.min(self.attributes.mtu.bytes() as u32);
+        let header = self.header(Operation::ReadResponse { first, last, aeth }, reply.next);
+        let at = Segment { address: rest.address, len, key: rest.key };
+        // The key is checked anew for each packet: the region may be gone by now.
+        let sent = common.outbox.push_with(path, &header, len as usize, |bytes| {
+            if bytes.is_empty() {
+                return Ok(());
+            }
+            let from =
+                common.keys.remote(self.config.domain, self.number, Access::REMOTE_READ, at)?;
+            from.memory.read(from.offset, bytes)
+        });
+        self.pacer.on_send(common.now, len as usize + PACKET_OVERHEAD);
+        if sent.is_err() && !reply.repeated {
+            self.responder.forget_replies();
+            self.reject(common, reply.next, Rejection::Access);
+        } else if sent.is_ok() && !last {
+            (rest.address, rest.len) = (rest.address.wrapping_add(len.into()), rest.len - len);
+            reply.next += 1;
+            self.responder.replies.push_front(reply);
+        }
+    }
+
+    /// UC has no answers: a gap or a bad request only costs the message that it falls in.
+    pub(super) fn receive_unreliably(
+        &mut self,
+        common: &mut Common,
+        header: &Header,
+        payload: &[u8],
+    ) {
+        let responder = &mut self.responder;
+        let starts = matches!(
+            header.operation,
+            Operation::Send { first: true, .. } | Operation::Write { target: Some(_), .. }
+        );
+        if starts || header.psn != responder.expected_psn() {
+            responder.incoming = Incoming::Nothing;
+        }
+        responder.expected = u64::from(header.psn.get()) + 1;
+        match self.execute(common, header, payload) {
+            Ok(_) => return,
+            Err(Rejection::NotReady) => common.counters.out_of_buffer += 1,
+            Err(Rejection::Receive(_)) => self.fail(common),
+            Err(Rejection::Access | Rejection::Invalid) => common.counters.rx_discards += 1,
+        }
+        self.responder.incoming = Incoming::Nothing;
+    }
+}

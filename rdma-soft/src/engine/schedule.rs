@@ -1,0 +1,191 @@
+//! Whose turn it is to send, and whose timer is due. No step here looks at an idle queue pair.
+//!
+//! All queue pairs that talk to one peer fill the same socket there, so they share one budget of
+//! packets in flight, and take turns at it.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::net::IpAddr;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::{NEVER, Qp, Time};
+
+/// The lane of queue pairs that get no acknowledgements, and so have no budget.
+const UNMETERED: usize = 0;
+
+/// What the schedule knows of one queue pair.
+#[derive(Debug)]
+pub struct Ticket {
+    lane: usize,
+    /// The packets counted against the lane's budget.
+    charge: u64,
+    /// When its timer fires. That may be early: a deadline that moves later leaves the timer alone.
+    timer: Time,
+    queued_to_request: bool,
+    queued_to_respond: bool,
+}
+
+impl Default for Ticket {
+    fn default() -> Self {
+        let (queued_to_request, queued_to_respond) = (false, false);
+        Self { lane: UNMETERED, charge: 0, timer: NEVER, queued_to_request, queued_to_respond }
+    }
+}
+
+/// The queue pairs that send to one peer.
+#[derive(Debug, Default)]
+struct Lane {
+    members: usize,
+    in_flight: u64,
+    waiting: VecDeque<u32>,
+    queued: bool,
+}
+
+#[derive(Debug)]
+pub struct Schedule {
+    budget: u64,
+    lanes: Slab<Lane>,
+    lane_of: FxHashMap<IpAddr, usize>,
+    open_lanes: VecDeque<usize>,
+    responders: VecDeque<u32>,
+    timers: BTreeSet<(Time, u32)>,
+    next_timer: Time,
+}
+
+impl Schedule {
+    pub fn new(budget: u64) -> Self {
+        Self {
+            budget,
+            lanes: Slab::from_iter([(UNMETERED, Lane::default())]),
+            lane_of: FxHashMap::default(),
+            open_lanes: VecDeque::new(),
+            responders: VecDeque::new(),
+            timers: BTreeSet::new(),
+            next_timer: NEVER,
+        }
+    }
+
+    /// Puts a reliable queue pair in the lane to its peer.
+    pub fn join(&mut self, qp: &mut Qp) {
+        let peer = qp.attributes.path.destination;
+        let lane = *self.lane_of.entry(peer).or_insert_with(|| self.lanes.insert(Lane::default()));
+        self.lanes[lane].members += 1;
+        qp.ticket.lane = lane;
+    }
+
+    /// Forgets a queue pair.
+    pub fn leave(&mut self, qp: &mut Qp) {
+        self.set_timer(qp, NEVER);
+        let ticket = std::mem::take(&mut qp.ticket);
+        let lane = &mut self.lanes[ticket.lane];
+        if ticket.queued_to_request {
+            lane.waiting.retain(|&number| number != qp.number);
+        }
+        if ticket.queued_to_respond {
+            self.responders.retain(|&number| number != qp.number);
+        }
+        if ticket.lane == UNMETERED {
+            return;
+        }
+        lane.in_flight -= ticket.charge;
+        lane.members -= 1;
+        if lane.members > 0 {
+            return self.open(ticket.lane);
+        }
+        if self.lanes.remove(ticket.lane).queued {
+            self.open_lanes.retain(|&lane| lane != ticket.lane);
+        }
+        self.lane_of.remove(&qp.attributes.path.destination);
+    }
+
+    /// Takes note of whatever has changed in a queue pair.
+    #[inline]
+    pub fn update(&mut self, qp: &mut Qp) {
+        let deadline = qp.deadline();
+        if deadline < qp.ticket.timer {
+            self.set_timer(qp, deadline);
+        }
+        let paced = qp.paced_until != NEVER;
+        let ticket = &mut qp.ticket;
+        if !ticket.queued_to_respond && qp.responder.wants_to_send(paced) {
+            ticket.queued_to_respond = true;
+            self.responders.push_back(qp.number);
+        }
+        let lane = &mut self.lanes[ticket.lane];
+        let charge = qp.requester.in_flight();
+        lane.in_flight = lane.in_flight + charge - std::mem::replace(&mut ticket.charge, charge);
+        if !ticket.queued_to_request && !paced && qp.requester.wants_to_send() {
+            ticket.queued_to_request = true;
+            lane.waiting.push_back(qp.number);
+        }
+        self.open(ticket.lane);
+    }
+
+    /// Queues a lane that has something to send, and room enough for a worthwhile burst.
+    #[inline]
+    fn open(&mut self, index: usize) {
+        let lane = &mut self.lanes[index];
+        let room = self.budget.saturating_sub(lane.in_flight);
+        if !lane.queued && !lane.waiting.is_empty() && room >= (self.budget / 4).clamp(1, 16) {
+            lane.queued = true;
+            self.open_lanes.push_back(index);
+        }
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.open_lanes.is_empty() || !self.responders.is_empty()
+    }
+
+    /// Whether packets to this queue pair's peer await an acknowledgement.
+    pub fn is_busy(&self, qp: &Qp) -> bool {
+        self.lanes[qp.ticket.lane].in_flight > 0
+    }
+
+    /// The next requester, with the packets that its lane has room for. [`update`](Self::update)
+    /// must follow its turn.
+    #[inline]
+    pub fn next_requester<'a>(&mut self, qps: &'a mut super::Qps) -> Option<(&'a mut Qp, u64)> {
+        let (number, room) = loop {
+            let lane = &mut self.lanes[self.open_lanes.pop_front()?];
+            lane.queued = false;
+            if let Some(number) = lane.waiting.pop_front() {
+                break (number, self.budget.saturating_sub(lane.in_flight));
+            }
+        };
+        let qp = qps.get_mut(&number)?;
+        qp.ticket.queued_to_request = false;
+        Some((qp, room))
+    }
+
+    #[inline]
+    pub fn next_responder<'a>(&mut self, qps: &'a mut super::Qps) -> Option<&'a mut Qp> {
+        let qp = qps.get_mut(&self.responders.pop_front()?)?;
+        qp.ticket.queued_to_respond = false;
+        Some(qp)
+    }
+
+    #[inline]
+    pub fn next_timer(&self) -> Time {
+        self.next_timer
+    }
+
+    /// A queue pair whose timer is due.
+    #[inline]
+    pub fn next_expired<'a>(&mut self, qps: &'a mut super::Qps, now: Time) -> Option<&'a mut Qp> {
+        if self.next_timer > now {
+            return None;
+        }
+        let qp = qps.get_mut(&self.timers.first()?.1)?;
+        self.set_timer(qp, NEVER);
+        Some(qp)
+    }
+
+    fn set_timer(&mut self, qp: &mut Qp, time: Time) {
+        self.timers.remove(&(std::mem::replace(&mut qp.ticket.timer, time), qp.number));
+        if time != NEVER {
+            self.timers.insert((time, qp.number));
+        }
+        self.next_timer = self.timers.first().map_or(NEVER, |timer| timer.0);
+    }
+}

@@ -1,0 +1,67 @@
+//! Why a device could not be set up.
+
+use std::ffi::c_int;
+use std::io;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+/// Why a device could not be opened, set or given an address.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is misspelt or out of range.
+    #[error("{name}: {problem}")]
+    Setting {
+        /// The setting, or its environment variable.
+        name: String,
+        /// What is wrong, and what would be right.
+        problem: String,
+    },
+    /// Something else is the RoCE v2 device of that address.
+    #[error(
+        "UDP port 4791 of {0} is taken, by another process or by the kernel's rxe; an address can \
+         have one RoCE device, so name another in RDMA_SOFT_ADDR"
+    )]
+    AddressInUse(IpAddr),
+    /// No interface has that address.
+    #[error("{0} is not an address of this host; name one that `ip address` lists")]
+    NotLocal(IpAddr),
+    /// The GID table is full.
+    #[error("the device has no room for another address")]
+    TooManyAddresses,
+    /// The capture file could not be made.
+    #[error("cannot write the capture {path:?}: {cause}")]
+    Capture {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// A system call failed.
+    #[error("cannot {action}: {cause}")]
+    System {
+        /// What the device was doing.
+        action: String,
+        /// What the system said.
+        cause: io::Error,
+    },
+}
+
+impl Error {
+    /// The nearest `errno`, for a C caller.
+    pub fn errno(&self) -> c_int {
+        match self {
+            Self::Setting { .. } => libc::EINVAL,
+            Self::AddressInUse(_) => libc::EADDRINUSE,
+            Self::NotLocal(_) => libc::EADDRNOTAVAIL,
+            Self::TooManyAddresses => libc::ENOSPC,
+            Self::Capture { cause, .. } | Self::System { cause, .. } => {
+                cause.raw_os_error().unwrap_or(libc::EIO)
+            }
+        }
+    }
+
+    pub(crate) fn system(action: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
+        |cause| Self::System { action: action.into(), cause }
+    }
+}

@@ -1,0 +1,31 @@
+//! An RDMA device in user space, named `soft`: RoCE v2 on an ordinary UDP socket.
+//!
+//! It needs no root, kernel module or hardware, and talks to itself, to other processes and to other
+//! RoCE v2 hosts. It is a verbs provider: [`table`] has the entry points of libibverbs, and the
+//! objects that they return are the C ones. Most programs reach it through the `rdma` crate.
+//!
+//! The table's device list holds the process-wide [`Device::shared`], which takes its [`Settings`]
+//! from the environment. [`Device::new`] makes further instances, each with its own address,
+//! [`Faults`] and [`Limits`].
+
+mod device;
+mod engine;
+mod error;
+mod impairment;
+mod link;
+mod memory;
+mod settings;
+mod signal;
+mod status;
+mod verbs;
+
+pub use device::{Device, Source};
+pub use error::Error;
+pub use settings::{Faults, Limits, Settings};
+pub use status::Status;
+pub use verbs::table;
+
+/// Locks a mutex. A panic inside the device aborts at the C boundary, so poison means nothing.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,232 @@
+//! Many datagrams to a system call, in both directions.
+//!
+//! The calls are made directly: the C library's are cancellation points, and we hold a lock.
+
+use std::ffi::c_int;
+use std::io;
+use std::mem::zeroed;
+use std::net::{SocketAddr, SocketAddrV4, SocketAddrV6};
+use std::ptr::null_mut;
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP, cmsghdr, iovec, mmsghdr, sockaddr_in, sockaddr_in6};
+use rdma_wire::Envelope;
+use smallvec::SmallVec;
+
+use super::socket::{DEFAULT_HOP_LIMIT, Socket, UDP_GRO, UDP_SEGMENT};
+
+/// How many datagrams one call receives. Each may be a whole train.
+const INBOX_SLOTS: usize = 8;
+const SLOT_LEN: usize = 1 << 16;
+pub const SEND_SLOTS: usize = 16;
+
+/// A control message whose value fits an `int`, as all of ours do.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Control {
+    header: cmsghdr,
+    value: [u8; 4],
+}
+
+#[repr(C)]
+union Name {
+    v4: sockaddr_in,
+    v6: sockaddr_in6,
+}
+
+/// What a message header points to.
+struct Parts {
+    name: Name,
+    data: iovec,
+    controls: [Control; 3],
+}
+
+impl Parts {
+    fn new(data: *mut u8, len: usize) -> Self {
+        // SAFETY: every field is an integer or a raw pointer.
+        Self { data: iovec { iov_base: data.cast(), iov_len: len }, ..unsafe { zeroed() } }
+    }
+
+    #[inline]
+    fn header(&mut self, controls: usize) -> mmsghdr {
+        // SAFETY: every field is an integer or a raw pointer.
+        let mut header: mmsghdr = unsafe { zeroed() };
+        header.msg_hdr.msg_name = (&raw mut self.name).cast();
+        header.msg_hdr.msg_namelen = size_of::<Name>() as _;
+        header.msg_hdr.msg_iov = &raw mut self.data;
+        header.msg_hdr.msg_iovlen = 1;
+        header.msg_hdr.msg_control = (&raw mut self.controls).cast();
+        header.msg_hdr.msg_controllen = (controls * size_of::<Control>()) as _;
+        header
+    }
+}
+
+/// Reads an IPv4 or IPv6 socket address, without its scope.
+///
+/// # Safety
+///
+/// `name` must be null, or point to a whole socket address of the family that it starts with.
+#[inline]
+pub unsafe fn address_at(name: *const libc::sockaddr) -> Option<SocketAddr> {
+    // SAFETY: the caller's contract.
+    unsafe {
+        match c_int::from(name.as_ref()?.sa_family) {
+            libc::AF_INET => {
+                let sockaddr_in { sin_addr, sin_port, .. } = name.cast::<sockaddr_in>().read();
+                let ip = sin_addr.s_addr.to_ne_bytes().into();
+                Some(SocketAddrV4::new(ip, u16::from_be(sin_port)).into())
+            }
+            libc::AF_INET6 => {
+                let sockaddr_in6 { sin6_addr, sin6_port, .. } = name.cast::<sockaddr_in6>().read();
+                Some(
+                    SocketAddrV6::new(sin6_addr.s6_addr.into(), u16::from_be(sin6_port), 0, 0)
+                        .into(),
+                )
+            }
+            _ => None,
+        }
+    }
+}
+
+/// One packet, or a train of them for the kernel to cut apart every `packet_len` bytes.
+#[derive(Debug)]
+pub struct Message<'a> {
+    pub envelope: Envelope,
+    pub bytes: &'a mut [u8],
+    pub packet_len: usize,
+}
+
+impl Message<'_> {
+    /// Fills in the address and the control messages, and returns how many of those there are.
+    #[inline]
+    fn describe(&self, socket: &Socket, parts: &mut Parts) -> usize {
+        let Envelope { destination, traffic_class, hop_limit, .. } = self.envelope;
+        let (level, class, hops) = match destination {
+            SocketAddr::V4(to) => {
+                parts.name.v4 = sockaddr_in {
+                    sin_family: libc::AF_INET as _,
+                    sin_port: to.port().to_be(),
+                    sin_addr: libc::in_addr { s_addr: u32::from_ne_bytes(to.ip().octets()) },
+                    sin_zero: [0; 8],
+                };
+                (IPPROTO_IP, libc::IP_TOS, libc::IP_TTL)
+            }
+            SocketAddr::V6(to) => {
+                parts.name.v6 = sockaddr_in6 {
+                    sin6_family: libc::AF_INET6 as _,
+                    sin6_port: to.port().to_be(),
+                    sin6_flowinfo: 0,
+                    sin6_addr: libc::in6_addr { s6_addr: to.ip().octets() },
+                    sin6_scope_id: socket.interface.index,
+                };
+                (IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT)
+            }
+        };
+        let mut count = 0;
+        let mut add = |level, kind, value: &[u8]| {
+            let control = &mut parts.controls[count];
+            (control.header.cmsg_level, control.header.cmsg_type) = (level, kind);
+            control.header.cmsg_len = (size_of::<cmsghdr>() + value.len()) as _;
+            control.value[..value.len()].copy_from_slice(value);
+            count += 1;
+        };
+        if self.bytes.len() > self.packet_len {
+            add(SOL_UDP, UDP_SEGMENT, &(self.packet_len as u16).to_ne_bytes());
+        }
+        if traffic_class != socket.ecn {
+            add(level, class, &c_int::from(traffic_class).to_ne_bytes());
+        }
+        if hop_limit != DEFAULT_HOP_LIMIT {
+            add(level, hops, &c_int::from(hop_limit).to_ne_bytes());
+        }
+        count
+    }
+}
+
+/// Sends messages in order, and returns how many went. An error concerns the first.
+pub fn send(socket: &Socket, messages: &[Message<'_>]) -> io::Result<usize> {
+    let mut parts: SmallVec<[Parts; SEND_SLOTS]> = SmallVec::new();
+    parts
+        .extend(messages.iter().map(|it| Parts::new(it.bytes.as_ptr().cast_mut(), it.bytes.len())));
+    let mut headers: SmallVec<[mmsghdr; SEND_SLOTS]> = SmallVec::new();
+    for (message, parts) in messages.iter().zip(&mut parts) {
+        let controls = message.describe(socket, parts);
+        headers.push(parts.header(controls));
+    }
+    let (list, len) = (headers.as_mut_ptr(), headers.len());
+    // SAFETY: each header points into `parts` and `messages`, which outlive the call and which the
+    // kernel only reads.
+    match unsafe { libc::syscall(libc::SYS_sendmmsg, socket.fd(), list, len, 0) } {
+        -1 => Err(io::Error::last_os_error()),
+        sent => Ok(sent as usize),
+    }
+}
+
+/// Room to receive into.
+pub struct Inbox {
+    bytes: Box<[u8]>,
+    parts: Box<[Parts; INBOX_SLOTS]>,
+}
+
+// SAFETY: the pointers in `parts` are rewritten before each use, and lead only into `bytes`.
+unsafe impl Send for Inbox {}
+
+impl std::fmt::Debug for Inbox {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Inbox").finish_non_exhaustive()
+    }
+}
+
+impl Inbox {
+    pub fn new() -> Self {
+        let parts = Box::new(std::array::from_fn(|_| Parts::new(null_mut(), SLOT_LEN)));
+        Self { bytes: vec![0; INBOX_SLOTS * SLOT_LEN].into(), parts }
+    }
+
+    /// Passes on each packet that one call finds, with its likeliest IPv4 Identification. Returns
+    /// whether there was any.
+    #[inline]
+    pub fn receive(&mut self, socket: &Socket, mut deliver: impl FnMut(&Envelope, &[u8])) -> bool {
+        let base = self.bytes.as_mut_ptr();
+        let mut slot = 0;
+        let mut headers = self.parts.each_mut().map(|parts| {
+            parts.data.iov_base = base.wrapping_add(slot * SLOT_LEN).cast();
+            slot += 1;
+            parts.header(parts.controls.len())
+        });
+        let (list, no_deadline) = (headers.as_mut_ptr(), null_mut::<libc::timespec>());
+        // SAFETY: each header points to parts and a slot of its own, of the sizes that it states.
+        let count = unsafe {
+            let flags = libc::MSG_DONTWAIT;
+            libc::syscall(libc::SYS_recvmmsg, socket.fd(), list, INBOX_SLOTS, flags, no_deadline)
+        };
+        let slots = headers.iter().zip(&*self.parts).zip(self.bytes.chunks(SLOT_LEN));
+        for ((header, parts), slot) in slots.take(count.max(0) as usize) {
+            // SAFETY: `Name` has room for either family.
+            let Some(source) = (unsafe { address_at((&raw const parts.name).cast()) }) else {
+                continue;
+            };
+            let mut envelope = Envelope::new(source, socket.address);
+            let mut packet_len = SLOT_LEN;
+            let filled: usize = header.msg_hdr.msg_controllen as _;
+            for Control { header, value } in
+                parts.controls.iter().take(filled / size_of::<Control>())
+            {
+                let number = c_int::from_ne_bytes(*value);
+                match (header.cmsg_level, header.cmsg_type) {
+                    (SOL_UDP, UDP_GRO) => packet_len = number.max(1) as usize,
+                    (IPPROTO_IP, libc::IP_TOS) => envelope.traffic_class = value[0],
+                    (IPPROTO_IPV6, libc::IPV6_TCLASS) => envelope.traffic_class = number as u8,
+                    (IPPROTO_IP, libc::IP_TTL) | (IPPROTO_IPV6, libc::IPV6_HOPLIMIT) => {
+                        envelope.hop_limit = number as u8;
+                    }
+                    _ => {}
+                }
+            }
+            for packet in slot[..SLOT_LEN.min(header.msg_len as usize)].chunks(packet_len) {
+                deliver(&envelope, packet);
+                envelope.identification = envelope.identification.wrapping_add(1);
+            }
+        }
+        count > 0
+    }
+}

@@ -1,0 +1,233 @@
+//! The UDP link: it carries the engine's packets as RoCE v2, and owns their ICRC.
+//!
+//! A link meets the engine at two points: it drains the outbox, and it calls `Engine::receive`.
+//! Faults are injected and packets captured between those points and the sockets.
+
+mod addresses;
+mod batch;
+mod capture;
+mod interface;
+mod socket;
+
+use std::io;
+use std::net::SocketAddr;
+
+use rdma_wire::Envelope;
+use smallvec::SmallVec;
+
+pub use self::addresses::{Addresses, MAX_ADDRESSES};
+use self::batch::{Inbox, Message, SEND_SLOTS};
+use self::capture::Capture;
+pub use self::interface::Interface;
+pub use self::socket::Socket;
+use crate::engine::{Common, Counters, Engine, Time, Train, Tuning};
+use crate::impairment::{Datagram, Impairment};
+use crate::{Error, Faults, Settings};
+
+/// ECT(0): switches may mark this packet instead of dropping it.
+const ECN_CAPABLE: u8 = 0b10;
+/// What the kernel charges a socket for a full packet that is part of a train, with some to spare.
+const PACKET_CHARGE: usize = 5300;
+
+#[derive(Debug)]
+pub struct UdpLink {
+    pub addresses: Addresses,
+    /// A port that is down neither sends nor receives.
+    pub up: bool,
+    inbox: Inbox,
+    outgoing: Impairment,
+    incoming: Impairment,
+    tap: Tap,
+    offload: bool,
+}
+
+/// The capture, if there is one. It ends at its first error, such as a full disk.
+#[derive(Debug)]
+struct Tap(Option<Capture>);
+
+impl Tap {
+    #[inline]
+    fn with(&mut self, write: impl FnOnce(&mut Capture) -> io::Result<()>) {
+        if let Some(Err(error)) = self.0.as_mut().map(write) {
+            use io::Write;
+            let _ = writeln!(io::stderr(), "rdma-soft: the packet capture has stopped: {error}");
+            self.0 = None;
+        }
+    }
+}
+
+impl UdpLink {
+    pub fn new(settings: &Settings) -> Result<Self, Error> {
+        let options = socket::Options {
+            buffer: settings.limits.socket_buffer as usize,
+            offload: settings.offload,
+            ecn: if settings.congestion_control { ECN_CAPABLE } else { 0 },
+        };
+        Ok(Self {
+            addresses: Addresses::new(&settings.addresses, options)?,
+            up: true,
+            inbox: Inbox::new(),
+            outgoing: Impairment::new(Faults::default()),
+            incoming: Impairment::new(Faults::default()),
+            tap: Tap(settings.capture.as_deref().map(Capture::create).transpose()?),
+            offload: settings.offload,
+        })
+    }
+
+    /// Windows that fit a peer's socket, taking it to be like ours.
+    pub fn tuning(&self, congestion_control: bool) -> Tuning {
+        let buffer = self.addresses.sockets().map(|socket| socket.receive_buffer()).min();
+        // A packet on its own is charged for a whole allocation of twice its size.
+        let charge = if self.offload { PACKET_CHARGE } else { 2 * PACKET_CHARGE };
+        let budget = (buffer.unwrap_or(0) / charge).clamp(8, 320) as u64;
+        Tuning { window: budget * 4 / 5, budget, congestion_control }
+    }
+
+    pub fn set_faults(&mut self, faults: &Faults) {
+        self.outgoing.set(faults.clone());
+        self.incoming.set(faults.clone().seed(!faults.seed));
+    }
+
+    /// When a packet that a fault holds back is due.
+    #[inline]
+    pub fn deadline(&self) -> Time {
+        self.outgoing.deadline().min(self.incoming.deadline())
+    }
+
+    /// Gives the engine what one call on each socket finds. Returns whether there was anything.
+    pub fn receive(&mut self, engine: &mut Engine, now: Time) -> bool {
+        let Self { addresses, inbox, incoming, tap, up, .. } = self;
+        let plain = *up && tap.0.is_none() && incoming.is_idle();
+        let mut any = false;
+        for socket in addresses.sockets() {
+            any |= inbox.receive(socket, |envelope, packet| {
+                if plain {
+                    return deliver(engine, envelope, packet);
+                }
+                if !*up {
+                    return;
+                }
+                // What the device sent to itself was impaired and captured on its way out.
+                if addresses.socket(envelope.source.ip()).is_some() {
+                    return deliver(engine, envelope, packet);
+                }
+                let identification = envelope.verify(packet).unwrap_or(envelope.identification);
+                let envelope = Envelope { identification, ..*envelope };
+                tap.with(|capture| capture.record(&envelope, packet));
+                let datagram = Datagram { envelope, packet: packet.into() };
+                engine.common.counters.injected_faults += incoming.push(now, datagram);
+            });
+        }
+        while let Some(datagram) = incoming.pop(now) {
+            deliver(engine, &datagram.envelope, &datagram.packet);
+        }
+        self.release(&mut engine.common.counters, now);
+        any
+    }
+
+    /// Empties the outbox.
+    pub fn send(&mut self, common: &mut Common, now: Time) {
+        let Common { outbox, counters, .. } = common;
+        let impaired = !self.outgoing.is_idle();
+        let mut batch: SmallVec<[Message<'_>; SEND_SLOTS]> = SmallVec::new();
+        for (train, bytes) in outbox.drain() {
+            let Train { path, packet_len, .. } = train;
+            let Some(socket) = self.addresses.socket(path.source).filter(|_| self.up) else {
+                continue;
+            };
+            counters.sent_pkts += train.packets as u64;
+            counters.sent_bytes += train.len as u64;
+            let envelope = Envelope {
+                traffic_class: path.traffic_class & !0b11 | socket.ecn,
+                hop_limit: path.hop_limit,
+                ..Envelope::new(
+                    socket.address,
+                    SocketAddr::new(path.destination, socket.address.port()),
+                )
+            };
+            let message_len =
+                if socket.has_segmentation() && !impaired { train.len } else { packet_len };
+            for bytes in bytes.chunks_mut(message_len) {
+                for (identification, packet) in (0..).zip(bytes.chunks_mut(packet_len)) {
+                    let envelope = Envelope { identification, ..envelope };
+                    envelope.seal(packet);
+                    if !impaired {
+                        self.tap.with(|capture| capture.record(&envelope, packet));
+                    }
+                }
+                if impaired {
+                    let datagram = Datagram { envelope, packet: bytes.into() };
+                    counters.injected_faults += self.outgoing.push(now, datagram);
+                    continue;
+                }
+                let other_socket =
+                    batch.first().is_some_and(|it| it.envelope.source != socket.address);
+                if other_socket || batch.len() == SEND_SLOTS {
+                    transmit(&self.addresses, &mut batch, counters);
+                    batch.clear();
+                }
+                batch.push(Message { envelope, bytes, packet_len });
+            }
+        }
+        transmit(&self.addresses, &mut batch, counters);
+        self.release(counters, now);
+    }
+
+    /// Sends the impaired packets that are due, and brings the capture file up to date.
+    #[inline]
+    fn release(&mut self, counters: &mut Counters, now: Time) {
+        while let Some(Datagram { envelope, mut packet }) = self.outgoing.pop(now) {
+            self.tap.with(|capture| capture.record(&envelope, &packet));
+            let message = Message { envelope, packet_len: packet.len(), bytes: &mut packet };
+            transmit(&self.addresses, &mut [message], counters);
+        }
+        self.tap.with(Capture::flush);
+    }
+}
+
+#[inline]
+fn deliver(engine: &mut Engine, envelope: &Envelope, packet: &[u8]) {
+    match envelope.verify(packet) {
+        Some(identification) => engine.receive(&Envelope { identification, ..*envelope }, packet),
+        None => engine.common.counters.rx_icrc_errors += 1,
+    }
+}
+
+/// Sends messages that share a source. One that the socket refuses is lost, as on any network.
+fn transmit(addresses: &Addresses, mut messages: &mut [Message<'_>], counters: &mut Counters) {
+    let socket = messages.first().and_then(|first| addresses.socket(first.envelope.source.ip()));
+    let Some(socket) = socket else { return };
+    while !messages.is_empty() {
+        let done = match batch::send(socket, messages) {
+            Ok(sent) => sent.max(1),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+            // Each would wait for the full queue in turn.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                counters.send_err += messages.len() as u64;
+                messages.len()
+            }
+            Err(error) => {
+                let offload_failed = matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL));
+                let rescued = offload_failed && send_singly(socket, &mut messages[0]);
+                counters.send_err += u64::from(!rescued);
+                1
+            }
+        };
+        messages = &mut messages[done..];
+    }
+}
+
+/// Sends a refused train packet by packet. If that works, the interface cannot take trains.
+#[cold]
+fn send_singly(socket: &Socket, train: &mut Message<'_>) -> bool {
+    let (envelope, packet_len) = (train.envelope, train.packet_len);
+    let sent = train.bytes.len() > packet_len
+        && train.bytes.chunks_mut(packet_len).all(|bytes| {
+            envelope.seal(bytes);
+            batch::send(socket, &[Message { envelope, bytes, packet_len }]).is_ok()
+        });
+    if sent {
+        socket.give_up_segmentation();
+    }
+    sent
+}

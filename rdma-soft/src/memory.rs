@@ -1,0 +1,198 @@
+//! Registered memory, touched as an adapter would touch it: never through a reference.
+
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
+
+use rdma_sys::dma;
+use rdma_wire::Atomic;
+
+use crate::engine::{Denied, Memory};
+
+const DMA_BUF_MAGIC: u32 = 0x444D_4142;
+
+pub fn page_size() -> usize {
+    // SAFETY: takes no pointer.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Faults pages in, as pinning them would, and so checks that they allow the access.
+pub fn populate(start: *mut u8, len: usize, writable: bool) -> io::Result<()> {
+    let advice = if writable { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+    let lead = start.addr() % page_size();
+    let (page, len) = (start.wrapping_sub(lead).cast(), len.saturating_add(lead));
+    // SAFETY: none of these calls changes what any memory holds. The first asks whether the kernel
+    // knows the advice (Linux 5.14); before that, msync at least tells if the range is mapped.
+    let result = unsafe {
+        match libc::madvise(null_mut(), 0, advice) {
+            0 => libc::madvise(page, len, advice),
+            _ => libc::msync(page, len, libc::MS_ASYNC),
+        }
+    };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// A range of this process's address space.
+#[derive(Debug)]
+pub struct HostMemory {
+    start: *mut u8,
+    len: usize,
+    writable: bool,
+    /// Whether pages may be missing. The kernel then makes the copies, and fails where we would crash.
+    guarded: bool,
+    /// A mapping to undo on drop.
+    mapping: Option<(*mut c_void, usize)>,
+}
+
+// SAFETY: the memory belongs to the process, not to a thread, and is only ever copied.
+unsafe impl Send for HostMemory {}
+
+impl HostMemory {
+    /// # Safety
+    ///
+    /// While this lives the range must be the device's to read, and if `writable` to write, whenever
+    /// a request names it. Unless it is `on_demand` it must also stay mapped.
+    pub unsafe fn new(
+        start: *mut u8,
+        len: usize,
+        writable: bool,
+        on_demand: bool,
+    ) -> io::Result<Self> {
+        if !on_demand {
+            populate(start, len, writable)?;
+        }
+        Ok(Self { start, len, writable, guarded: on_demand, mapping: None })
+    }
+
+    /// Maps part of a dma-buf, or of any other file that can be mapped.
+    pub fn map(fd: c_int, offset: u64, len: usize, writable: bool) -> io::Result<Self> {
+        let (mut file, mut system) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+        // SAFETY: each call fills in the struct that it is given, if it succeeds.
+        let (file, system) = unsafe {
+            if libc::fstat(fd, file.as_mut_ptr()) != 0
+                || libc::fstatfs(fd, system.as_mut_ptr()) != 0
+            {
+                return Err(io::Error::last_os_error());
+            }
+            (file.assume_init(), system.assume_init())
+        };
+        if offset.checked_add(len as u64).is_none_or(|end| end > file.st_size as u64) {
+            return Err(io::Error::from_raw_os_error(libc::EINVAL));
+        }
+        let lead = offset as usize % page_size();
+        let protection = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
+        let (size, from) = (lead + len, offset as i64 - lead as i64);
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let base = unsafe { libc::mmap(null_mut(), size, protection, libc::MAP_SHARED, fd, from) };
+        if base == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        // A dma-buf keeps its size, but a file can shrink under its mapping.
+        let guarded = system.f_type as u32 != DMA_BUF_MAGIC;
+        let start = base.cast::<u8>().wrapping_add(lead);
+        Ok(Self { start, len, writable, guarded, mapping: Some((base, size)) })
+    }
+
+    #[inline]
+    fn at(&self, offset: u64, len: usize, write: bool) -> Result<*mut u8, Denied> {
+        let inside = offset.checked_add(len as u64).is_some_and(|end| end <= self.len as u64);
+        let allowed = inside && (self.writable || !write);
+        if allowed { Ok(self.start.wrapping_add(offset as usize)) } else { Err(Denied) }
+    }
+}
+
+/// Copies within this process through the kernel, which reports a missing page as an error.
+///
+/// # Safety
+///
+/// Whatever is mapped at the destination must be the caller's to write.
+unsafe fn guarded_copy(source: *const u8, destination: *mut u8, len: usize) -> Result<(), Denied> {
+    let from = libc::iovec { iov_base: source.cast_mut().cast(), iov_len: len };
+    let to = libc::iovec { iov_base: destination.cast(), iov_len: len };
+    // SAFETY: the caller's contract; the kernel checks both ranges.
+    let copied = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) };
+    if copied == len as isize { Ok(()) } else { Err(Denied) }
+}
+
+/// Whether guarded copies work here. Some sandboxes forbid the system call.
+pub fn has_guarded_copies() -> bool {
+    // SAFETY: the destination is a temporary of our own.
+    unsafe { guarded_copy(&0, &mut 0, 1).is_ok() }
+}
+
+impl Memory for HostMemory {
+    fn len(&self) -> u64 {
+        self.len as u64
+    }
+
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), Denied> {
+        let source = self.at(offset, bytes.len(), false)?;
+        // SAFETY: the source is inside the range that the constructor vouched for, and `bytes` is ours.
+        unsafe {
+            if self.guarded {
+                return guarded_copy(source, bytes.as_mut_ptr(), bytes.len());
+            }
+            dma::copy(source, bytes.as_mut_ptr(), bytes.len());
+        }
+        Ok(())
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), Denied> {
+        let to = self.at(offset, bytes.len(), true)?;
+        // Programs watch the end of a buffer to learn that a WRITE is all there. So the end lands
+        // last, and in one piece if it is an aligned word.
+        let word = bytes.last_chunk().filter(|_| (to.addr() + bytes.len()).is_multiple_of(8));
+        let body = bytes.len().saturating_sub(if word.is_some() { 8 } else { 1 });
+        // SAFETY: all of the destination is inside the writable range that the constructor vouched
+        // for, and a word is aligned.
+        unsafe {
+            if self.guarded {
+                return guarded_copy(bytes.as_ptr(), to, bytes.len());
+            }
+            dma::copy(bytes.as_ptr(), to, body);
+            fence(Ordering::Release);
+            if let Some(&word) = word {
+                let end = AtomicU64::from_ptr(to.add(body).cast());
+                end.store(u64::from_ne_bytes(word), Ordering::Relaxed);
+            } else if let Some(&byte) = bytes.last() {
+                AtomicU8::from_ptr(to.add(body)).store(byte, Ordering::Relaxed);
+            }
+        }
+        Ok(())
+    }
+
+    fn update(&self, offset: u64, atomic: Atomic) -> Result<u64, Denied> {
+        let word = self.at(offset, 8, true)?;
+        if !word.addr().is_multiple_of(8) {
+            return Err(Denied);
+        }
+        let apply = |original: u64| match atomic {
+            Atomic::FetchAdd(addend) => Some(original.wrapping_add(addend)),
+            Atomic::CompareSwap { compare, swap } => (original == compare).then_some(swap),
+        };
+        if self.guarded {
+            // The device's lock makes this atomic among its own requests, which is all it promises.
+            let mut bytes = [0; 8];
+            self.read(offset, &mut bytes)?;
+            let original = u64::from_ne_bytes(bytes);
+            apply(original).map_or(Ok(()), |new| self.write(offset, &new.to_ne_bytes()))?;
+            return Ok(original);
+        }
+        // SAFETY: the word is aligned, and inside the writable range that the constructor vouched for.
+        let word = unsafe { AtomicU64::from_ptr(word.cast()) };
+        let (Ok(original) | Err(original)) =
+            word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, apply);
+        Ok(original)
+    }
+}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        if let Some((base, size)) = self.mapping {
+            // SAFETY: `map` made this mapping, and nothing else knows of it.
+            unsafe { libc::munmap(base, size) };
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The device's limits.
+
+use std::str::FromStr;
+
+use super::parse::{self, number};
+use crate::Error;
+use crate::engine::MAX_READ_DEPTH;
+
+/// What a device allows. Lower them to a real adapter's, to find out what would fail there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Limits {
+    pub(crate) inline: u32,
+    pub(crate) segments: u32,
+    pub(crate) queue_depth: u32,
+    pub(crate) read_depth: u32,
+    pub(crate) locked_memory: u64,
+    pub(crate) socket_buffer: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            inline: 1024,
+            segments: 32,
+            queue_depth: 1 << 16,
+            read_depth: MAX_READ_DEPTH.into(),
+            locked_memory: u64::MAX,
+            socket_buffer: 4 << 20,
+        }
+    }
+}
+
+impl Limits {
+    /// The most inline data that a queue pair can ask for: 1024 bytes, and at most 4096.
+    pub fn inline(self, bytes: u32) -> Self {
+        Self { inline: bytes, ..self }
+    }
+
+    /// The most segments in a request: 32, and at most 1024.
+    pub fn segments(self, segments: u32) -> Self {
+        Self { segments, ..self }
+    }
+
+    /// The most requests in a queue: 65,536, and at most 2²⁰.
+    pub fn queue_depth(self, requests: u32) -> Self {
+        Self { queue_depth: requests, ..self }
+    }
+
+    /// The most READs and atomics outstanding on a queue pair: 128, and no more.
+    pub fn read_depth(self, requests: u32) -> Self {
+        Self { read_depth: requests, ..self }
+    }
+
+    /// The most memory registered at once, counted in whole pages, as `ulimit -l` limits an
+    /// adapter's. There is no limit by default.
+    pub fn locked_memory(self, bytes: u64) -> Self {
+        Self { locked_memory: bytes, ..self }
+    }
+
+    /// The socket buffer to ask the kernel for: 4 MiB. The send window fits what it grants.
+    pub fn socket_buffer(self, bytes: u32) -> Self {
+        Self { socket_buffer: bytes, ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        for (name, value, least, most) in [
+            ("inline", self.inline, 0, 4096),
+            ("segments", self.segments, 1, 1024),
+            ("queue_depth", self.queue_depth, 1, 1 << 20),
+            ("read_depth", self.read_depth, 1, MAX_READ_DEPTH.into()),
+            ("socket_buffer", self.socket_buffer, 1 << 16, 1 << 29),
+        ] {
+            if !(least..=most).contains(&value) {
+                return Err(invalid(format!("{name}: {value} is not from {least} to {most}")));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn invalid(problem: String) -> Error {
+    Error::Setting { name: "RDMA_SOFT_LIMITS".into(), problem }
+}
+
+/// Reads the syntax of `RDMA_SOFT_LIMITS`.
+impl FromStr for Limits {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let setters: &[(_, parse::Setter<Self>)] = &[
+            ("inline", |it, text| Ok(it.inline(number(text)?))),
+            ("segments", |it, text| Ok(it.segments(number(text)?))),
+            ("queue_depth", |it, text| Ok(it.queue_depth(number(text)?))),
+            ("read_depth", |it, text| Ok(it.read_depth(number(text)?))),
+            ("locked_memory", |it, text| Ok(it.locked_memory(number(text)?))),
+            ("socket_buffer", |it, text| Ok(it.socket_buffer(number(text)?))),
+        ];
+        let limits = parse::list(text, setters).map_err(invalid)?;
+        limits.check().map(|()| limits)
+    }
+}

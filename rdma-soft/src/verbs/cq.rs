@@ -1,0 +1,214 @@
+//! Completion queues and channels.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use rdma_sys::*;
+use rdma_wire::Extra;
+
+use super::domain::Pd;
+use super::failure::{Outcome, at_most, fail, or_errno, or_minus_one, or_null, require};
+use super::object::{Exposed, object};
+use super::{COMPLETION_VECTORS, Context, MAX_CQ_DEPTH, Object};
+use crate::device::{Driver, Listener, Notices, Origin, Subject};
+use crate::engine::{Arm, Completion, CompletionQueue, CqId, Kind, Time};
+
+pub struct Channel {
+    raw: Exposed<ibv_comp_channel>,
+    notices: Arc<Notices>,
+    context: Arc<Context>,
+}
+object!(Channel, ibv_comp_channel);
+
+pub struct Cq {
+    pub raw: Exposed<ibv_cq_ex>,
+    /// The completion that an extended poll stands on, and its time.
+    pub current: Exposed<(ibv_wc, Time)>,
+    pub id: CqId,
+    pub ready: Arc<AtomicBool>,
+    pub driver: Arc<Driver>,
+    pub context: Arc<Context>,
+    pub subject: Arc<Subject>,
+    _holds: (Option<Arc<Channel>>, Option<Arc<Pd>>),
+}
+object!(Cq, ibv_cq);
+
+pub unsafe extern "C" fn create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel {
+    or_null(|| {
+        let notices = Notices::new()?;
+        let raw = Exposed::new(ibv_comp_channel { context, fd: notices.fd(), refcnt: 0 });
+        // SAFETY: the verb's contract.
+        Ok(Channel::publish(Channel { raw, notices, context: unsafe { Context::share(context) }? }))
+    })
+}
+
+pub unsafe extern "C" fn destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int {
+    // SAFETY: the verb's contract.
+    or_errno(|| unsafe { Channel::reclaim_unused(channel) }.map(drop))
+}
+
+fn check_depth(depth: u32) -> Outcome<usize> {
+    require(depth > 0, "a completion queue needs at least one entry")?;
+    at_most("cqe", depth, MAX_CQ_DEPTH).map(|()| depth as usize)
+}
+
+/// # Safety
+///
+/// As `ibv_create_cq_ex`. `parent_domain` must be null or live, whatever the mask says.
+pub unsafe fn create(
+    context: *mut ibv_context,
+    attributes: &ibv_cq_init_attr_ex,
+) -> Outcome<*mut ibv_cq> {
+    let ibv_cq_init_attr_ex { cqe, cq_context, channel, parent_domain, .. } = *attributes;
+    let depth = check_depth(cqe)?;
+    at_most("comp_vector", attributes.comp_vector, COMPLETION_VECTORS - 1)?;
+    let raw =
+        ibv_cq_ex { context, channel, cq_context, cqe: cqe as c_int, ..super::cq_ex::methods() };
+    // SAFETY: the caller's contract.
+    let (context, channel, parent) = unsafe {
+        (Context::share(context)?, Channel::share(channel).ok(), Pd::share(parent_domain).ok())
+    };
+    let foreign = channel.as_ref().is_some_and(|it| !Arc::ptr_eq(&it.context, &context));
+    require(!foreign, "the channel is of another context")?;
+
+    let ready = Arc::new(AtomicBool::new(false));
+    let mut state = context.lock();
+    let id = state.engine.common.cqs.insert(CompletionQueue::new(depth, ready.clone()));
+    let notices = channel.as_ref().map(|channel| channel.notices.clone());
+    let cq = Arc::new_cyclic(|this| Cq {
+        raw: Exposed::new(ibv_cq_ex { handle: id as u32, ..raw }),
+        current: Exposed::new(Default::default()),
+        id,
+        ready,
+        driver: context.device.driver.clone(),
+        context: context.clone(),
+        subject: Subject::new(Cq::raw_at(this.as_ptr())),
+        _holds: (channel, parent),
+    });
+    state
+        .listeners
+        .insert(Origin::Cq(id), Listener { channel: notices, ..context.listener(&cq.subject) });
+    Ok(Cq::publish(cq))
+}
+
+pub unsafe extern "C" fn create_cq(
+    context: *mut ibv_context,
+    depth: c_int,
+    cq_context: *mut c_void,
+    channel: *mut ibv_comp_channel,
+    vector: c_int,
+) -> *mut ibv_cq {
+    let (cqe, comp_vector) = (depth as u32, vector as u32);
+    let attributes =
+        ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Default::default() };
+    // SAFETY: the verb's contract.
+    or_null(|| unsafe { create(context, &attributes) })
+}
+
+pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, depth: c_int) -> c_int {
+    // SAFETY: the verb's contract, under which nobody reads `cqe` meanwhile.
+    or_errno(|| unsafe {
+        let queue = Cq::at(cq);
+        queue.driver.lock().engine.common.cqs[queue.id].resize(check_depth(depth as u32)?)?;
+        (*cq).cqe = depth;
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
+    or_errno(|| {
+        // SAFETY: the verb's contract.
+        let cq = unsafe { Cq::reclaim_unused(cq) }?;
+        cq.context.retire(Origin::Cq(cq.id), |state| drop(state.engine.common.cqs.remove(cq.id)));
+        Ok(())
+    })
+}
+
+#[inline]
+pub fn translate(completion: &Completion) -> ibv_wc {
+    let (extra_flag, imm_data) = match completion.extra {
+        Extra::None => (0, 0),
+        Extra::Immediate(data) => (IBV_WC_WITH_IMM, data.to_be()),
+        Extra::Invalidate(key) => (IBV_WC_WITH_INV, key),
+    };
+    ibv_wc {
+        wr_id: completion.id,
+        status: completion.result.err().map_or(IBV_WC_SUCCESS, |status| status as ibv_wc_status),
+        opcode: match completion.kind {
+            Kind::Send => IBV_WC_SEND,
+            Kind::Write => IBV_WC_RDMA_WRITE,
+            Kind::Read => IBV_WC_RDMA_READ,
+            Kind::CompareSwap => IBV_WC_COMP_SWAP,
+            Kind::FetchAdd => IBV_WC_FETCH_ADD,
+            Kind::Bind => IBV_WC_BIND_MW,
+            Kind::Invalidate => IBV_WC_LOCAL_INV,
+            Kind::Receive => IBV_WC_RECV,
+            Kind::Written => IBV_WC_RECV_RDMA_WITH_IMM,
+        },
+        byte_len: completion.len,
+        anon1: ibv_wc__bindgen_ty_1 { imm_data },
+        qp_num: completion.qp,
+        src_qp: completion.source_qp.unwrap_or(0),
+        wc_flags: extra_flag | completion.source_qp.map_or(0, |_| IBV_WC_GRH),
+        ..Default::default()
+    }
+}
+
+impl Cq {
+    /// Passes on up to `room` completions, and returns how many. A queue that has overrun gives
+    /// what it holds, and then an error.
+    #[inline]
+    pub fn take(&self, room: usize, mut each: impl FnMut(usize, &Completion)) -> Outcome<usize> {
+        let Some(mut state) = self.driver.poll(&self.ready) else { return Ok(0) };
+        let queue = &mut state.engine.common.cqs[self.id];
+        if queue.is_empty() && queue.has_overrun() {
+            return fail(
+                libc::EOVERFLOW,
+                "the completion queue was too small, and lost completions",
+            );
+        }
+        Ok((0..room).map_while(|index| queue.pop().map(|it| each(index, &it))).count())
+    }
+}
+
+pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, out: *mut ibv_wc) -> c_int {
+    // SAFETY: the verb's contract: `out` has `room` entries.
+    let taken = unsafe {
+        Cq::at(cq).take(room.max(0) as usize, |index, it| out.add(index).write(translate(it)))
+    };
+    taken.map_or_else(|failure| -failure.report(), |count| count as c_int)
+}
+
+pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
+    // SAFETY: the verb's contract.
+    let cq = unsafe { Cq::at(cq) };
+    let mut state = cq.driver.lock();
+    state.engine.common.cqs[cq.id].arm(if solicited_only == 0 { Arm::All } else { Arm::Solicited });
+    state.expect_sleep();
+    0
+}
+
+pub unsafe extern "C" fn get_cq_event(
+    channel: *mut ibv_comp_channel,
+    cq: *mut *mut ibv_cq,
+    cq_context: *mut *mut c_void,
+) -> c_int {
+    // SAFETY: the verb's contract.
+    let taken = unsafe { Channel::at(channel) }.notices.take();
+    or_minus_one(|| {
+        let queue = taken?.1.cast::<ibv_cq>();
+        // SAFETY: the verb's contract; the queue cannot be destroyed until the event is acknowledged.
+        unsafe {
+            cq.write(queue);
+            cq_context.write((*queue).cq_context);
+        }
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn ack_cq_events(cq: *mut ibv_cq, events: c_uint) {
+    // SAFETY: the verb's contract. The clone outlives the wake-up that lets the queue be destroyed.
+    let subject = unsafe { Cq::at(cq) }.subject.clone();
+    subject.acknowledge(events);
+}

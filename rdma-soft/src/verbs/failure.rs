@@ -1,0 +1,93 @@
+//! How a verb fails: with an `errno` for C, and with words for whoever asks.
+
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::io;
+
+use crate::Error;
+use crate::engine::Refusal;
+
+thread_local! {
+    static MESSAGE: Cell<Option<Cow<'static, str>>> = const { Cell::new(None) };
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    errno: c_int,
+    message: Option<Cow<'static, str>>,
+}
+
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+pub fn fail<T>(errno: c_int, message: impl Into<Cow<'static, str>>) -> Outcome<T> {
+    Err(Failure { errno, message: Some(message.into()) })
+}
+
+/// Fails with `EINVAL` unless the condition holds.
+pub fn require(condition: bool, message: &'static str) -> Outcome {
+    if condition { Ok(()) } else { fail(libc::EINVAL, message) }
+}
+
+/// Fails with `EINVAL`, naming the limit, if a value is above it.
+pub fn at_most(name: &str, value: impl Into<u64>, limit: impl Into<u64>) -> Outcome {
+    match (value.into(), limit.into()) {
+        (value, limit) if value <= limit => Ok(()),
+        (value, limit) => {
+            fail(libc::EINVAL, format!("{name} is {value}, and the limit is {limit}"))
+        }
+    }
+}
+
+impl Failure {
+    /// Sets `errno` and this thread's message, and returns the former.
+    #[cold]
+    pub fn report(self) -> c_int {
+        // A verb may be called from a destructor of thread-local storage.
+        let _ = MESSAGE.try_with(|message| message.set(self.message));
+        rdma_sys::set_errno(self.errno);
+        self.errno
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { errno: error.errno(), message: Some(error.to_string().into()) }
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self { errno: error.raw_os_error().unwrap_or(libc::EIO), message: None }
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        let errno = if refusal == Refusal::Full { libc::ENOMEM } else { libc::EINVAL };
+        Self { errno, message: None }
+    }
+}
+
+pub fn take_message() -> Option<String> {
+    MESSAGE.try_with(Cell::take).ok().flatten().map(Cow::into_owned)
+}
+
+/// Runs a verb that returns 0 or an `errno`.
+#[inline]
+pub fn or_errno(verb: impl FnOnce() -> Outcome) -> c_int {
+    verb().map_or_else(Failure::report, |()| 0)
+}
+
+/// Runs a verb that returns 0 or -1.
+pub fn or_minus_one(verb: impl FnOnce() -> Outcome) -> c_int {
+    -c_int::from(or_errno(verb) != 0)
+}
+
+/// Runs a verb that returns an object or null.
+pub fn or_null<T>(verb: impl FnOnce() -> Outcome<*mut T>) -> *mut T {
+    verb().unwrap_or_else(|failure| {
+        failure.report();
+        std::ptr::null_mut()
+    })
+}

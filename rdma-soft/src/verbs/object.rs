@@ -1,0 +1,119 @@
+//! Rust objects that C holds by a pointer to one of their fields.
+//!
+//! C's pointer is one reference of an `Arc`, and each child holds another. So an object with
+//! children can refuse to be destroyed, as the kernel's do.
+
+use std::cell::UnsafeCell;
+use std::sync::Arc;
+
+use super::failure::{Outcome, fail};
+
+/// The part of an object that the program may read and write at will.
+#[repr(transparent)]
+pub struct Exposed<T>(UnsafeCell<T>);
+
+// SAFETY: it is reached only through a raw pointer, under the verbs' rules for threads.
+unsafe impl<T> Send for Exposed<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Exposed<T> {}
+
+impl<T> Exposed<T> {
+    pub const fn new(value: T) -> Self {
+        Self(UnsafeCell::new(value))
+    }
+
+    pub const fn get(&self) -> *mut T {
+        self.0.get()
+    }
+}
+
+impl<T> std::fmt::Debug for Exposed<T> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{:p}", self.get())
+    }
+}
+
+/// # Safety
+///
+/// An exposed `Raw` must lie `OFFSET` bytes into the object.
+pub unsafe trait Object: Sized {
+    type Raw;
+    const OFFSET: usize;
+
+    /// The pointer by which C knows the object.
+    fn raw(this: &Arc<Self>) -> *mut Self::Raw {
+        Self::raw_at(Arc::as_ptr(this))
+    }
+
+    fn raw_at(this: *const Self) -> *mut Self::Raw {
+        this.wrapping_byte_add(Self::OFFSET).cast_mut().cast()
+    }
+
+    /// Gives the object to C.
+    fn publish(this: impl Into<Arc<Self>>) -> *mut Self::Raw {
+        Self::raw_at(Arc::into_raw(this.into()))
+    }
+
+    /// # Safety
+    ///
+    /// `raw` must come from [`publish`](Self::publish), and the object outlive `'a`.
+    #[inline]
+    unsafe fn at<'a>(raw: *mut Self::Raw) -> &'a Self {
+        // SAFETY: the caller's contract.
+        unsafe { &*raw.byte_sub(Self::OFFSET).cast() }
+    }
+
+    /// A reference for a child to hold, unless `raw` is null.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must be null, or come from [`publish`](Self::publish) and be live.
+    unsafe fn share(raw: *mut Self::Raw) -> Outcome<Arc<Self>> {
+        if raw.is_null() {
+            return fail(libc::EINVAL, "a required object is null");
+        }
+        // SAFETY: the caller's contract; the count is raised for the new reference.
+        unsafe {
+            let this = raw.byte_sub(Self::OFFSET).cast::<Self>();
+            Arc::increment_strong_count(this);
+            Ok(Arc::from_raw(this))
+        }
+    }
+
+    /// Takes C's reference back.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must come from [`publish`](Self::publish), and is no longer C's afterwards.
+    unsafe fn reclaim(raw: *mut Self::Raw) -> Arc<Self> {
+        // SAFETY: the caller's contract.
+        unsafe { Arc::from_raw(raw.byte_sub(Self::OFFSET).cast()) }
+    }
+
+    /// Takes C's reference back, unless the object has children.
+    ///
+    /// # Safety
+    ///
+    /// As [`reclaim`](Self::reclaim), if it succeeds.
+    unsafe fn reclaim_unused(raw: *mut Self::Raw) -> Outcome<Arc<Self>> {
+        // SAFETY: the caller's contract.
+        let this = unsafe { Self::reclaim(raw) };
+        if Arc::strong_count(&this) > 1 {
+            std::mem::forget(this);
+            return fail(libc::EBUSY, "objects that were made with it still exist");
+        }
+        Ok(this)
+    }
+}
+
+/// Makes a struct an [`Object`], whose field `raw` starts with the given C type.
+macro_rules! object {
+    ($type:ty, $raw:ty) => {
+        // SAFETY: the field `raw` is exposed, and is or starts with that C type.
+        unsafe impl $crate::verbs::Object for $type {
+            type Raw = $raw;
+            const OFFSET: usize = std::mem::offset_of!($type, raw);
+        }
+    };
+}
+pub(super) use object;

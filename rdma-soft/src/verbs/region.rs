@@ -1,0 +1,308 @@
+//! Memory regions and windows.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::sync::{Arc, Mutex};
+
+use rdma_sys::*;
+
+use super::domain::Pd;
+use super::failure::{Outcome, fail, or_errno, or_null, require};
+use super::object::{Exposed, object};
+use super::{MAX_KEYS, Object};
+use crate::device::Locked;
+use crate::engine::{Access, Grant, Segment, WindowKind};
+use crate::lock;
+use crate::memory::{HostMemory, has_guarded_copies, page_size, populate};
+
+/// What a region was registered with.
+#[derive(Clone)]
+struct Terms {
+    pd: Arc<Pd>,
+    /// The address in this process, or the offset in a dma-buf.
+    origin: u64,
+    len: usize,
+    iova: u64,
+    flags: c_uint,
+    dmabuf: Option<c_int>,
+}
+
+impl Terms {
+    fn on_demand(&self) -> bool {
+        self.flags & IBV_ACCESS_ON_DEMAND != 0
+    }
+
+    /// The bytes that an adapter would pin.
+    fn locked(&self) -> u64 {
+        let page = page_size() as u64;
+        let pinned = !self.on_demand() && self.dmabuf.is_none();
+        if pinned { (self.origin % page + self.len as u64).next_multiple_of(page) } else { 0 }
+    }
+
+    /// # Safety
+    ///
+    /// Unless it is a dma-buf, the range must be the device's for as long as the result lives.
+    unsafe fn prepare(&self) -> Outcome<(Grant, HostMemory)> {
+        let Self { origin, len, iova, flags, .. } = *self;
+        let known = Access::all().bits() | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB;
+        let access = Access::from_bits_truncate(flags);
+        let writable = access.contains(Access::LOCAL_WRITE);
+        require(flags & !(known | IBV_ACCESS_OPTIONAL_RANGE) == 0, "an access flag is unknown")?;
+        require(writable || !access.needs_local_write(), "remote writes need local write access")?;
+        let fits = |start: u64| start.checked_add(len as u64).is_some();
+        require(len > 0 && fits(origin) && fits(iova), "the range is empty, or wraps around")?;
+        let aligned = (origin ^ iova).is_multiple_of(page_size() as u64);
+        require(aligned, "the iova must have the memory's offset within its page")?;
+        if self.on_demand() && !has_guarded_copies() {
+            return fail(
+                libc::EOPNOTSUPP,
+                "on-demand paging needs process_vm_readv, which is forbidden",
+            );
+        }
+        let start = with_exposed_provenance_mut(origin as usize);
+        let memory = match self.dmabuf {
+            Some(fd) => HostMemory::map(fd, origin, len, writable)?,
+            // SAFETY: the caller's contract.
+            None => unsafe { HostMemory::new(start, len, writable, self.on_demand()) }
+                .or_else(|_| fail(libc::EFAULT, "the memory is not mapped with that access"))?,
+        };
+        let start = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
+        Ok((Grant { domain: self.pd.id, access, start, len: len as u64 }, memory))
+    }
+
+    /// The locked memory in use if this registration took the place of `released` bytes.
+    fn charge(&self, state: &Locked<'_>, released: u64) -> Outcome<u64> {
+        let limit = self.pd.context.device.limits.locked_memory;
+        let (used, asked) = (state.usage.locked_memory - released, self.locked());
+        match used.checked_add(asked).filter(|&total| total <= limit) {
+            Some(total) => Ok(total),
+            None => fail(
+                libc::ENOMEM,
+                format!(
+                    "{asked} bytes on top of {used} exceed the device's locked_memory limit of {limit}"
+                ),
+            ),
+        }
+    }
+
+    fn describe(&self, key: u32) -> ibv_mr {
+        ibv_mr {
+            context: super::Context::raw(&self.pd.context),
+            pd: Pd::raw(&self.pd),
+            addr: with_exposed_provenance_mut(self.origin as usize),
+            length: self.len,
+            handle: key >> 8,
+            lkey: key,
+            rkey: key,
+        }
+    }
+}
+
+pub struct Mr {
+    raw: Exposed<ibv_mr>,
+    pub key: u32,
+    terms: Mutex<Terms>,
+}
+object!(Mr, ibv_mr);
+
+pub struct Mw {
+    raw: Exposed<ibv_mw>,
+    pub key: u32,
+    pub kind: WindowKind,
+    pd: Arc<Pd>,
+}
+object!(Mw, ibv_mw);
+
+fn take_key(state: &mut Locked<'_>) -> Outcome<u32> {
+    if state.usage.keys == MAX_KEYS {
+        return fail(libc::ENOMEM, format!("the device has its {MAX_KEYS} regions and windows"));
+    }
+    state.usage.keys += 1;
+    Ok(state.engine.new_key())
+}
+
+/// # Safety
+///
+/// As `ibv_reg_mr`, or `ibv_reg_dmabuf_mr` if there is a descriptor.
+unsafe fn register(
+    pd: *mut ibv_pd,
+    (origin, dmabuf): (u64, Option<c_int>),
+    len: usize,
+    iova: u64,
+    flags: c_uint,
+) -> *mut ibv_mr {
+    or_null(|| {
+        // SAFETY: the caller's contract.
+        let terms = Terms { pd: unsafe { Pd::share(pd) }?, origin, len, iova, flags, dmabuf };
+        // SAFETY: the range is the device's until it is deregistered, which drops the memory.
+        let (grant, memory) = unsafe { terms.prepare() }?;
+        let mut state = terms.pd.context.lock();
+        let locked = terms.charge(&state, 0)?;
+        let key = take_key(&mut state)?;
+        state.usage.locked_memory = locked;
+        state.engine.common.keys.insert_region(key, grant, Box::new(memory));
+        drop(state);
+        Ok(Mr::publish(Mr { raw: Exposed::new(terms.describe(key)), key, terms: terms.into() }))
+    })
+}
+
+pub unsafe extern "C" fn reg_mr(
+    pd: *mut ibv_pd,
+    start: *mut c_void,
+    len: usize,
+    flags: c_int,
+) -> *mut ibv_mr {
+    // SAFETY: the verb's contract.
+    unsafe { reg_mr_iova2(pd, start, len, start.addr() as u64, flags as c_uint) }
+}
+
+pub unsafe extern "C" fn reg_mr_iova2(
+    pd: *mut ibv_pd,
+    start: *mut c_void,
+    len: usize,
+    iova: u64,
+    flags: c_uint,
+) -> *mut ibv_mr {
+    // SAFETY: the verb's contract.
+    unsafe { register(pd, (start.expose_provenance() as u64, None), len, iova, flags) }
+}
+
+pub unsafe extern "C" fn reg_dmabuf_mr(
+    pd: *mut ibv_pd,
+    offset: u64,
+    len: usize,
+    iova: u64,
+    fd: c_int,
+    flags: c_int,
+) -> *mut ibv_mr {
+    // SAFETY: the verb's contract.
+    unsafe { register(pd, (offset, Some(fd)), len, iova, flags as c_uint) }
+}
+
+/// Ends a registration. The engine only touches memory under the lock, so this is final.
+fn remove(state: &mut Locked<'_>, key: u32) -> Outcome {
+    match state.engine.common.keys.remove_region(key) {
+        Some(_) => Ok(()),
+        None => fail(libc::EBUSY, "a memory window is bound to the region"),
+    }
+}
+
+pub unsafe extern "C" fn rereg_mr(
+    mr: *mut ibv_mr,
+    changes: c_int,
+    pd: *mut ibv_pd,
+    start: *mut c_void,
+    len: usize,
+    flags: c_int,
+) -> c_int {
+    // SAFETY: the verb's contract.
+    let region = unsafe { Mr::at(mr) };
+    let changed = |what| changes as c_uint & what != 0;
+    let errno = or_errno(|| {
+        let mut old = lock(&region.terms);
+        let mut new = old.clone();
+        require(!changed(!IBV_REREG_MR_FLAGS_SUPPORTED), "a change flag is unknown")?;
+        require(old.dmabuf.is_none(), "a dma-buf region cannot be changed")?;
+        if changed(IBV_REREG_MR_CHANGE_TRANSLATION) {
+            new.origin = start.expose_provenance() as u64;
+            (new.iova, new.len) = (new.origin, len);
+        }
+        if changed(IBV_REREG_MR_CHANGE_PD) {
+            // SAFETY: the verb's contract.
+            new.pd = unsafe { Pd::share(pd) }?;
+            require(
+                Arc::ptr_eq(&new.pd.context, &old.pd.context),
+                "the domain is of another context",
+            )?;
+        }
+        if changed(IBV_REREG_MR_CHANGE_ACCESS) {
+            new.flags = flags as c_uint;
+        }
+        // SAFETY: the range is the device's until it is deregistered, which drops the memory.
+        let (grant, memory) = unsafe { new.prepare() }?;
+        let mut state = new.pd.context.lock();
+        let locked = new.charge(&state, old.locked())?;
+        remove(&mut state, region.key)?;
+        state.usage.locked_memory = locked;
+        state.engine.common.keys.insert_region(region.key, grant, Box::new(memory));
+        drop(state);
+        // SAFETY: the program may not read the struct during this call.
+        unsafe { region.raw.get().write(new.describe(region.key)) };
+        *old = new;
+        Ok(())
+    });
+    // That code says that the old registration still stands.
+    if errno == 0 { 0 } else { IBV_REREG_MR_ERR_INPUT }
+}
+
+pub unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {
+    or_errno(|| {
+        // SAFETY: the verb's contract.
+        let region = unsafe { Mr::at(mr) };
+        let terms = lock(&region.terms).clone();
+        let mut state = terms.pd.context.lock();
+        remove(&mut state, region.key)?;
+        state.usage.keys -= 1;
+        state.usage.locked_memory -= terms.locked();
+        // SAFETY: the verb has succeeded, so the pointer is no longer the program's.
+        drop(unsafe { Mr::reclaim(mr) });
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn advise_mr(
+    pd: *mut ibv_pd,
+    advice: ib_uverbs_advise_mr_advice,
+    _flags: u32,
+    segments: *mut ibv_sge,
+    count: u32,
+) -> c_int {
+    // SAFETY: the verb's contract.
+    let (pd, segments) = unsafe { (Pd::at(pd), super::post::list(segments, count as usize)) };
+    let write = advice == IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+    let access = if write { Access::LOCAL_WRITE } else { Access::empty() };
+    or_errno(|| {
+        if advice > IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT {
+            return fail(libc::EOPNOTSUPP, "the advice is unknown");
+        }
+        for &ibv_sge { addr: address, length: len, lkey: key } in segments {
+            let segment = Segment { address, len, key };
+            if pd.context.lock().engine.common.keys.local(pd.id, access, segment).is_err() {
+                return fail(libc::EFAULT, "a segment is not inside its region");
+            }
+            if advice != IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT {
+                // It is only advice: a page that cannot be had fails the request that needs it.
+                let _ = populate(null_mut::<u8>().with_addr(address as usize), len as usize, write);
+            }
+        }
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, type_: ibv_mw_type) -> *mut ibv_mw {
+    or_null(|| {
+        let kind = match type_ {
+            IBV_MW_TYPE_1 => WindowKind::Type1,
+            IBV_MW_TYPE_2 => WindowKind::Type2,
+            _ => return fail(libc::EINVAL, "a memory window is of type 1 or 2"),
+        };
+        // SAFETY: the verb's contract.
+        let domain = unsafe { Pd::share(pd) }?;
+        let mut state = domain.context.lock();
+        let key = take_key(&mut state)?;
+        state.engine.common.keys.insert_window(key, domain.id, kind);
+        drop(state);
+        let context = super::Context::raw(&domain.context);
+        let raw = Exposed::new(ibv_mw { context, pd, rkey: key, handle: key >> 8, type_ });
+        Ok(Mw::publish(Mw { raw, key, kind, pd: domain }))
+    })
+}
+
+pub unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
+    // SAFETY: the verb's contract.
+    let window = unsafe { Mw::reclaim(mw) };
+    let mut state = window.pd.context.lock();
+    state.engine.common.keys.remove_window(window.key);
+    state.usage.keys -= 1;
+    0
+}
