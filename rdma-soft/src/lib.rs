@@ -8,6 +8,7 @@
 //! from the environment. [`Device::new`] makes further instances, each with its own address,
 //! [`Faults`] and [`Limits`].
 
+mod cm;
 mod device;
 mod engine;
 mod error;
@@ -19,6 +20,9 @@ mod signal;
 mod status;
 mod verbs;
 
+#[cfg(feature = "simulation")]
+#[doc(hidden)]
+pub use cm::machine as cm_machine;
 pub use device::{Device, Source};
 pub use error::Error;
 pub use settings::{Faults, Limits, Settings};

@@ -18,6 +18,7 @@ pub(crate) use self::notices::{Notices, Subject};
 pub(crate) use self::process::shared_guid;
 use self::state::State;
 pub(crate) use self::state::{Listener, Origin};
+pub(crate) use self::thread::spawn;
 use crate::engine::{Engine, Path};
 use crate::link::{Addresses, UdpLink};
 use crate::verbs::{Card, Context, Object};
@@ -47,6 +48,7 @@ pub struct Device {
     pub(crate) driver: Arc<Driver>,
     pub(crate) limits: Limits,
     pub(crate) card: Card,
+    pub(crate) cm: crate::cm::Slot,
     guid: u64,
     process: u32,
     thread: Option<JoinHandle<()>>,
@@ -85,12 +87,15 @@ impl Device {
             State::new(Engine::new(link.tuning(settings.congestion_control), seed), link);
         state.set_faults(&settings.faults);
         let driver = Arc::new(Driver::new(state).map_err(Error::system("make an eventfd"))?);
-        let thread = thread::spawn(driver.clone()).map_err(Error::system("start a thread"))?;
+        let own = driver.clone();
+        let thread = spawn("rdma-soft", move || thread::run(&own))
+            .map_err(Error::system("start a thread"))?;
         process::flush_at_exit(&driver);
         Ok(Arc::new_cyclic(|device| Self {
             driver,
             limits: settings.limits,
             card: Card::new(device.clone()),
+            cm: Default::default(),
             guid,
             process: std::process::id(),
             thread: Some(thread),

@@ -19,21 +19,21 @@ const LINGER: Time = 50 * MICROSECOND;
 /// It lingers only if the program has made no call for this long, and so hardly needs the processor.
 const PASSIVE_AFTER: Time = 5 * MILLISECOND;
 
-/// Starts the thread with every signal blocked, so that signals go to the program's own threads.
-pub fn spawn(driver: Arc<Driver>) -> io::Result<JoinHandle<()>> {
+/// Starts a thread with every signal blocked, so that signals go to the program's own threads.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     let (mut all, mut previous) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is filled in before it is read.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), previous.as_mut_ptr());
     }
-    let thread = std::thread::Builder::new().name("rdma-soft".into()).spawn(move || run(&driver));
+    let thread = std::thread::Builder::new().name(name.into()).spawn(work);
     // SAFETY: the call above filled `previous` in.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, previous.as_ptr(), null_mut()) };
     thread
 }
 
-fn run(driver: &Driver) {
+pub fn run(driver: &Driver) {
     let mut sockets = Vec::new();
     let (mut lapsed, mut last_busy) = (false, 0);
     loop {

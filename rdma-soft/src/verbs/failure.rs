@@ -12,7 +12,7 @@ thread_local! {
     static MESSAGE: Cell<Option<Cow<'static, str>>> = const { Cell::new(None) };
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Failure {
     errno: c_int,
     message: Option<Cow<'static, str>>,
@@ -21,7 +21,7 @@ pub struct Failure {
 pub type Outcome<T = ()> = Result<T, Failure>;
 
 pub fn fail<T>(errno: c_int, message: impl Into<Cow<'static, str>>) -> Outcome<T> {
-    Err(Failure { errno, message: Some(message.into()) })
+    Err(Failure::new(errno, message))
 }
 
 /// Fails with `EINVAL` unless the condition holds.
@@ -40,6 +40,18 @@ pub fn at_most(name: &str, value: impl Into<u64>, limit: impl Into<u64>) -> Outc
 }
 
 impl Failure {
+    pub fn new(errno: c_int, message: impl Into<Cow<'static, str>>) -> Self {
+        Self { errno, message: Some(message.into()) }
+    }
+
+    pub fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(libc::EINVAL, message)
+    }
+
+    pub fn errno(&self) -> c_int {
+        self.errno
+    }
+
     /// Sets `errno` and this thread's message, and returns the former.
     #[cold]
     pub fn report(self) -> c_int {

@@ -10,7 +10,7 @@ mod context;
 mod cq;
 mod cq_ex;
 mod domain;
-mod failure;
+pub(crate) mod failure;
 mod object;
 mod post;
 mod qp;

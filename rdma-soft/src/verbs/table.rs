@@ -58,6 +58,7 @@ pub fn table() -> &'static Table {
         table.extensions.port_counters = Some(query::port_counters);
         table.extensions.take_error_message = Some(failure::take_message);
         table.extensions.link_name = Some(|_| "udp");
+        crate::cm::fill(&mut table);
         table
     });
     &TABLE

@@ -1,0 +1,285 @@
+//! What the application asks for.
+
+use rdma_wire::cm::{
+    self, DisconnectRequest, IpHeader, Message, Reject, Reply, Request, ResolveReply,
+    ResolveRequest, ServiceId, subject,
+};
+use rdma_wire::gid_of;
+
+use super::connection::{Connection, State};
+use super::timers::{MAX_RETRIES, RESPONSE_TIMEOUT, Timer};
+use super::{ConnectionId, Error, Event, Machine, Offer, Target, Transport, padded};
+
+/// The Q_Key of every datagram queue pair that `rdma_cm` sets up.
+pub const DATAGRAM_QKEY: u32 = 0x0123_4567;
+/// The only partition.
+pub const PKEY: u16 = 0xFFFF;
+/// RoCE has no LIDs.
+const PERMISSIVE_LID: u16 = 0xFFFF;
+/// 134 ms: a software device answers when its process is scheduled.
+const ACK_DELAY: u8 = 15;
+const MAX_RETRY_COUNT: u8 = 7;
+const QP_NUMBER_MASK: u32 = 0xFF_FFFF;
+
+impl Offer {
+    /// Whether the private data fits a request.
+    ///
+    /// # Errors
+    ///
+    /// If it does not.
+    pub fn fits_request(&self, transport: Transport) -> Result<(), Error> {
+        let header = [0; IpHeader::SIZE];
+        match transport {
+            Transport::Datagram => padded::<216>(&header, &self.private_data).map(drop),
+            _ => padded::<92>(&header, &self.private_data).map(drop),
+        }
+    }
+}
+
+impl Machine {
+    /// Asks for a connection, or for the queue pair of a datagram service.
+    ///
+    /// # Errors
+    ///
+    /// If the private data is too long.
+    pub fn connect(&mut self, target: &Target, offer: &Offer) -> Result<ConnectionId, Error> {
+        let &Target { route, endpoints, space, transport, path } = target;
+        let id = self.unused_id();
+        let mut connection =
+            Connection::new(id, State::RequestSent, transport, route, path, &mut self.random);
+        connection.qp_number = offer.qp_number & QP_NUMBER_MASK;
+        connection.agreement.retry_count = offer.retry_count.min(MAX_RETRY_COUNT);
+        connection.agreement.responder_resources = offer.responder_resources;
+        connection.agreement.initiator_depth = offer.initiator_depth;
+
+        let service = ServiceId { space, port: endpoints.remote.port() }.emit();
+        let header =
+            IpHeader { source: endpoints.local, destination: endpoints.remote.ip() }.emit();
+        let message = if transport == Transport::Datagram {
+            Message::ResolveRequest(ResolveRequest {
+                request_id: id.0,
+                pkey: PKEY,
+                service,
+                private_data: padded(&header, &offer.private_data)?,
+            })
+        } else {
+            let private_data = padded(&header, &offer.private_data)?;
+            Message::Request(Request { service, private_data, ..self.request(&connection, offer) })
+        };
+        connection.timer = Timer::repeating(self.now);
+        self.send(&mut connection, message);
+        self.store(connection);
+        Ok(id)
+    }
+
+    fn request(&self, connection: &Connection, offer: &Offer) -> Request {
+        let agreement = &connection.agreement;
+        Request {
+            local_id: connection.id.0,
+            guid: self.guid,
+            qp_number: connection.qp_number,
+            responder_resources: offer.responder_resources,
+            initiator_depth: offer.initiator_depth,
+            remote_timeout: RESPONSE_TIMEOUT,
+            local_timeout: RESPONSE_TIMEOUT,
+            max_retries: MAX_RETRIES,
+            transport: match connection.transport {
+                Transport::Unreliable => Request::UNRELIABLE,
+                _ => Request::RELIABLE,
+            },
+            flow_control: offer.flow_control,
+            starting_psn: agreement.receive_psn,
+            retry_count: agreement.retry_count,
+            rnr_retry_count: offer.rnr_retry_count.min(MAX_RETRY_COUNT),
+            pkey: PKEY,
+            mtu: agreement.path.mtu,
+            srq: offer.srq,
+            primary: cm::Path {
+                local_lid: PERMISSIVE_LID,
+                remote_lid: PERMISSIVE_LID,
+                local_gid: gid_of(agreement.route.local),
+                remote_gid: gid_of(agreement.route.remote),
+                flow_label: agreement.path.flow_label,
+                traffic_class: agreement.path.traffic_class,
+                hop_limit: agreement.path.hop_limit,
+                ack_timeout: agreement.path.ack_timeout,
+                ..Default::default()
+            },
+            ..Default::default()
+        }
+    }
+
+    /// Accepts a request.
+    ///
+    /// # Errors
+    ///
+    /// If no request waits, or the private data is too long.
+    pub fn accept(&mut self, id: ConnectionId, offer: &Offer) -> Result<(), Error> {
+        self.call(id, |machine, connection| {
+            if connection.state != State::RequestReceived {
+                return Err(Error::State);
+            }
+            if connection.transport == Transport::Datagram {
+                return machine.answer_datagram(connection, ResolveReply::SUCCESS, offer);
+            }
+            let reply = Reply {
+                local_id: id.0,
+                remote_id: connection.remote_id,
+                qp_number: offer.qp_number & QP_NUMBER_MASK,
+                starting_psn: connection.agreement.receive_psn,
+                responder_resources: offer.responder_resources,
+                initiator_depth: offer.initiator_depth,
+                ack_delay: ACK_DELAY,
+                flow_control: offer.flow_control,
+                rnr_retry_count: offer.rnr_retry_count.min(MAX_RETRY_COUNT),
+                srq: offer.srq,
+                guid: machine.guid,
+                private_data: padded(&[], &offer.private_data)?,
+                ..Default::default()
+            };
+            connection.qp_number = reply.qp_number;
+            connection.agreement.responder_resources = offer.responder_resources;
+            connection.agreement.initiator_depth = offer.initiator_depth;
+            connection.enter(State::ReplySent, Timer::repeating(machine.now));
+            machine.send(connection, Message::Reply(reply));
+            Ok(())
+        })
+    }
+
+    /// Refuses a request, or the reply to ours.
+    ///
+    /// # Errors
+    ///
+    /// If there is nothing to refuse, or the private data is too long.
+    pub fn reject(&mut self, id: ConnectionId, private_data: &[u8]) -> Result<(), Error> {
+        self.call(id, |machine, connection| machine.refuse(connection, private_data))
+    }
+
+    /// Confirms the peer's reply.
+    ///
+    /// # Errors
+    ///
+    /// If no reply waits.
+    pub fn establish(&mut self, id: ConnectionId) -> Result<(), Error> {
+        self.call(id, |machine, connection| {
+            if connection.state != State::ReplyReceived {
+                return Err(Error::State);
+            }
+            connection.enter(State::Established, None);
+            machine.send(connection, Message::ReadyToUse(connection.confirmation()));
+            Ok(())
+        })
+    }
+
+    /// Takes the arrival of data as the peer's confirmation.
+    ///
+    /// # Errors
+    ///
+    /// If no confirmation is awaited.
+    pub fn data_arrived(&mut self, id: ConnectionId) -> Result<(), Error> {
+        self.call(id, |machine, connection| {
+            if connection.state != State::ReplySent {
+                return Err(Error::State);
+            }
+            connection.enter(State::Established, None);
+            machine.report(connection, Event::Established);
+            Ok(())
+        })
+    }
+
+    /// Ends a connection, or confirms that the peer has. At any other step it does nothing.
+    pub fn disconnect(&mut self, id: ConnectionId) {
+        self.update(id, Self::say_goodbye);
+    }
+
+    /// Lets go of a connection, and tells the peer if it still waits for something.
+    pub fn release(&mut self, id: ConnectionId) {
+        self.take_from_backlog(id);
+        self.update(id, |machine, connection| {
+            connection.released.get_or_insert(machine.now);
+            if connection.state == State::RequestSent {
+                machine.abandon(connection);
+            } else if machine.refuse(connection, &[]).is_err() {
+                machine.say_goodbye(connection);
+            }
+        });
+    }
+
+    fn call(
+        &mut self,
+        id: ConnectionId,
+        step: impl FnOnce(&mut Self, &mut Connection) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.update(id, step).unwrap_or(Err(Error::State))
+    }
+
+    fn say_goodbye(&mut self, connection: &mut Connection) {
+        match connection.state {
+            State::Established => {
+                let request = DisconnectRequest {
+                    local_id: connection.id.0,
+                    remote_id: connection.remote_id,
+                    remote_qp_number: connection.agreement.remote_qp_number,
+                    ..Default::default()
+                };
+                connection.transaction = self.random.u64(..);
+                connection.enter(State::DisconnectSent, Timer::repeating(self.now));
+                self.send(connection, Message::DisconnectRequest(request));
+            }
+            State::DisconnectReceived => {
+                connection.enter(State::TimeWait, Timer::time_wait(self.now));
+                self.send(connection, Message::DisconnectReply(connection.confirmation()));
+            }
+            _ => {}
+        }
+    }
+
+    fn refuse(&mut self, connection: &mut Connection, private_data: &[u8]) -> Result<(), Error> {
+        let subject = match (connection.state, connection.transport) {
+            (State::RequestReceived, Transport::Datagram) => {
+                let offer = Offer { private_data: private_data.to_vec(), ..Default::default() };
+                return self.answer_datagram(connection, ResolveReply::REJECTED, &offer);
+            }
+            (State::RequestReceived, _) => subject::REQUEST,
+            (State::ReplyReceived, _) => subject::REPLY,
+            (State::ReplySent, _) => subject::OTHER,
+            _ => return Err(Error::State),
+        };
+        let private_data = padded(&[], private_data)?;
+        let reject = Reject { private_data, ..connection.rejection(subject, Reject::CONSUMER) };
+        connection.enter(State::Answered, Timer::duplicates(self.now));
+        self.send(connection, Message::Reject(reject));
+        Ok(())
+    }
+
+    /// Stops waiting for the peer's answer.
+    pub(super) fn abandon(&mut self, connection: &mut Connection) {
+        connection.enter(State::Closed, None);
+        if connection.transport != Transport::Datagram {
+            let mut reject = connection.rejection(subject::OTHER, Reject::TIMEOUT);
+            reject.info_length = 8;
+            reject.info[..8].copy_from_slice(&self.guid.to_be_bytes());
+            self.send(connection, Message::Reject(reject));
+        }
+    }
+
+    fn answer_datagram(
+        &mut self,
+        connection: &mut Connection,
+        status: u8,
+        offer: &Offer,
+    ) -> Result<(), Error> {
+        let reply = ResolveReply {
+            request_id: connection.remote_id,
+            status,
+            qp_number: offer.qp_number,
+            service: connection.requested_service.unwrap_or_default(),
+            qkey: if status == ResolveReply::SUCCESS { DATAGRAM_QKEY } else { 0 },
+            private_data: padded(&[], &offer.private_data)?,
+            ..Default::default()
+        };
+        connection.enter(State::Answered, Timer::duplicates(self.now));
+        self.send(connection, Message::ResolveReply(reply));
+        Ok(())
+    }
+}

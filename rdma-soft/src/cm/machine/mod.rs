@@ -1,0 +1,168 @@
+//! The connection manager's protocol, with no I/O and no clock.
+//!
+//! Calls, datagrams and the time go in; datagrams, events and a deadline come out. Drain
+//! [`Machine::poll_transmit`] and [`Machine::poll_event`] after each call.
+//!
+//! A peer cannot make the state grow: a request takes a place in its listener's backlog or is
+//! dropped, and at most [`MAX_LINGERING`] connections outlive their owners.
+
+#![forbid(unsafe_code)]
+
+mod calls;
+mod connection;
+mod listen;
+mod receive;
+#[cfg(test)]
+mod tests;
+mod timers;
+mod types;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::net::IpAddr;
+use std::time::Duration;
+
+pub use calls::{DATAGRAM_QKEY, PKEY};
+use connection::{Connection, State};
+use listen::Listeners;
+use rdma_wire::cm::Message;
+pub use types::*;
+
+/// How many released connections are kept to finish their goodbyes and to answer duplicates.
+pub const MAX_LINGERING: usize = 4096;
+
+/// One device's connections and listeners.
+#[derive(Debug)]
+pub struct Machine {
+    guid: u64,
+    random: fastrand::Rng,
+    /// The latest time that the caller gave, from an origin of its choice.
+    now: Duration,
+    connections: BTreeMap<ConnectionId, Connection>,
+    /// Requests received, by the peer's address and its name for them.
+    requests: HashMap<(IpAddr, u32), ConnectionId>,
+    /// Released connections, oldest first.
+    lingering: BTreeSet<(Duration, ConnectionId)>,
+    deadlines: BTreeSet<(Duration, ConnectionId)>,
+    listeners: Listeners,
+    transmits: VecDeque<Transmit>,
+    events: VecDeque<(ConnectionId, Event)>,
+}
+
+impl Machine {
+    /// A manager for the adapter `guid`. The seed decides connection IDs and first PSNs.
+    pub fn new(guid: u64, seed: u64) -> Self {
+        Self {
+            guid,
+            random: fastrand::Rng::with_seed(seed),
+            now: Duration::ZERO,
+            connections: BTreeMap::new(),
+            requests: HashMap::new(),
+            lingering: BTreeSet::new(),
+            deadlines: BTreeSet::new(),
+            listeners: Listeners::default(),
+            transmits: VecDeque::new(),
+            events: VecDeque::new(),
+        }
+    }
+
+    /// The next datagram to send.
+    pub fn poll_transmit(&mut self) -> Option<Transmit> {
+        self.transmits.pop_front()
+    }
+
+    /// The next thing that happened to a connection.
+    pub fn poll_event(&mut self) -> Option<(ConnectionId, Event)> {
+        self.events.pop_front()
+    }
+
+    /// What a connection's queue pair needs, from when the peer's is known until the end.
+    pub fn agreement(&self, id: ConnectionId) -> Option<&Agreement> {
+        use State::*;
+        let connection = self.connections.get(&id)?;
+        matches!(connection.state, RequestReceived | ReplyReceived | ReplySent | Established)
+            .then_some(&connection.agreement)
+    }
+
+    /// How many connections take up memory, released ones included.
+    #[cfg(any(test, feature = "simulation"))]
+    pub fn connection_count(&self) -> usize {
+        self.connections.len()
+    }
+
+    fn unused_id(&mut self) -> ConnectionId {
+        loop {
+            let id = ConnectionId(self.random.u32(1..));
+            if !self.connections.contains_key(&id) {
+                return id;
+            }
+        }
+    }
+
+    /// Runs `step` on a connection, then brings the indexes up to date. Every change goes
+    /// through here, so they cannot disagree with the connections.
+    fn update<T>(
+        &mut self,
+        id: ConnectionId,
+        step: impl FnOnce(&mut Self, &mut Connection) -> T,
+    ) -> Option<T> {
+        let mut connection = self.connections.remove(&id)?;
+        self.unindex(&connection);
+        let output = step(self, &mut connection);
+        self.store(connection);
+        Some(output)
+    }
+
+    fn unindex(&mut self, connection: &Connection) {
+        if let Some(deadline) = connection.deadline() {
+            self.deadlines.remove(&(deadline, connection.id));
+        }
+        if let Some(released) = connection.released {
+            self.lingering.remove(&(released, connection.id));
+        }
+        if let Some(key) = connection.request_key() {
+            self.requests.remove(&key);
+        }
+    }
+
+    fn store(&mut self, connection: Connection) {
+        let id = connection.id;
+        if let Some(released) = connection.released {
+            if connection.state == State::Closed {
+                return;
+            }
+            if self.lingering.len() >= MAX_LINGERING
+                && let Some((_, oldest)) = self.lingering.pop_first()
+                && let Some(oldest) = self.connections.remove(&oldest)
+            {
+                self.unindex(&oldest);
+            }
+            self.lingering.insert((released, id));
+        }
+        self.deadlines.extend(connection.deadline().map(|deadline| (deadline, id)));
+        self.requests.extend(connection.request_key().map(|key| (key, id)));
+        self.connections.insert(id, connection);
+    }
+
+    fn report(&mut self, connection: &Connection, event: Event) {
+        if connection.released.is_none() {
+            self.events.push_back((connection.id, event));
+        }
+    }
+
+    /// Sends a message that no connection remembers.
+    fn send_once(&mut self, route: Route, transaction: u64, message: &Message) {
+        self.transmits.push_back(Transmit { route, mad: message.emit(transaction) });
+    }
+
+    /// Sends a message, and keeps it for repeating.
+    fn send(&mut self, connection: &mut Connection, message: Message) {
+        connection.last_sent = Some(Box::new(message));
+        self.resend(connection);
+    }
+
+    fn resend(&mut self, connection: &Connection) {
+        if let Some(message) = &connection.last_sent {
+            self.send_once(connection.agreement.route, connection.transaction, message);
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! Binding, listening, resolving and multicast groups.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::ops::RangeInclusive;
+
+use rdma_sys::{
+    RDMA_CM_EVENT_ADDR_ERROR, RDMA_CM_EVENT_ADDR_RESOLVED, RDMA_CM_EVENT_MULTICAST_JOIN,
+    RDMA_CM_EVENT_ROUTE_RESOLVED,
+};
+use rustix::io::Errno;
+
+use super::ids::Phase;
+use super::{Address, Detail, Key, Notice, State};
+use crate::cm::directory::Port;
+use crate::cm::machine::{Path, Route, Service, Transport};
+use crate::verbs::failure::{Failure, Outcome};
+use crate::{Device, Source};
+
+/// Linux's default range.
+const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
+const PORT_TRIES: usize = 256;
+/// The largest backlog, and the default, as on Linux.
+const MAX_BACKLOG: usize = 1024;
+
+impl State {
+    pub(in crate::cm) fn bind(&mut self, device: &Device, key: Key, to: SocketAddr) -> Outcome {
+        let id = self.id(key)?;
+        if !matches!(id.phase, Phase::Idle) {
+            return Err(Failure::invalid("the identifier already has an address"));
+        }
+        let mut port = Port { space: id.space, address: to };
+        let shared = id.settings.reuse_address;
+        let source = match to.ip() {
+            address if address.is_unspecified() => None,
+            address => Some(device.add_address(address)?.address),
+        };
+        match to.port() {
+            0 => port = self.claim_any(key, port)?,
+            // Identifiers that share a port claim it only to listen.
+            _ if shared && !port.has_listener()? => {}
+            _ => self.claim(key, port)?,
+        }
+        let id = self.id(key)?;
+        (id.phase, id.view.local, id.view.source) = (Phase::Bound, Some(port.address), source);
+        Ok(())
+    }
+
+    pub(in crate::cm) fn listen(&mut self, device: &Device, key: Key, backlog: i32) -> Outcome {
+        if matches!(self.id(key)?.phase, Phase::Idle) {
+            self.bind(device, key, (Ipv4Addr::UNSPECIFIED, 0).into())?;
+        }
+        let id = self.id(key)?;
+        let (Phase::Bound | Phase::Listening, Some(address)) = (&id.phase, id.view.local) else {
+            return Err(Failure::invalid("an identifier that connects cannot listen"));
+        };
+        let backlog = usize::try_from(backlog).ok().filter(|n| (1..MAX_BACKLOG).contains(n));
+        let service = Service {
+            address,
+            only_v6: id.settings.only_v6,
+            space: id.space,
+            transport: id.transport,
+            backlog: backlog.unwrap_or(MAX_BACKLOG),
+        };
+        let (port, first) = (Port { space: id.space, address }, matches!(id.phase, Phase::Bound));
+        if id.claims.is_empty() {
+            self.claim(key, port)?;
+        }
+        if first {
+            self.publish(key, port)?;
+        }
+        self.machine.listen(key, service);
+        self.id(key)?.phase = Phase::Listening;
+        Ok(())
+    }
+
+    fn claim_any(&mut self, key: Key, mut port: Port) -> Outcome<Port> {
+        for _ in 0..PORT_TRIES {
+            port.address.set_port(self.random.u16(EPHEMERAL_PORTS));
+            match self.claim(key, port) {
+                Err(failure) if failure.errno() == libc::EADDRINUSE => {}
+                outcome => return outcome.map(|()| port),
+            }
+        }
+        Err(Failure::new(libc::EADDRNOTAVAIL, "no connection-manager port is free"))
+    }
+
+    fn claim(&mut self, key: Key, port: Port) -> Outcome {
+        let (names, rivals) = names_and_rivals(port, self.id(key)?.settings.only_v6);
+        no_listener(&rivals).map_err(|errno| refusal(port, errno))?;
+        for name in names {
+            let claim =
+                self.directory.claim(name).map_err(|errno| self.unclaim(key, port, errno))?;
+            self.id(key)?.claims.push(claim);
+        }
+        Ok(())
+    }
+
+    /// Shows the claims, and only then looks for rivals, so that two racing listeners cannot both win.
+    fn publish(&mut self, key: Key, port: Port) -> Outcome {
+        let id = self.id(key)?;
+        let ((_, rivals), claims) =
+            (names_and_rivals(port, id.settings.only_v6), id.claims.clone());
+        (claims.into_iter().try_for_each(|claim| self.directory.publish(claim)))
+            .and_then(|()| no_listener(&rivals))
+            .map_err(|errno| self.unclaim(key, port, errno))
+    }
+
+    fn unclaim(&mut self, key: Key, port: Port, cause: Errno) -> Failure {
+        let claims = self.ids.get_mut(&key).into_iter().flat_map(|id| id.claims.drain(..));
+        claims.for_each(|claim| self.directory.release(claim));
+        refusal(port, cause)
+    }
+
+    pub(in crate::cm) fn resolve_address(
+        &mut self,
+        device: &Device,
+        key: Key,
+        from: Option<SocketAddr>,
+        mut to: SocketAddr,
+    ) -> Outcome {
+        let id = self.id(key)?;
+        let mut local = match (&id.phase, id.view.local) {
+            (Phase::Idle, _) => from.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()),
+            (Phase::Bound, Some(bound)) => bound,
+            _ => return Err(Failure::invalid("the identifier is past resolving its address")),
+        };
+        if local.is_ipv4() != to.is_ipv4() && !local.ip().is_unspecified() {
+            return Err(Failure::invalid(format!("{local} and {to} are of different families")));
+        }
+        // A port that nobody asked for is only a label, and costs no descriptor.
+        match (&id.phase, local.port()) {
+            (Phase::Idle, 0) => local.set_port(self.random.u16(EPHEMERAL_PORTS)),
+            (Phase::Idle, _) => self.bind(device, key, local)?,
+            _ => {}
+        }
+        if to.ip().is_unspecified() {
+            let loopback: IpAddr =
+                if to.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+            to.set_ip(loopback);
+        }
+        let chosen = Some(local.ip()).filter(|address| !address.is_unspecified());
+        let own = chosen.map(|address| device.add_address(address)).transpose()?;
+        let peer_is_local = is_local(to.ip());
+        let source = match find_source(device, own, to.ip(), peer_is_local) {
+            Ok(source) => source,
+            Err(failure) => {
+                let notice = Notice::new(key, RDMA_CM_EVENT_ADDR_ERROR, -failure.errno());
+                self.notify(Notice { detail: Detail::Cause(failure), ..notice });
+                return Ok(());
+            }
+        };
+        local.set_ip(chosen.unwrap_or(if peer_is_local { to.ip() } else { source.address }));
+        let id = self.id(key)?;
+        (id.view.local, id.view.remote) = (Some(local), Some(to));
+        id.view.source = Some(source.address);
+        // Until `connect` learns better, a port on this host is taken to be this device's.
+        id.view.peer = Some(if peer_is_local { source.address } else { to.ip() });
+        (id.phase, id.peer_is_local) = (Phase::AddressResolved, peer_is_local);
+        self.notify(Notice::new(key, RDMA_CM_EVENT_ADDR_RESOLVED, 0));
+        Ok(())
+    }
+
+    pub(in crate::cm) fn resolve_route(&mut self, device: &Device, key: Key) -> Outcome {
+        let flow_label = self.random.u32(1..1 << 20);
+        let id = self.id(key)?;
+        let (Phase::AddressResolved, Some(source)) = (&id.phase, id.view.source) else {
+            return Err(Failure::invalid("resolve the address first, and the route once"));
+        };
+        let usual = Path::with_mtu(device.add_address(source)?.mtu.code());
+        let traffic_class = id.settings.type_of_service.unwrap_or(0);
+        let ack_timeout = id.settings.ack_timeout.unwrap_or(usual.ack_timeout);
+        id.view.path = Some(Path { traffic_class, flow_label, ack_timeout, ..usual });
+        id.phase = Phase::RouteResolved;
+        self.notify(Notice::new(key, RDMA_CM_EVENT_ROUTE_RESOLVED, 0));
+        Ok(())
+    }
+
+    /// RoCE has no subnet administrator to ask: a group's address is all there is to learn.
+    pub(in crate::cm) fn join(
+        &mut self,
+        device: &Device,
+        key: Key,
+        group: IpAddr,
+        send_only: bool,
+        context: usize,
+    ) -> Outcome {
+        let id = self.id(key)?;
+        let Some(local) = id.view.source.filter(|_| id.transport == Transport::Datagram) else {
+            return Err(Failure::invalid("only a UD identifier with an address can join a group"));
+        };
+        if !group.is_multicast() {
+            return Err(Failure::invalid(format!("{group} is not a multicast address")));
+        }
+        let traffic_class = id.settings.type_of_service.unwrap_or(0);
+        let path = Path { traffic_class, ..Path::with_mtu(device.add_address(local)?.mtu.code()) };
+        let address = Address::new(device, Route { local, remote: group }, path);
+        id.groups.push((group, send_only));
+        let detail = Detail::Joined { address, send_only, context };
+        self.notify(Notice { detail, ..Notice::new(key, RDMA_CM_EVENT_MULTICAST_JOIN, 0) });
+        Ok(())
+    }
+
+    /// Returns whether the group was joined only for sending.
+    pub(in crate::cm) fn leave(&mut self, key: Key, group: IpAddr) -> Outcome<bool> {
+        let id = self.id(key)?;
+        let Some(index) = id.groups.iter().position(|&(joined, _)| joined == group) else {
+            return Err(Failure::new(libc::EADDRNOTAVAIL, format!("{group} was not joined")));
+        };
+        let ((_, send_only), channel) = (id.groups.swap_remove(index), id.channel);
+        self.withdraw(channel, |notice| {
+            matches!(notice.detail, Detail::Joined { address, .. }
+                if notice.id == key && address.destination == group)
+        });
+        Ok(send_only)
+    }
+}
+
+/// The names that a port needs, and those whose listeners it would shadow or be shadowed by.
+fn names_and_rivals(port: Port, only_v6: bool) -> (Vec<Port>, Vec<Port>) {
+    let (v4, v6) = (port.at(Ipv4Addr::LOCALHOST), port.at(Ipv6Addr::LOCALHOST));
+    match port.address.ip() {
+        address if !address.is_unspecified() => (vec![port], vec![port.wildcard()]),
+        IpAddr::V4(_) => (vec![port], vec![v4]),
+        IpAddr::V6(_) if only_v6 => (vec![port], vec![v6]),
+        IpAddr::V6(_) => (vec![port, v4.wildcard()], vec![v6, v4]),
+    }
+}
+
+fn no_listener(ports: &[Port]) -> rustix::io::Result<()> {
+    ports
+        .iter()
+        .try_for_each(|port| if port.has_listener()? { Err(Errno::ADDRINUSE) } else { Ok(()) })
+}
+
+fn refusal(port: Port, cause: Errno) -> Failure {
+    let message = format!("cannot take connection-manager port {}: {cause}", port.address);
+    Failure::new(cause.raw_os_error(), message)
+}
+
+/// Whether an address is one of this host's. Binding sends nothing.
+fn is_local(address: IpAddr) -> bool {
+    address.is_loopback() || !address.is_multicast() && UdpSocket::bind((address, 0)).is_ok()
+}
+
+fn find_source(device: &Device, own: Option<Source>, to: IpAddr, local: bool) -> Outcome<Source> {
+    let loopback = Ipv4Addr::LOCALHOST.into();
+    match own {
+        _ if local => Ok(device.add_address(loopback)?),
+        Some(own) if own.address.is_loopback() && !to.is_multicast() => {
+            Err(Failure::new(libc::ENETUNREACH, format!("loopback has no route to {to}")))
+        }
+        Some(own) => Ok(own),
+        // A group alone must not open the device to the network.
+        None if to.is_multicast() => {
+            let addresses = device.addresses().into_iter();
+            let mut usable = addresses.filter(|address| address.is_ipv4() == to.is_ipv4());
+            Ok(device.add_address(usable.next().unwrap_or(loopback))?)
+        }
+        None => Ok(device.route(to)?),
+    }
+}

@@ -1,0 +1,113 @@
+//! Connecting, accepting and disconnecting.
+
+use std::net::IpAddr;
+
+use rdma_sys::RDMA_CM_EVENT_UNREACHABLE;
+
+use super::ids::{Id, Phase};
+use super::{Address, Key, Notice, State, loopback};
+use crate::Device;
+use crate::cm::directory::{News, Owner, Port};
+use crate::cm::machine::{Agreement, ConnectionId, Machine, Offer};
+use crate::verbs::failure::{Failure, Outcome};
+
+impl Id {
+    fn remote_port(&self) -> Option<Port> {
+        Some(Port { space: self.space, address: self.view.remote? })
+    }
+}
+
+impl State {
+    pub(in crate::cm) fn connect(&mut self, device: &Device, key: Key, offer: Offer) -> Outcome {
+        let id = self.id(key)?;
+        let (Phase::RouteResolved, Some(port)) = (&id.phase, id.remote_port()) else {
+            return Err(Failure::invalid("resolve the route first, and connect once"));
+        };
+        if !id.peer_is_local {
+            return self.request(key, &offer);
+        }
+        offer.fits_request(id.transport)?;
+        self.directory.look_up(port, loopback(device)?, self.now)?;
+        self.id(key)?.phase = Phase::Locating(offer);
+        Ok(())
+    }
+
+    fn request(&mut self, key: Key, offer: &Offer) -> Outcome {
+        let target = self.id(key)?.target().ok_or_else(|| Failure::invalid("there is no route"))?;
+        let connection = self.machine.connect(&target, offer)?;
+        self.owners.insert(connection, key);
+        self.id(key)?.phase = Phase::Connected(connection);
+        Ok(())
+    }
+
+    pub(super) fn collect_news(&mut self) {
+        for news in std::mem::take(&mut self.directory.news) {
+            match news {
+                News::Gone(address) => self.machine.peer_gone(address),
+                News::Found(port, Owner::Device(address)) => self.on_found(port, Some(address)),
+                // The request goes to this device, which refuses it as any other would.
+                News::Found(port, Owner::Nobody) => self.on_found(port, None),
+                News::Found(port, Owner::Silent) => {
+                    for (key, _) in self.take_locating(port) {
+                        self.notify(Notice::new(key, RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT));
+                    }
+                }
+            }
+        }
+    }
+
+    fn on_found(&mut self, port: Port, owner: Option<IpAddr>) {
+        for (key, offer) in self.take_locating(port) {
+            if let Ok(id) = self.id(key) {
+                id.view.peer = owner.or(id.view.peer);
+            }
+            if let Err(failure) = self.request(key, &offer) {
+                self.notify(Notice::new(key, RDMA_CM_EVENT_UNREACHABLE, -failure.errno()));
+            }
+        }
+    }
+
+    /// The identifiers that wait to learn the owner of `port`, in the order of their creation.
+    fn take_locating(&mut self, port: Port) -> Vec<(Key, Offer)> {
+        let mut waiting = Vec::new();
+        for (&key, id) in &mut self.ids {
+            if id.remote_port() == Some(port)
+                && let Phase::Locating(offer) = &mut id.phase
+            {
+                waiting.push((key, std::mem::take(offer)));
+                id.phase = Phase::Ended;
+            }
+        }
+        waiting.sort_by_key(|&(key, _)| key);
+        waiting
+    }
+
+    /// The protocol, and an identifier's connection in it.
+    pub(in crate::cm) fn protocol(&mut self, key: Key) -> Outcome<(&mut Machine, ConnectionId)> {
+        let connection = self.id(key)?.connection()?;
+        Ok((&mut self.machine, connection))
+    }
+
+    pub(in crate::cm) fn disconnect(&mut self, key: Key) -> Outcome {
+        // Like any request under way, one that still looks for its peer is left alone.
+        if !matches!(self.id(key)?.phase, Phase::Locating(_)) {
+            let (machine, connection) = self.protocol(key)?;
+            machine.disconnect(connection);
+        }
+        Ok(())
+    }
+
+    /// The attributes of an identifier's queue pair, if the peer's is known.
+    pub(in crate::cm) fn agreement(
+        &mut self,
+        device: &Device,
+        key: Key,
+    ) -> Option<(Agreement, Address)> {
+        let id = self.ids.get(&key)?;
+        let mut agreement = *self.machine.agreement(id.connection().ok()?)?;
+        let path = &mut agreement.path;
+        path.ack_timeout = id.settings.ack_timeout.unwrap_or(path.ack_timeout);
+        path.traffic_class = id.settings.type_of_service.unwrap_or(path.traffic_class);
+        Some((agreement, Address::new(device, agreement.route, agreement.path)))
+    }
+}

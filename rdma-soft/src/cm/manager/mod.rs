@@ -1,0 +1,202 @@
+//! One device's identifiers and event queues, and the thread that keeps their time.
+
+#![forbid(unsafe_code)]
+
+mod addresses;
+mod connections;
+mod events;
+mod ids;
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
+use std::time::{Duration, Instant};
+
+pub(super) use events::{Address, Delivery, Detail, Notice};
+pub(super) use ids::{Setting, View};
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::io::Errno;
+
+use super::directory::{Directory, Token};
+use super::machine::{ConnectionId, Machine, Route, Transmit};
+use crate::Device;
+use crate::device::{Agent, spawn};
+use crate::verbs::failure::Outcome;
+
+/// Names an identifier or a channel. Keys are never reused.
+pub(super) type Key = u64;
+
+const WAKE: Token = 0;
+
+#[derive(Debug)]
+pub(super) struct Manager {
+    /// The device owns its manager.
+    device: Weak<Device>,
+    state: Mutex<State>,
+    acknowledged: Condvar,
+    origin: Instant,
+    epoll: Arc<OwnedFd>,
+    wake: OwnedFd,
+    stopped: AtomicBool,
+}
+
+#[derive(Debug)]
+pub(super) struct State {
+    machine: Machine,
+    directory: Directory,
+    ids: HashMap<Key, ids::Id>,
+    channels: HashMap<Key, events::Channel>,
+    owners: HashMap<ConnectionId, Key>,
+    last_key: Key,
+    random: fastrand::Rng,
+    now: Duration,
+    /// When the thread will next look at the deadlines.
+    alarm: Option<Duration>,
+}
+
+impl Manager {
+    pub(super) fn start(device: &Arc<Device>) -> Outcome<Arc<Self>> {
+        let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        epoll::add(&epoll, &wake, EventData::new_u64(WAKE), EventFlags::IN)?;
+        let mut random = fastrand::Rng::with_seed(getrandom::u64().map_err(|_| Errno::IO)?);
+        let state = State {
+            machine: Machine::new(device.guid(), random.u64(..)),
+            directory: Directory::new(Arc::clone(&epoll)),
+            ids: HashMap::new(),
+            channels: HashMap::new(),
+            owners: HashMap::new(),
+            last_key: 0,
+            random,
+            now: Duration::ZERO,
+            alarm: None,
+        };
+        let manager = Arc::new(Self {
+            device: Arc::downgrade(device),
+            state: Mutex::new(state),
+            acknowledged: Condvar::new(),
+            origin: Instant::now(),
+            epoll,
+            wake,
+            stopped: AtomicBool::new(false),
+        });
+        let own = Arc::clone(&manager);
+        spawn("rdma-soft-cm", move || own.run())?;
+        device.set_agent(Arc::<Self>::downgrade(&manager));
+        Ok(manager)
+    }
+
+    /// Ends the thread. It takes no lock, as the device may be dropped on any thread.
+    pub(super) fn stop(&self) {
+        self.stopped.store(true, Ordering::Release);
+        self.wake();
+    }
+
+    /// Runs `call` on the state, then sends the datagrams and queues the events that it caused.
+    pub(super) fn with<T>(&self, device: &Device, call: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.lock();
+        state.now = self.origin.elapsed();
+        let now = state.now;
+        state.machine.advance(now);
+        state.collect_events(device);
+        let output = call(&mut state);
+        state.collect_news();
+        state.collect_events(device);
+        while let Some(Transmit { route, mad }) = state.machine.poll_transmit() {
+            device.send_mad(route.local, route.remote, &mad);
+        }
+        if state.deadline().is_some_and(|due| state.alarm.is_none_or(|alarm| due < alarm)) {
+            state.alarm = state.deadline();
+            self.wake();
+        }
+        output
+    }
+
+    /// Notes that the application has finished with an event.
+    pub(super) fn acknowledge(&self, key: Key) {
+        if let Some(id) = self.lock().ids.get_mut(&key) {
+            id.unacknowledged = id.unacknowledged.saturating_sub(1);
+        }
+        self.acknowledged.notify_all();
+    }
+
+    /// Blocks until the application has finished with an identifier's events, as librdmacm does.
+    pub(super) fn await_acknowledgements(&self, key: Key) {
+        let busy = |state: &mut State| state.ids.get(&key).is_some_and(|id| id.unacknowledged > 0);
+        drop(self.acknowledged.wait_while(self.lock(), busy));
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        crate::lock(&self.state)
+    }
+
+    fn wake(&self) {
+        // It fails only when the counter is full, and so already wakes the thread.
+        _ = rustix::io::write(&self.wake, &1_u64.to_ne_bytes());
+    }
+
+    fn run(&self) {
+        let mut ready = Vec::<epoll::Event>::with_capacity(64);
+        while !self.stopped.load(Ordering::Acquire)
+            && let Some(device) = self.device.upgrade()
+        {
+            let alarm = self.with(&device, |state| {
+                for event in ready.drain(..) {
+                    match event.data.u64() {
+                        WAKE => drop(rustix::io::read(&self.wake, &mut [0; 8])),
+                        token => state.directory.serve(token, || loopback(&device).ok(), state.now),
+                    }
+                }
+                state.directory.advance(state.now);
+                state.alarm = state.deadline();
+                state.alarm
+            });
+            drop(device);
+            if self.stopped.load(Ordering::Acquire) {
+                return;
+            }
+            let left = alarm.map(|alarm| alarm.saturating_sub(self.origin.elapsed()));
+            let left = left.and_then(|left| Timespec::try_from(left).ok());
+            match epoll::wait(&self.epoll, spare_capacity(&mut ready), left.as_ref()) {
+                Ok(_) | Err(Errno::INTR) => {}
+                // The program has closed our descriptor.
+                Err(_) => return,
+            }
+        }
+    }
+}
+
+impl Agent for Manager {
+    fn mad(&self, from: IpAddr, to: IpAddr, mad: &[u8; 256]) {
+        if let Some(device) = self.device.upgrade()
+            && device.addresses().contains(&to)
+            && let Ok(source) = device.add_address(to)
+        {
+            let route = Route { local: to, remote: from };
+            self.with(&device, |state| state.machine.receive(route, source.mtu.code(), mad));
+        }
+    }
+}
+
+impl State {
+    fn new_key(&mut self) -> Key {
+        self.last_key += 1;
+        self.last_key
+    }
+
+    fn deadline(&self) -> Option<Duration> {
+        self.machine.deadline().into_iter().chain(self.directory.deadline()).min()
+    }
+}
+
+/// The address at which other devices on this host reach this one.
+fn loopback(device: &Device) -> Outcome<Ipv4Addr> {
+    match device.add_address(Ipv4Addr::LOCALHOST.into())?.address {
+        IpAddr::V4(address) => Ok(address),
+        IpAddr::V6(_) => Err(Errno::ADDRNOTAVAIL.into()),
+    }
+}

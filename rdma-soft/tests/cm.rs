@@ -1,0 +1,313 @@
+//! The librdmacm entries, between instances of the device. Stock programs judge the rest.
+
+#![allow(clippy::undocumented_unsafe_blocks, reason = "each call gets live objects of one table")]
+
+use std::io::{self, BufRead, BufReader};
+use std::net::SocketAddr;
+use std::process::{Command, Stdio};
+use std::ptr::null_mut;
+
+use rdma_soft::{Device, Settings, table};
+use rdma_sys::*;
+use socket2::SockAddr;
+
+fn outcome(status: i32) -> Result<(), i32> {
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error().raw_os_error().unwrap()) }
+}
+
+struct Event {
+    id: *mut rdma_cm_id,
+    status: i32,
+    data: Vec<u8>,
+    ud: rdma_ud_param,
+}
+
+/// A non-blocking channel on a device of its own.
+struct Channel(*mut rdma_event_channel);
+
+impl Channel {
+    fn new() -> Self {
+        let context = Device::new(Settings::default()).unwrap().open();
+        let channel = Self::on(context);
+        assert_eq!(unsafe { (table().ibv_close_device)(context) }, 0);
+        channel
+    }
+
+    fn on(context: *mut ibv_context) -> Self {
+        unsafe {
+            let channel = table().extensions.create_event_channel.unwrap()(context);
+            assert_eq!(libc::fcntl((*channel).fd, libc::F_SETFL, libc::O_NONBLOCK), 0);
+            Self(channel)
+        }
+    }
+
+    fn id(&self, space: rdma_port_space) -> Id {
+        let mut id = null_mut();
+        outcome(unsafe { (table().rdma_create_id)(self.0, &mut id, null_mut(), space) }).unwrap();
+        Id(id)
+    }
+
+    fn is_readable(&self, timeout_ms: i32) -> bool {
+        let mut entry =
+            libc::pollfd { fd: unsafe { (*self.0).fd }, events: libc::POLLIN, revents: 0 };
+        unsafe { libc::poll(&mut entry, 1, timeout_ms) == 1 }
+    }
+
+    #[track_caller]
+    fn expect(&self, kind: rdma_cm_event_type) -> Event {
+        assert!(self.is_readable(60_000), "event {kind} never came");
+        let mut raw = null_mut();
+        unsafe {
+            outcome((table().rdma_get_cm_event)(self.0, &mut raw)).unwrap();
+            let rdma_cm_event { id, event, status, param, .. } = *raw;
+            let data = match param.conn.private_data_len.into() {
+                0 => Vec::new(),
+                length => {
+                    std::slice::from_raw_parts(param.conn.private_data.cast(), length).to_vec()
+                }
+            };
+            outcome((table().rdma_ack_cm_event)(raw)).unwrap();
+            if event == RDMA_CM_EVENT_TIMEWAIT_EXIT {
+                return self.expect(kind);
+            }
+            assert_eq!(event, kind, "status {status}");
+            Event { id, status, data, ud: param.ud }
+        }
+    }
+
+    fn listen(&self, space: rdma_port_space, address: &str) -> Id {
+        let id = self.id(space);
+        id.bind(address.parse().unwrap()).unwrap();
+        outcome(unsafe { (table().rdma_listen)(id.0, 0) }).unwrap();
+        id
+    }
+
+    fn connect(&self, space: rdma_port_space, host: &str, port: u16) -> Id {
+        let (id, to) =
+            (self.id(space), SockAddr::from(SocketAddr::new(host.parse().unwrap(), port)));
+        unsafe {
+            outcome((table().rdma_resolve_addr)(id.0, null_mut(), to.as_ptr() as _, 0)).unwrap();
+            self.expect(RDMA_CM_EVENT_ADDR_RESOLVED);
+            outcome((table().rdma_resolve_route)(id.0, 0)).unwrap();
+            self.expect(RDMA_CM_EVENT_ROUTE_RESOLVED);
+            outcome((table().rdma_connect)(id.0, &mut parameters(11, b"hello"))).unwrap();
+        }
+        id
+    }
+
+    fn accept(&self) -> Id {
+        let id = Id(self.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id);
+        outcome(unsafe { (table().rdma_accept)(id.0, &mut parameters(22, b"welcome")) }).unwrap();
+        id
+    }
+
+    fn establish(&self, id: &Id) {
+        assert!(self.expect(RDMA_CM_EVENT_CONNECT_RESPONSE).data.starts_with(b"welcome\0"));
+        outcome(unsafe { (table().rdma_establish)(id.0) }).unwrap();
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        unsafe { (table().rdma_destroy_event_channel)(self.0) }
+    }
+}
+
+struct Id(*mut rdma_cm_id);
+
+impl Id {
+    fn bind(&self, address: SocketAddr) -> Result<(), i32> {
+        outcome(unsafe { (table().rdma_bind_addr)(self.0, SockAddr::from(address).as_ptr() as _) })
+    }
+
+    fn port(&self) -> u16 {
+        u16::from_be(unsafe { (*self.0).route.addr.anon1.src_sin.as_ref().sin_port })
+    }
+
+    fn attributes(&self, qp_state: ibv_qp_state) -> ibv_qp_attr {
+        let mut attributes = ibv_qp_attr { qp_state, ..Default::default() };
+        outcome(unsafe { (table().rdma_init_qp_attr)(self.0, &mut attributes, &mut 0) }).unwrap();
+        attributes
+    }
+
+    fn gids(&self) -> ([u8; 16], [u8; 16]) {
+        let own = unsafe { (*self.0).route.addr.addr.ibaddr.sgid.raw };
+        (own, unsafe { self.attributes(IBV_QPS_RTR).ah_attr.grh.dgid.raw })
+    }
+
+    fn set(&self, name: u32, value: &[u8]) -> Result<(), i32> {
+        let (level, start) = (RDMA_OPTION_ID as i32, value.as_ptr() as _);
+        outcome(unsafe {
+            (table().rdma_set_option)(self.0, level, name as i32, start, value.len())
+        })
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        unsafe { (table().rdma_destroy_id)(self.0) };
+    }
+}
+
+fn parameters(qp_num: u32, data: &'static [u8]) -> rdma_conn_param {
+    let (private_data, private_data_len) = (data.as_ptr().cast(), data.len() as u8);
+    rdma_conn_param { qp_num, private_data, private_data_len, ..Default::default() }
+}
+
+#[test]
+fn any_loopback_address_finds_the_listener_on_another_device() {
+    let (server, client) = (Channel::new(), Channel::new());
+    let cases = [
+        ("127.0.0.1:0", "127.0.0.1"),
+        ("[::1]:0", "::1"),
+        ("0.0.0.0:0", "127.0.0.7"),
+        ("[::]:0", "::1"),
+        ("[::]:0", "127.0.0.1"),
+    ];
+    for (address, host) in cases {
+        let listener = server.listen(RDMA_PS_TCP, address);
+        let active = client.connect(RDMA_PS_TCP, host, listener.port());
+        let passive = server.accept();
+        client.establish(&active);
+        server.expect(RDMA_CM_EVENT_ESTABLISHED);
+
+        let ((own, peer), theirs) = (active.gids(), passive.gids());
+        assert!(own != peer && theirs == (peer, own));
+        assert_eq!(active.attributes(IBV_QPS_RTR).dest_qp_num, 22);
+        assert_eq!(active.attributes(IBV_QPS_RTS).sq_psn, passive.attributes(IBV_QPS_RTR).rq_psn);
+        assert_eq!(passive.port(), listener.port());
+
+        drop(active);
+        assert_eq!(server.expect(RDMA_CM_EVENT_DISCONNECTED).id, passive.0);
+    }
+}
+
+#[test]
+fn a_port_has_one_owner_on_the_host() {
+    let (first, second) = (Channel::new(), Channel::new());
+    let listener = first.listen(RDMA_PS_TCP, "127.0.0.1:0");
+    let port = listener.port();
+    let bind = |space, host: &str| {
+        second.id(space).bind((host.parse::<std::net::IpAddr>().unwrap(), port).into())
+    };
+    for host in ["127.0.0.1", "0.0.0.0", "::"] {
+        assert_eq!(bind(RDMA_PS_TCP, host), Err(libc::EADDRINUSE), "{host}");
+    }
+    assert_eq!(bind(RDMA_PS_IB, "127.0.0.1"), Ok(()));
+}
+
+#[test]
+fn nobody_listens_on_a_port_that_is_only_bound() {
+    let (server, client) = (Channel::new(), Channel::new());
+    let bound = server.id(RDMA_PS_TCP);
+    bound.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let _active = client.connect(RDMA_PS_TCP, "127.0.0.1", bound.port());
+    assert_eq!(client.expect(RDMA_CM_EVENT_REJECTED).status, 8);
+}
+
+#[test]
+fn an_ipv6_only_listener_leaves_ipv4_alone() {
+    let (server, client) = (Channel::new(), Channel::new());
+    let listener = server.id(RDMA_PS_TCP);
+    assert_eq!(listener.set(RDMA_OPTION_ID_AFONLY, &[1]), Err(libc::EINVAL));
+    listener.set(RDMA_OPTION_ID_AFONLY, &1_i32.to_ne_bytes()).unwrap();
+    listener.bind("[::]:0".parse().unwrap()).unwrap();
+    outcome(unsafe { (table().rdma_listen)(listener.0, 0) }).unwrap();
+    let _active = client.connect(RDMA_PS_TCP, "127.0.0.1", listener.port());
+    assert_eq!(client.expect(RDMA_CM_EVENT_REJECTED).status, 8);
+}
+
+#[test]
+fn an_accepted_identifier_can_choose_its_own_service_and_time_out() {
+    let (server, client) = (Channel::new(), Channel::new());
+    let listener = server.listen(RDMA_PS_TCP, "127.0.0.1:0");
+    listener.set(RDMA_OPTION_ID_TOS, &[0x60]).unwrap();
+    listener.set(RDMA_OPTION_ID_ACK_TIMEOUT, &[12]).unwrap();
+    let _active = client.connect(RDMA_PS_TCP, "127.0.0.1", listener.port());
+    let passive = server.accept();
+    assert_eq!(passive.attributes(IBV_QPS_RTR).ah_attr.grh.traffic_class, 0x60);
+    assert_eq!(passive.attributes(IBV_QPS_RTS).timeout, 12);
+}
+
+#[test]
+fn a_closing_listener_refuses_its_backlog_and_empties_its_channel() {
+    let (server, client) = (Channel::new(), Channel::new());
+    let listener = server.listen(RDMA_PS_TCP, "127.0.0.1:0");
+    let _active = client.connect(RDMA_PS_TCP, "127.0.0.1", listener.port());
+    assert!(server.is_readable(60_000));
+    drop(listener);
+    assert!(!server.is_readable(0));
+    let status = unsafe { (table().rdma_get_cm_event)(server.0, &mut null_mut()) };
+    assert_eq!(outcome(status), Err(libc::EAGAIN));
+    assert_eq!(client.expect(RDMA_CM_EVENT_REJECTED).status, 28);
+}
+
+#[test]
+fn waiting_requests_move_with_their_listener() {
+    let (server, client) = (Channel::new(), Channel::new());
+    let listener = server.listen(RDMA_PS_TCP, "127.0.0.1:0");
+    let other = Channel::on(unsafe { (*listener.0).verbs });
+    let active = client.connect(RDMA_PS_TCP, "127.0.0.1", listener.port());
+    assert!(server.is_readable(60_000));
+
+    let migrate = |to: &Channel| outcome(unsafe { (table().rdma_migrate_id)(listener.0, to.0) });
+    assert_eq!((migrate(&client), migrate(&other)), (Err(libc::EINVAL), Ok(())));
+    assert!(!server.is_readable(0));
+    let _passive = other.accept();
+    client.establish(&active);
+    other.expect(RDMA_CM_EVENT_ESTABLISHED);
+}
+
+#[test]
+fn a_datagram_service_is_resolved_to_its_device() {
+    let (server, client) = (Channel::new(), Channel::new());
+    let listener = server.listen(RDMA_PS_UDP, "127.0.0.1:0");
+    let _active = client.connect(RDMA_PS_UDP, "127.0.0.1", listener.port());
+    let passive = server.accept();
+    let Event { ud, data, .. } = client.expect(RDMA_CM_EVENT_ESTABLISHED);
+    assert_eq!((ud.qp_num, ud.qkey, data.len()), (22, 0x0123_4567, 136));
+    unsafe {
+        assert_eq!(ud.ah_attr.grh.dgid.raw, (*passive.0).route.addr.addr.ibaddr.sgid.raw);
+    }
+}
+
+#[test]
+fn a_burst_of_connections_all_get_through() {
+    const COUNT: usize = 200;
+    let (server, first) = (Channel::new(), Channel::new());
+    let listener = server.listen(RDMA_PS_TCP, "127.0.0.1:0");
+    let anchor = first.listen(RDMA_PS_TCP, "127.0.0.1:0");
+    let clients: Vec<_> = (0..COUNT).map(|_| Channel::on(unsafe { (*anchor.0).verbs })).collect();
+    let connect = |client: &Channel| client.connect(RDMA_PS_TCP, "127.0.0.1", listener.port());
+    let active: Vec<_> = clients.iter().map(connect).collect();
+    let _passive: Vec<_> = (0..COUNT).map(|_| server.accept()).collect();
+    clients.iter().zip(&active).for_each(|(client, id)| client.establish(id));
+    (0..COUNT).for_each(|_| drop(server.expect(RDMA_CM_EVENT_ESTABLISHED)));
+}
+
+/// The test runs itself again as the client, and kills that.
+#[test]
+fn a_killed_process_is_disconnected() {
+    const PORT: &str = "CM_TEST_PORT";
+    let channel = Channel::new();
+    if let Ok(port) = std::env::var(PORT) {
+        let active = channel.connect(RDMA_PS_TCP, "127.0.0.1", port.parse().unwrap());
+        channel.establish(&active);
+        // Until the parent kills us, or dies.
+        BufReader::new(io::stdin()).lines().for_each(drop);
+        return;
+    }
+    let listener = channel.listen(RDMA_PS_TCP, "127.0.0.1:0");
+    let mut child = Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", "a_killed_process_is_disconnected"])
+        .env(PORT, listener.port().to_string())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    let passive = channel.accept();
+    channel.expect(RDMA_CM_EVENT_ESTABLISHED);
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert_eq!(channel.expect(RDMA_CM_EVENT_DISCONNECTED).id, passive.0);
+}
