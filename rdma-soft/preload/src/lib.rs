@@ -1,0 +1,84 @@
+//! `librdma_preload.so`: in `LD_PRELOAD`, it gives unmodified programs the embedded device.
+//!
+//! It replaces every function of libibverbs, librdmacm and the providers' libraries that takes or
+//! makes a verbs object, so that the system's code never meets one of ours. Functions of plain
+//! values, such as `ibv_wc_status_str`, are left to the system.
+
+mod derived;
+mod unsupported;
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::io::{self, Write};
+use std::sync::LazyLock;
+
+use libc::sockaddr;
+use rdma_sys::*;
+
+/// The device's table, with the entries that stock programs need done differently.
+static TABLE: LazyLock<Table> = LazyLock::new(|| {
+    let mut table = *rdma_soft::table();
+    table.ibv_get_device_list = device_list;
+    table.ibv_open_device = open_device;
+    table.rdma_create_event_channel = event_channel;
+    table.rdma_get_cm_event = cm_event;
+    table
+});
+
+macro_rules! forward {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty = $failure:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> $output {
+            // SAFETY: the entry has the contract of the C function that the program is calling.
+            unsafe { (TABLE.$name)($($argument),*) }
+        }
+    )*};
+}
+with_entries!(forward);
+
+/// Prints why the device could not start: `errno` cannot name a misspelt setting.
+fn explained<T>(object: *mut T) -> *mut T {
+    if object.is_null() {
+        let errno = errno();
+        if let Some(message) = TABLE.extensions.take_error_message.and_then(|take| take()) {
+            _ = writeln!(io::stderr(), "librdma_preload: {message}");
+        }
+        set_errno(errno);
+    }
+    object
+}
+
+fn errno() -> c_int {
+    io::Error::last_os_error().raw_os_error().unwrap_or(0)
+}
+
+unsafe extern "C" fn device_list(count: *mut c_int) -> *mut *mut ibv_device {
+    // SAFETY: the same contract.
+    explained(unsafe { (rdma_soft::table().ibv_get_device_list)(count) })
+}
+
+unsafe extern "C" fn open_device(device: *mut ibv_device) -> *mut ibv_context {
+    // SAFETY: the same contract.
+    explained(unsafe { (rdma_soft::table().ibv_open_device)(device) })
+}
+
+unsafe extern "C" fn event_channel() -> *mut rdma_event_channel {
+    // SAFETY: the call has no precondition.
+    explained(unsafe { (rdma_soft::table().rdma_create_event_channel)() })
+}
+
+/// `rping` and others destroy a channel under their event thread, and count on that thread being
+/// asleep in the kernel by then. One that comes a moment late is put to sleep too.
+unsafe extern "C" fn cm_event(
+    channel: *mut rdma_event_channel,
+    event: *mut *mut rdma_cm_event,
+) -> c_int {
+    // SAFETY: the same contract.
+    let status = unsafe { (rdma_soft::table().rdma_get_cm_event)(channel, event) };
+    if status != 0 && errno() == libc::EBADF {
+        loop {
+            // SAFETY: it takes no arguments.
+            unsafe { libc::pause() };
+        }
+    }
+    status
+}
