@@ -1,0 +1,159 @@
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use rdma_sys::*;
+
+use super::dialer::Dialer;
+use super::id::{Channel, Id};
+use super::{Connection, Connector};
+use crate::os::block_on;
+use crate::queue_pair::Core;
+use crate::{Deadline, Error, QueuePair, Result};
+
+/// A connection being made. Call [`progress`](Self::progress) whenever its descriptor is readable.
+///
+/// Dropping it gives up, and tells the peer.
+pub struct Handshake {
+    // Before the queue pair: on iWARP that cannot be destroyed while an identifier waits with it.
+    role: Option<Role>,
+    core: Option<Box<Core>>,
+    channel: Arc<Channel>,
+    peer: SocketAddr,
+}
+
+enum Role {
+    Client(Box<Dialer>),
+    Server { id: Id, private_data: Vec<u8> },
+}
+
+/// What this end offers, within the most that the peer allows.
+fn parameters(core: &Core, (responder, initiator): (u8, u8)) -> rdma_conn_param {
+    let (handle, options) = (core.handle(), &core.options);
+    rdma_conn_param {
+        responder_resources: options.responder_depth(handle.domain.context()).min(responder),
+        initiator_depth: options.initiator_depth(handle.domain.context()).min(initiator),
+        retry_count: options.retry_count,
+        rnr_retry_count: options.rnr_retry,
+        srq: handle.has_shared_receives().into(),
+        qp_num: handle.number,
+        ..Default::default()
+    }
+}
+
+/// librdmacm reads 255 as "the device's most".
+const ANY_DEPTHS: (u8, u8) = (254, 254);
+
+/// Takes the steps that the route prescribes. On iWARP the kernel does.
+fn make_ready(core: &Core, id: &Id, own: rdma_conn_param) -> Result<()> {
+    if core.handle().domain.context().device().is_iwarp() {
+        let (local, remote) = id.addresses();
+        core.note_iwarp_path(local.ip().into(), remote.ip().into());
+        return Ok(());
+    }
+    let (attributes, mask) = id.attributes_for(IBV_QPS_INIT)?;
+    core.handle().modify(attributes, mask, "put the queue pair on the route's port")?;
+    let (mut attributes, mask) = id.attributes_for(IBV_QPS_RTR)?;
+    attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(own.responder_resources);
+    core.enter_rtr(attributes, mask, id.local_gid())?;
+    let (mut attributes, mask) = id.attributes_for(IBV_QPS_RTS)?;
+    attributes.max_rd_atomic = attributes.max_rd_atomic.min(own.initiator_depth);
+    core.enter_rts(attributes, mask)
+}
+
+impl Handshake {
+    pub(super) fn dial(
+        settings: &Connector,
+        core: Box<Core>,
+        addresses: Vec<SocketAddr>,
+    ) -> Result<Self> {
+        let dialer = Dialer::start(
+            settings,
+            &core,
+            addresses,
+            (RDMA_PS_TCP, parameters(&core, ANY_DEPTHS)),
+        )?;
+        let (channel, peer) = (dialer.channel.clone(), dialer.peer());
+        Ok(Self { role: Some(Role::Client(Box::new(dialer))), core: Some(core), channel, peer })
+    }
+
+    /// Says yes to a request, whose identifier the caller then passes to [`accepted`](Self::accepted).
+    pub(super) fn accept(id: &Id, core: &Core, depths: (u8, u8), data: &[u8]) -> Result<()> {
+        id.check_device(core.handle().domain.context())?;
+        let own = parameters(core, (depths.0.min(ANY_DEPTHS.0), depths.1.min(ANY_DEPTHS.1)));
+        make_ready(core, id, own)?;
+        id.accept(own, data)
+    }
+
+    pub(super) fn accepted(id: Id, core: Box<Core>, private_data: Vec<u8>) -> Self {
+        let (channel, peer) = (id.channel.clone(), id.addresses().1);
+        Self { role: Some(Role::Server { id, private_data }), core: Some(core), channel, peer }
+    }
+
+    /// Takes the steps that can be taken now, and gives the connection once it stands.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`Connector::connect`] does, and if called again after it has ended.
+    pub fn progress(&mut self) -> Result<Option<(QueuePair, Connection)>> {
+        let outcome = self.step();
+        if outcome.is_err() {
+            self.role = None;
+            self.core = None;
+        }
+        let Some(((id, private_data), core)) =
+            outcome?.and_then(|made| Some((made, self.core.take()?)))
+        else {
+            return Ok(None);
+        };
+        self.role = None;
+        let connection = Connection::new(id, core.handle(), private_data);
+        Ok(Some((QueuePair::from_core(core), connection)))
+    }
+
+    fn step(&mut self) -> Result<Option<(Id, Vec<u8>)>> {
+        match (&mut self.role, &self.core) {
+            (Some(Role::Client(dialer)), Some(core)) => {
+                let answer = dialer.progress();
+                self.peer = dialer.peer();
+                let Some((id, event)) = answer? else { return Ok(None) };
+                make_ready(core, &id, parameters(core, ANY_DEPTHS))?;
+                if event.kind == RDMA_CM_EVENT_CONNECT_RESPONSE {
+                    id.establish()?;
+                }
+                Ok(Some((id, event.private_data)))
+            }
+            (Some(Role::Server { .. }), _) => {
+                while let Some(event) = self.channel.next_event()? {
+                    match (event.kind, self.role.take()) {
+                        (RDMA_CM_EVENT_ESTABLISHED, Some(Role::Server { id, private_data })) => {
+                            return Ok(Some((id, private_data)));
+                        }
+                        (RDMA_CM_EVENT_ADDR_CHANGE, role) => self.role = role,
+                        _ => return Err(event.into_error(self.peer)),
+                    }
+                }
+                Ok(None)
+            }
+            _ => Err(Error::invalid("the handshake has already ended")),
+        }
+    }
+
+    /// Blocks until the connection stands.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`progress`](Self::progress) does, and at the deadline.
+    pub fn wait(self, deadline: impl Into<Deadline>) -> Result<(QueuePair, Connection)> {
+        let waiting_for = format!("the connection with {}", self.peer);
+        block_on(self, deadline.into(), &waiting_for, Self::progress)
+    }
+}
+
+impl AsFd for Handshake {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
+debug_as!(Handshake, this { peer: this.peer });

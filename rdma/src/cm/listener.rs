@@ -1,0 +1,233 @@
+use std::marker::PhantomData;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rdma_sys::*;
+
+use super::id::{Channel, Id, socket_addresses};
+use super::{
+    Connection, Handshake, MAX_ACCEPT_DATA, MAX_ANSWER_DATA, MAX_REJECT_DATA, check_private_data,
+};
+use crate::os::block_on;
+use crate::{
+    CanReceive, Context, Deadline, Error, Feature, Init, QueuePair, Rc, Result, Transport, Ud,
+};
+
+/// The most requests that wait to be read.
+const BACKLOG: i32 = 1024;
+
+/// Waits for clients at an IP address and port. Its descriptor is readable when one has come.
+///
+/// A `Listener<Rc>` takes connections, and a `Listener<Ud>` answers [lookups](super::Lookup). These
+/// ports are not those of TCP and UDP, except on iWARP.
+pub struct Listener<T = Rc> {
+    id: Id,
+    address: SocketAddr,
+    transport: PhantomData<fn() -> T>,
+}
+
+impl Listener<Rc> {
+    /// Listens for connections on the first of the name's addresses that can be bound. Port 0 picks
+    /// a free one. With a real device, a wildcard address listens on all real devices.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the address is in use, or is not an RDMA device's.
+    pub fn bind(context: &Context, address: impl ToSocketAddrs) -> Result<Self> {
+        Self::bind_in(context, address, RDMA_PS_TCP)
+    }
+}
+
+impl Listener<Ud> {
+    /// Listens for datagram lookups.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`bind`](Listener::bind) does, and without [`Feature::UnreliableDatagram`].
+    pub fn bind_datagram(context: &Context, address: impl ToSocketAddrs) -> Result<Self> {
+        context.require(Feature::UnreliableDatagram)?;
+        Self::bind_in(context, address, RDMA_PS_UDP)
+    }
+}
+
+impl<T: Transport> Listener<T> {
+    fn bind_in(
+        context: &Context,
+        address: impl ToSocketAddrs,
+        space: rdma_port_space,
+    ) -> Result<Self> {
+        let channel = Channel::new(context)?;
+        let listen = |address| {
+            let id = Id::new(&channel, space)?;
+            id.bind(address)?;
+            id.listen(BACKLOG)?;
+            Ok(Self { address: id.addresses().0, id, transport: PhantomData })
+        };
+        let nothing = Err(Error::invalid("the name has no address"));
+        socket_addresses(address)?
+            .into_iter()
+            .fold(nothing, |outcome, address| outcome.or_else(|_| listen(address)))
+    }
+
+    getters! { this:
+        /// The address that it listens on.
+        local_addr: SocketAddr = this.address;
+        /// The C object, valid while `self` is.
+        as_raw: *mut rdma_cm_id = this.id.as_raw();
+    }
+
+    /// Takes the next client's request, if there is one.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device is removed, or there is no descriptor left for the request, which is then
+    /// rejected. The listener can go on after the latter.
+    pub fn try_next(&mut self) -> Result<Option<Request<T>>> {
+        while let Some(mut event) = self.id.channel.next_event()? {
+            if let Some(mut id) = event.newcomer.take() {
+                id.move_to_own_channel()?;
+                let (addresses, device_name) =
+                    (id.addresses(), id.device_name().unwrap_or_default());
+                let (private_data, depths) = (event.private_data, event.depths);
+                return Ok(Some(Request {
+                    id: Some(id),
+                    addresses,
+                    device_name,
+                    private_data,
+                    depths,
+                    transport: PhantomData,
+                }));
+            }
+            if event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL {
+                return Err(event.into_error(self.address));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Waits for the next client's request.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`try_next`](Self::try_next) does, and at the deadline.
+    pub fn next(&mut self, deadline: impl Into<Deadline>) -> Result<Request<T>> {
+        block_on(self, deadline.into(), "a client", |this| this.try_next())
+    }
+}
+
+impl<T> AsFd for Listener<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.id.as_fd()
+    }
+}
+
+debug_as!(Listener<T>, this { address: this.address });
+
+/// A client that waits for an answer. Dropping this rejects it.
+pub struct Request<T = Rc> {
+    /// Taken by the answer.
+    id: Option<Id>,
+    addresses: (SocketAddr, SocketAddr),
+    device_name: String,
+    private_data: Vec<u8>,
+    depths: (u8, u8),
+    transport: PhantomData<fn() -> T>,
+}
+
+impl<T: Transport> Request<T> {
+    getters! { this:
+        /// The address that the client asked for.
+        local_addr: SocketAddr = this.addresses.0;
+        /// The client's address, as it claims.
+        peer_addr: SocketAddr = this.addresses.1;
+        /// The device that the request came to, where its queue pair must be.
+        device_name: &str = &this.device_name;
+        /// What the client sent along. InfiniBand and RoCE pad it with zeros to the most that fits.
+        private_data: &[u8] = &this.private_data;
+    }
+
+    /// Says no, with at most [`MAX_REJECT_DATA`] bytes, or to a lookup [`MAX_ANSWER_DATA`], that the
+    /// client finds in [`Error::private_data`].
+    ///
+    /// # Errors
+    ///
+    /// Fails if the data is too long; the client is then rejected without it.
+    pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
+        check_private_data(
+            private_data,
+            if T::RAW == Ud::RAW { MAX_ANSWER_DATA } else { MAX_REJECT_DATA },
+        )?;
+        self.answer(|id| id.reject(private_data)).map(drop)
+    }
+
+    fn answer(&mut self, answer: impl FnOnce(&Id) -> Result<()>) -> Result<Id> {
+        self.id.as_ref().map_or(Ok(()), answer)?;
+        self.id.take().ok_or_else(|| Error::invalid("the request is already answered"))
+    }
+}
+
+impl Request<Rc> {
+    /// Says yes, with at most [`MAX_ACCEPT_DATA`] bytes, and waits for the client to confirm.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`begin_accept`](Self::begin_accept) does, if the client gives up, and at the deadline.
+    pub fn accept(
+        self,
+        pair: QueuePair<Rc, Init>,
+        private_data: &[u8],
+        deadline: impl Into<Deadline>,
+    ) -> Result<(QueuePair, Connection)> {
+        let deadline = deadline.into();
+        self.begin_accept(pair, private_data)?.wait(deadline)
+    }
+
+    /// Starts to [`accept`](Self::accept), without blocking.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the data is too long, or the queue pair is on another device than the request.
+    pub fn begin_accept(
+        mut self,
+        pair: QueuePair<Rc, Init>,
+        private_data: &[u8],
+    ) -> Result<Handshake> {
+        check_private_data(private_data, MAX_ACCEPT_DATA)?;
+        let depths = self.depths;
+        let id = self.answer(|id| Handshake::accept(id, &pair.core, depths, private_data))?;
+        Ok(Handshake::accepted(id, pair.core, std::mem::take(&mut self.private_data)))
+    }
+}
+
+impl Request<Ud> {
+    /// Tells the client to send to `pair`, with at most [`MAX_ANSWER_DATA`] bytes.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the data is too long, or the queue pair is on another device or has a Q_Key of its own.
+    pub fn answer_with<S: CanReceive>(
+        mut self,
+        pair: &QueuePair<Ud, S>,
+        private_data: &[u8],
+    ) -> Result<()> {
+        check_private_data(private_data, MAX_ANSWER_DATA)?;
+        require!(
+            pair.core.options.queue_key == RDMA_UDP_QKEY,
+            "the connection manager needs the default `queue_key`"
+        );
+        let parameters = rdma_conn_param { qp_num: pair.number(), ..Default::default() };
+        self.answer(|id| {
+            id.check_device(pair.domain().context())
+                .and_then(|()| id.accept(parameters, private_data))
+        })
+        .map(drop)
+    }
+}
+
+impl<T> Drop for Request<T> {
+    fn drop(&mut self) {
+        let _client_may_be_gone = self.id.as_ref().map(|id| id.reject(&[]));
+    }
+}
+
+debug_as!(Request<T>, this { peer: this.addresses.1, device: this.device_name });

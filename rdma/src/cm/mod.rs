@@ -1,0 +1,60 @@
+//! The connection manager: connect queue pairs by IP address and port, on every kind of device.
+//!
+//! Make a queue pair as usual and post its first receives. Then hand it to [`connect`] or to
+//! [`Request::accept`], and get it back ready to send, with its [`Connection`].
+//!
+//! ```no_run
+//! # use std::time::Duration;
+//! # use rdma::{cm, CompletionQueue, Deadline, ProtectionDomain};
+//! # fn demo(domain: ProtectionDomain, completions: CompletionQueue) -> rdma::Result<()> {
+//! let patience = Duration::from_secs(5);
+//!
+//! // The server:
+//! let mut listener = cm::Listener::bind(domain.context(), "0.0.0.0:7471")?;
+//! let request = listener.next(Deadline::NEVER)?;
+//! let (pair, connection) = request.accept(domain.queue_pair(&completions)?, b"", patience)?;
+//!
+//! // The client:
+//! let (pair, connection) = cm::connect(domain.queue_pair(&completions)?, "server:7471", patience)?;
+//! # Ok(()) }
+//! ```
+//!
+//! Each blocking call is a loop over a non-blocking one and a descriptor, for other event loops. A
+//! queue pair that fails to connect is dropped, and its receives come back as cancelled. On iWARP
+//! the client should send the first message.
+
+mod connection;
+mod connector;
+mod datagram;
+mod dialer;
+mod handshake;
+mod id;
+mod listener;
+
+pub use connection::Connection;
+pub(crate) use connection::Link;
+pub use connector::{Connector, connect};
+pub use datagram::{Lookup, join_multicast};
+pub use handshake::Handshake;
+pub(crate) use id::{Id, probe};
+pub use listener::{Listener, Request};
+
+/// The most private data in a request to connect.
+pub const MAX_CONNECT_DATA: usize = 56;
+/// The most private data in an acceptance.
+pub const MAX_ACCEPT_DATA: usize = 196;
+/// The most private data in a rejection.
+pub const MAX_REJECT_DATA: usize = 148;
+/// The most private data in a datagram lookup.
+pub const MAX_LOOKUP_DATA: usize = 180;
+/// The most private data in the answer to a datagram lookup, or in its rejection.
+pub const MAX_ANSWER_DATA: usize = 136;
+
+fn check_private_data(data: &[u8], limit: usize) -> crate::Result<()> {
+    require!(
+        data.len() <= limit,
+        "{} bytes of private data are more than the {limit} that fit",
+        data.len()
+    );
+    Ok(())
+}

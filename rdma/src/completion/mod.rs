@@ -1,0 +1,21 @@
+//! Completion queues, which give requests' memory back.
+
+mod builder;
+mod handle;
+mod origin;
+mod queue;
+mod registry;
+mod report;
+mod routing;
+mod status;
+mod wait;
+
+pub use builder::CompletionQueueBuilder;
+pub(crate) use handle::Handle;
+pub use origin::Origin;
+pub use queue::{CompletionQueue, Completions};
+pub(crate) use registry::{Lease, NumberLease};
+pub use report::{Completion, Operation};
+pub use status::Status;
+pub(crate) use status::{Endpoint, Path};
+pub use wait::WaitMode;

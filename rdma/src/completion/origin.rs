@@ -1,0 +1,79 @@
+use std::net::{IpAddr, Ipv4Addr};
+
+use rdma_sys::{IBV_WC_GRH, ibv_wc};
+
+use crate::work::DATAGRAM_HEADER_LEN;
+use crate::{Gid, GidKind};
+
+/// Where a datagram came from. [`reply_to`](crate::QueuePair::reply_to) makes the way back.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    header: Option<[u8; DATAGRAM_HEADER_LEN]>,
+    number: u32,
+    lid: u16,
+    service_level: u8,
+}
+
+/// What a datagram's network header says.
+pub(crate) struct Route {
+    pub(crate) source: Gid,
+    pub(crate) destination: Gid,
+    pub(crate) traffic_class: u8,
+    /// RoCE v1 looks like InfiniBand here.
+    pub(crate) kind: GidKind,
+}
+
+impl Origin {
+    pub(super) fn new(completion: &ibv_wc, header: [u8; DATAGRAM_HEADER_LEN]) -> Self {
+        let header = (completion.wc_flags & IBV_WC_GRH != 0).then_some(header);
+        Self {
+            header,
+            number: completion.src_qp,
+            lid: completion.slid,
+            service_level: completion.sl,
+        }
+    }
+
+    getters! { this:
+        /// The number of the queue pair that sent it.
+        queue_pair_number: u32 = this.number;
+        /// The sender's LID, on InfiniBand.
+        lid: u16 = this.lid;
+        /// The service level that it travelled on.
+        service_level: u8 = this.service_level;
+        /// The sender's GID. Within an InfiniBand subnet there may be none.
+        gid: Option<Gid> = this.route().map(|route| route.source);
+        /// The 40 bytes before the payload: a GRH, an IPv6 header, or an IPv4 header in the last 20.
+        header: Option<&[u8; DATAGRAM_HEADER_LEN]> = this.header.as_ref();
+    }
+
+    pub(crate) fn route(&self) -> Option<Route> {
+        const UDP: u8 = 17;
+        let header = self.header.as_ref()?;
+        let ipv4 = &header[20..];
+        // The 20 bytes before an IPv4 header are undefined, and may look like IPv6.
+        if header[0] >> 4 != 6 || (ipv4[0] == 0x45 && ipv4[9] == UDP && checksum_holds(ipv4)) {
+            let gid = |at: usize| {
+                IpAddr::V4(Ipv4Addr::from(std::array::from_fn(|i| ipv4[at + i]))).into()
+            };
+            return Some(Route {
+                source: gid(12),
+                destination: gid(16),
+                traffic_class: ipv4[1],
+                kind: GidKind::RoceV2,
+            });
+        }
+        let gid = |at: usize| Gid::from(std::array::from_fn::<u8, 16, _>(|i| header[at + i]));
+        Some(Route {
+            source: gid(8),
+            destination: gid(24),
+            traffic_class: header[0] << 4 | header[1] >> 4,
+            kind: if header[6] == UDP { GidKind::RoceV2 } else { GidKind::InfiniBand },
+        })
+    }
+}
+
+fn checksum_holds(header: &[u8]) -> bool {
+    let sum: u32 = header.chunks(2).map(|word| u32::from(word[0]) << 8 | u32::from(word[1])).sum();
+    sum.is_multiple_of(0xffff)
+}

@@ -1,0 +1,158 @@
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use rdma_sys::ibv_cq;
+
+use super::routing::Router;
+use super::{Completion, Handle, WaitMode};
+use crate::{Context, Result, Ticket};
+
+/// Where requests end and their memory comes back. Many queue pairs can share one.
+///
+/// It may be polled on another thread than the one that posts, and takes no lock of its own.
+/// Requests of a dropped queue pair still come back here, as [cancelled](crate::Status::Cancelled)
+/// if they had not completed.
+///
+/// For an event loop, it is a descriptor: see [`arm`](Self::arm).
+pub struct CompletionQueue {
+    pub(super) router: Box<Router>,
+    pub(super) wait_mode: WaitMode,
+    solicited_only: bool,
+}
+
+impl CompletionQueue {
+    pub(super) fn new(handle: Arc<Handle>, wait_mode: WaitMode, solicited_only: bool) -> Self {
+        Self { router: Box::new(Router::new(handle)), wait_mode, solicited_only }
+    }
+
+    /// Takes a batch of completions from the device, without waiting.
+    ///
+    /// Each request has its own, unsignalled ones too, and those of one queue come in order (on
+    /// iWARP, in any). What the iterator leaves is kept for the next call.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device does.
+    #[inline]
+    pub fn poll(&mut self) -> Result<Completions<'_>> {
+        if self.router.backlog.is_empty() {
+            self.router.refill()?;
+        }
+        Ok(Completions(&mut self.router))
+    }
+
+    /// Takes one completion, without waiting.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device does.
+    #[inline]
+    pub fn try_next(&mut self) -> Result<Option<Completion>> {
+        Ok(self.poll()?.next())
+    }
+
+    /// Takes one request's completion, without waiting, and keeps the others for later.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device does, or the request reports to another queue.
+    pub fn try_take(&mut self, ticket: Ticket) -> Result<Option<Completion>> {
+        self.check_ticket(ticket)?;
+        if let Some(completion) = self.take_from_backlog(ticket, &mut 0) {
+            return Ok(Some(completion));
+        }
+        let mut searched = self.router.backlog.len();
+        self.router.refill()?;
+        Ok(self.take_from_backlog(ticket, &mut searched))
+    }
+
+    /// Prepares to sleep on the descriptor, which then becomes readable at the next completion.
+    ///
+    /// Returns `false` if completions are already waiting: poll, and arm again. No wake-up is lost.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device does.
+    pub fn arm(&mut self) -> Result<bool> {
+        Ok(self.router.backlog.is_empty() && self.arm_for_new()?)
+    }
+
+    /// Like `arm`, for a waiter that has seen the backlog.
+    pub(crate) fn arm_for_new(&mut self) -> Result<bool> {
+        if self.router.has_unrouted() {
+            return Ok(false);
+        }
+        self.handle().request_notification(self.solicited_only)?;
+        Ok(!self.router.refill()?)
+    }
+
+    pub(crate) fn check_ticket(&self, ticket: Ticket) -> Result<()> {
+        require!(
+            ticket.queue == self.handle().id,
+            "the request reports to another completion queue"
+        );
+        Ok(())
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn batches_polled(&self) -> u64 {
+        self.router.batches
+    }
+
+    pub(crate) fn has_set_aside(&self, ticket: Ticket) -> bool {
+        self.router.backlog.iter().any(|kept| kept.ticket == ticket)
+    }
+
+    /// Looks among the completions that have left the device, past the first `searched`.
+    pub(crate) fn take_from_backlog(
+        &mut self,
+        ticket: Ticket,
+        searched: &mut usize,
+    ) -> Option<Completion> {
+        self.router.set_aside();
+        let backlog = &mut self.router.backlog;
+        let start = std::mem::replace(searched, backlog.len());
+        backlog.remove(start + backlog.range(start..).position(|kept| kept.ticket == ticket)?)
+    }
+
+    getters! { this:
+        /// The number of entries.
+        capacity: u32 = this.handle().options.capacity;
+        /// How many entries no work queue has reserved.
+        unreserved: u32 = this.capacity() - this.handle().registry.reserved();
+        /// The device that the queue is on.
+        context: &Context = this.handle().context();
+        /// The C object, valid while `self` is. Completions polled from it are lost to the library.
+        as_raw: *mut ibv_cq = this.handle().raw.get();
+    }
+
+    pub(crate) fn handle(&self) -> &Arc<Handle> {
+        &self.router.handle
+    }
+}
+
+impl AsFd for CompletionQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.handle().readiness.as_fd()
+    }
+}
+
+debug_as!(CompletionQueue, this { capacity: this.capacity(), unreserved: this.unreserved() });
+
+/// The completions of one [`poll`](CompletionQueue::poll).
+pub struct Completions<'a>(&'a mut Router);
+
+impl Iterator for Completions<'_> {
+    type Item = Completion;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Completion> {
+        self.0.next()
+    }
+}
+
+impl std::fmt::Debug for Completions<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Completions").finish_non_exhaustive()
+    }
+}

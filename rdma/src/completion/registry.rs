@@ -1,0 +1,178 @@
+//! Which work queues report to a completion queue, and how much of it they have reserved.
+//!
+//! Queue pairs come and go on any thread, so this is behind a lock. The poller keeps a copy of what
+//! it needs, and looks here only for a ring that is new to it, or when there is news.
+
+use std::collections::{HashMap, HashSet};
+use std::mem;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::Handle;
+use crate::os::lock;
+use crate::work::{Order, Producer, Ring, WorkId};
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Default)]
+pub(super) struct Registry {
+    has_news: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    reserved: u32,
+    /// By index.
+    rings: Vec<Option<Arc<Ring>>>,
+    free: Vec<WorkId>,
+    /// By number, the labels of the queue pairs on shared receive queues.
+    labels: HashMap<u32, u64>,
+    news: News,
+}
+
+#[derive(Default)]
+pub(super) struct News {
+    /// Indexes whose ring was closed while empty.
+    pub(super) vacated: HashSet<usize>,
+    pub(super) departed: Vec<Departure>,
+}
+
+/// Something that is gone, though the device may still hold completions that name it.
+pub(super) enum Departure {
+    Ring { ring: Arc<Ring>, reserved: u32 },
+    Number(u32),
+}
+
+impl State {
+    fn remove(&mut self, ring: &Ring) {
+        self.rings[ring.first.index()] = None;
+        self.free.extend(ring.first.next_generation());
+    }
+}
+
+impl Registry {
+    #[inline]
+    pub(super) fn has_news(&self) -> bool {
+        self.has_news.load(Ordering::Acquire)
+    }
+
+    pub(super) fn take_news(&self) -> News {
+        let mut state = lock(&self.state);
+        self.has_news.store(false, Ordering::Relaxed);
+        mem::take(&mut state.news)
+    }
+
+    pub(super) fn ring(&self, index: usize) -> Option<Arc<Ring>> {
+        lock(&self.state).rings.get(index)?.clone()
+    }
+
+    pub(super) fn label(&self, number: u32) -> Option<u64> {
+        lock(&self.state).labels.get(&number).copied()
+    }
+
+    pub(super) fn reserved(&self) -> u32 {
+        lock(&self.state).reserved
+    }
+
+    /// No completion can name it any more.
+    pub(super) fn forget(&self, departure: &Departure) {
+        let mut state = lock(&self.state);
+        match departure {
+            Departure::Ring { ring, reserved } => {
+                state.reserved -= reserved;
+                state.remove(ring);
+            }
+            Departure::Number(number) => drop(state.labels.remove(number)),
+        }
+    }
+
+    fn announce(&self, change: impl FnOnce(&mut State)) {
+        let mut state = lock(&self.state);
+        change(&mut state);
+        self.has_news.store(true, Ordering::Release);
+    }
+}
+
+/// A ring's place in a completion queue. Dropping it says that the device is done with the ring's
+/// memory, so it is held until the work queue is destroyed or reset, and leaked if that fails.
+pub(crate) struct Lease {
+    pub(crate) ring: Arc<Ring>,
+    queue: Arc<Handle>,
+}
+
+impl Lease {
+    pub(crate) fn new(
+        queue: &Arc<Handle>,
+        depth: u32,
+        order: Order,
+        label: Option<u64>,
+    ) -> Result<(Self, Producer)> {
+        require!(
+            depth <= WorkId::LIMIT,
+            "a queue holds at most {} requests, not {depth}",
+            WorkId::LIMIT
+        );
+        let mut state = lock(&queue.registry.state);
+        let (capacity, free) = (queue.options.capacity, queue.options.capacity - state.reserved);
+        if depth > free || (state.free.is_empty() && state.rings.len() == WorkId::LIMIT as usize) {
+            let message = format!(
+                "a work queue of depth {depth} does not fit its completion queue, which has {free} of \
+                 {capacity} entries free; give that a larger capacity, or poll it if dropped queue \
+                 pairs left requests behind"
+            );
+            return Err(Error::new(ErrorKind::OutOfResources, message));
+        }
+        let first = state.free.pop().unwrap_or_else(|| {
+            state.rings.push(None);
+            WorkId::first_of(state.rings.len() - 1)
+        });
+        let ring = Arc::new(Ring::new(first, depth, order, label));
+        state.rings[first.index()] = Some(ring.clone());
+        state.reserved += depth;
+        Ok((Self { ring: ring.clone(), queue: queue.clone() }, Producer::new(ring, queue.id)))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // Each completion that the device still holds names a request in the ring.
+        let reserved = self.ring.depth.min(self.ring.occupants().len() as u32);
+        self.queue.registry.announce(|state| {
+            state.reserved -= self.ring.depth - reserved;
+            if reserved == 0 {
+                state.remove(&self.ring);
+                state.news.vacated.insert(self.ring.first.index());
+            } else {
+                state.news.departed.push(Departure::Ring { ring: self.ring.clone(), reserved });
+            }
+        });
+        if reserved != 0 {
+            self.queue.readiness.raise();
+        }
+    }
+}
+
+/// Ties a queue pair's number to its label, for completions of a shared receive queue.
+pub(crate) struct NumberLease {
+    number: u32,
+    queue: Arc<Handle>,
+}
+
+impl NumberLease {
+    /// Fails while completions of an earlier queue pair with this number may be waiting.
+    pub(crate) fn new(queue: &Arc<Handle>, number: u32, label: u64) -> Option<Self> {
+        let labels = &mut lock(&queue.registry.state).labels;
+        (!labels.contains_key(&number)).then(|| {
+            labels.insert(number, label);
+            Self { number, queue: queue.clone() }
+        })
+    }
+}
+
+impl Drop for NumberLease {
+    fn drop(&mut self) {
+        self.queue
+            .registry
+            .announce(|state| state.news.departed.push(Departure::Number(self.number)));
+    }
+}

@@ -1,0 +1,191 @@
+use std::fmt;
+
+use rdma_sys::{IBV_WC_SUCCESS, IBV_WC_WITH_IMM, IBV_WC_WITH_INV};
+
+use super::{Origin, Path, Status};
+use crate::work::Entry;
+use crate::{Buffer, Error, Memory, OpaqueSlice, Result, Ticket};
+
+/// What a request was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// A SEND.
+    Send,
+    /// An RDMA WRITE.
+    Write,
+    /// An RDMA READ.
+    Read,
+    /// A fetch-and-add.
+    FetchAdd,
+    /// A compare-and-swap.
+    CompareSwap,
+    /// The binding of a memory window.
+    Bind,
+    /// A local invalidate.
+    Invalidate,
+    /// The empty request that [`flush`](crate::QueuePair::flush) posts.
+    Flush,
+    /// A request posted by [`post_raw`](crate::QueuePair::post_raw).
+    Raw,
+    /// A receive.
+    Receive,
+    /// A receive that the peer's WRITE with immediate data used up. Its memory was not written.
+    WriteNotice,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Send => "SEND",
+            Self::Write => "WRITE",
+            Self::Read => "READ",
+            Self::FetchAdd => "fetch-and-add",
+            Self::CompareSwap => "compare-and-swap",
+            Self::Bind => "window bind",
+            Self::Invalidate => "invalidate",
+            Self::Flush => "flush",
+            Self::Raw => "raw request",
+            Self::Receive => "receive",
+            Self::WriteNotice => "WRITE notice",
+        })
+    }
+}
+
+/// What the device said. All requests of a run share it, and it needs no destructor.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Outcome {
+    pub(super) status: u32,
+    pub(super) flags: u32,
+    pub(super) received: u32,
+    pub(super) word: u32,
+    pub(super) label: u64,
+    pub(super) timestamp: Option<u64>,
+    pub(super) extra: Extra,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) enum Extra {
+    #[default]
+    None,
+    Datagram(Origin),
+    Failure {
+        vendor_code: u32,
+        path: Option<Path>,
+    },
+}
+
+/// The end of one request, with its memory. Every posted request gets exactly one.
+pub struct Completion {
+    pub(super) entry: Entry,
+    pub(super) outcome: Outcome,
+    pub(super) ticket: Ticket,
+}
+
+impl Completion {
+    getters! { this:
+        /// What the request was.
+        operation: Operation = this.entry.operation;
+        /// The number that the request was given.
+        tag: u64 = this.entry.tag;
+        /// The [label](crate::QueuePairBuilder::label) of the queue pair that it ran on.
+        label: u64 = this.outcome.label;
+        /// What posting it returned.
+        ticket: Ticket = this.ticket;
+        /// How it ended.
+        status: Status = Status::from_code(this.outcome.status);
+        /// Whether it succeeded.
+        is_ok: bool = this.outcome.status == IBV_WC_SUCCESS;
+        /// The length of the message received, or of the WRITE noticed. Zero for anything else.
+        received_len: usize = this.outcome.received as usize;
+        /// The immediate data that came with a message or a WRITE.
+        immediate: Option<u32> = this.word_if(IBV_WC_WITH_IMM).map(u32::from_be);
+        /// The key of the local window that the peer's SEND invalidated.
+        invalidated_key: Option<u32> = this.word_if(IBV_WC_WITH_INV);
+        /// The device's [clock](crate::DeviceAttributes::clock_khz) when it reported this, if the
+        /// queue has [timestamps](crate::CompletionQueueBuilder::timestamps).
+        timestamp: Option<u64> = this.outcome.timestamp;
+        /// Where a received datagram came from.
+        origin: Option<Origin> = match this.outcome.extra {
+            Extra::Datagram(origin) => Some(origin),
+            _ => None,
+        };
+    }
+
+    #[inline]
+    fn word_if(&self, flag: u32) -> Option<u32> {
+        (self.outcome.flags & flag != 0).then_some(self.outcome.word)
+    }
+
+    /// Turns a failure into an error.
+    ///
+    /// # Errors
+    ///
+    /// The error names the status, both ends, the MTU and the likely causes.
+    #[inline(always)]
+    pub fn result(&self) -> Result<()> {
+        match self.outcome.extra {
+            _ if self.is_ok() => Ok(()),
+            Extra::Failure { vendor_code, path } => {
+                Err(self.status().explain(self.operation(), vendor_code, path))
+            }
+            _ => Err(self.status().explain(self.operation(), 0, None)),
+        }
+    }
+
+    /// The request's memory, however it ended.
+    #[inline]
+    pub fn into_memory(self) -> Memory {
+        self.entry.memory
+    }
+
+    /// Takes the request's memory, however it ended, and leaves the rest to be read.
+    #[inline]
+    pub fn take_memory(&mut self) -> Memory {
+        std::mem::take(&mut self.entry.memory)
+    }
+
+    /// The buffer of a request that succeeded.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`result`](Self::result) does, and if the memory was not one buffer. The memory is
+    /// then dropped; use [`into_memory`](Self::into_memory) to keep it.
+    #[inline(always)]
+    pub fn into_buffer(self) -> Result<Buffer> {
+        self.into_only(Memory::pop_buffer, "buffer")
+    }
+
+    /// The opaque slice of a request that succeeded.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`into_buffer`](Self::into_buffer) does.
+    #[inline(always)]
+    pub fn into_opaque(self) -> Result<OpaqueSlice> {
+        self.into_only(Memory::pop_opaque, "opaque slice")
+    }
+
+    #[inline(always)]
+    fn into_only<T>(self, pop: impl FnOnce(&mut Memory) -> Option<T>, what: &str) -> Result<T> {
+        self.result()?;
+        let mut memory = self.into_memory();
+        pop(&mut memory).filter(|_| memory.0.is_none()).ok_or_else(|| not_one(what))
+    }
+}
+
+#[cold]
+fn not_one(what: &str) -> Error {
+    Error::invalid(format!("the request's memory was not one {what}; use `into_memory`"))
+}
+
+debug_as!(
+    Completion,
+    this {
+        operation: this.operation(),
+        status: this.status(),
+        tag: this.tag(),
+        label: this.label(),
+        memory: this.entry.memory
+    }
+);

@@ -1,0 +1,305 @@
+//! From the provider's completions to the requests that they end.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use rdma_sys::*;
+
+use super::registry::Departure;
+use super::report::{Extra, Outcome};
+use super::status::CANCELLED;
+use super::{Completion, Handle, Operation, Origin};
+use crate::work::{DATAGRAM_HEADER_LEN, Order, Ring, Run, Slot, WorkId};
+use crate::{Result, Ticket};
+
+/// The most completions that one poll takes from the device.
+const BATCH: usize = 32;
+
+struct Route {
+    ring: Arc<Ring>,
+    /// In a cumulative ring, the oldest request that has not completed.
+    oldest: WorkId,
+}
+
+/// The consumer of every ring of one completion queue.
+pub(super) struct Router {
+    run: Run,
+    outcome: Outcome,
+    queue: u64,
+    /// `batch[position..filled]` is still to be routed.
+    position: usize,
+    filled: usize,
+    batch: [ibv_wc; BATCH],
+    timestamps: [u64; BATCH],
+    /// How often the device, or a departure, has given completions.
+    pub(super) batches: u64,
+    /// By index. One is replaced only between runs.
+    routes: Vec<Option<Route>>,
+    labels: HashMap<u32, u64>,
+    /// Completions that were set aside. They are older than all others.
+    pub(super) backlog: VecDeque<Completion>,
+    /// Takes one of the backlog at a time, so that every completion is made in one place.
+    replay: Arc<Slot>,
+    /// Each with how many more completions the device could give that it held on departure.
+    departures: Vec<(Departure, usize)>,
+    pub(super) handle: Arc<Handle>,
+}
+
+impl Router {
+    pub(super) fn new(handle: Arc<Handle>) -> Self {
+        Self {
+            run: Run::EMPTY,
+            outcome: Outcome::default(),
+            queue: handle.id,
+            position: 0,
+            filled: 0,
+            batch: [ibv_wc::default(); BATCH],
+            timestamps: [0; BATCH],
+            batches: 0,
+            routes: Vec::new(),
+            labels: HashMap::new(),
+            backlog: VecDeque::new(),
+            replay: Arc::new(Slot::vacant()),
+            departures: Vec::new(),
+            handle,
+        }
+    }
+
+    /// The oldest completion that has left the device.
+    #[inline(always)]
+    pub(super) fn next(&mut self) -> Option<Completion> {
+        // SAFETY: the run is not empty.
+        (!self.run.is_empty() || self.start_run()).then(|| unsafe { self.pop() })
+    }
+
+    /// # Safety
+    ///
+    /// The run must not be empty.
+    #[inline(always)]
+    unsafe fn pop(&mut self) -> Completion {
+        // SAFETY: the caller's contract.
+        let (id, entry) = unsafe { self.run.pop() };
+        Completion { entry, outcome: self.outcome, ticket: Ticket { queue: self.queue, id } }
+    }
+
+    /// Moves every completion that has left the device into the backlog.
+    pub(super) fn set_aside(&mut self) {
+        while !self.run.is_empty() || self.route_next() {
+            // SAFETY: the run is not empty.
+            let completion = unsafe { self.pop() };
+            self.backlog.push_back(completion);
+        }
+    }
+
+    /// Whether completions that have left the device are waiting to be routed or taken.
+    #[inline]
+    pub(super) fn has_unrouted(&self) -> bool {
+        self.position < self.filled || !self.run.is_empty()
+    }
+
+    #[inline]
+    fn start_run(&mut self) -> bool {
+        if self.backlog.is_empty() {
+            self.position < self.filled && self.route_next()
+        } else {
+            self.replay()
+        }
+    }
+
+    #[cold]
+    fn replay(&mut self) -> bool {
+        let Some(Completion { entry, outcome, ticket }) = self.backlog.pop_front() else {
+            return false;
+        };
+        self.outcome = outcome;
+        // SAFETY: the slot is the router's alone, and its last run of one was popped at once.
+        unsafe {
+            self.replay.fill(ticket.id, entry);
+            self.run = Run::of_one(&self.replay, ticket.id);
+        }
+        true
+    }
+
+    /// Starts the next run of the batch, if there is one. The last run must be used up.
+    #[inline(never)]
+    fn route_next(&mut self) -> bool {
+        while self.position < self.filled {
+            let position = self.position % BATCH;
+            let (id, status) = (WorkId(self.batch[position].wr_id), self.batch[position].status);
+            self.position += 1;
+            let route = match self.routes.get_mut(id.index()) {
+                Some(Some(route)) if route.ring.holds(id) => route,
+                _ => {
+                    // Unless its ring is new to us, the completion is stale.
+                    self.position -= usize::from(self.learn_route(id));
+                    continue;
+                }
+            };
+            let ring = &*route.ring;
+            let first = if ring.order == Order::Cumulative { route.oldest } else { id };
+            let mut count = id.since(first) as u32 + 1;
+            // Unsignalled requests before a failure succeeded. Before a flush, nobody can say.
+            let failed = status != IBV_WC_SUCCESS && (count == 1 || status == IBV_WC_WR_FLUSH_ERR);
+            if status != IBV_WC_SUCCESS && !failed {
+                count -= 1;
+                self.position -= 1;
+            }
+            route.oldest = first.plus(count);
+            // SAFETY: this is the ring's one consumer, and its route outlasts the run. The ring holds
+            // `id`, which the device has just reported, and, if it is cumulative, all since `oldest`.
+            self.run = unsafe { ring.retire(first, count) };
+
+            let outcome = &mut self.outcome;
+            (outcome.status, outcome.flags, outcome.received) = (IBV_WC_SUCCESS, 0, 0);
+            (outcome.label, outcome.extra) = (ring.label.unwrap_or(0), Extra::None);
+            outcome.timestamp = None;
+            if self.handle.options.timestamps && status == IBV_WC_SUCCESS {
+                outcome.timestamp = Some(self.timestamps[position]);
+            }
+            let completion = &self.batch[position];
+            if failed {
+                outcome.status = status;
+                outcome.extra = Extra::Failure {
+                    vendor_code: completion.vendor_err,
+                    path: ring.path.get().copied(),
+                };
+            }
+            if let Some(entry) =
+                self.run.peek().filter(|entry| entry.operation == Operation::Receive)
+            {
+                if !failed {
+                    read_receive(completion, ring, outcome);
+                    if completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
+                        entry.operation = Operation::WriteNotice;
+                    }
+                }
+                entry.memory.mark_received(if entry.operation == Operation::Receive {
+                    outcome.received
+                } else {
+                    0
+                });
+                if ring.label.is_none() {
+                    self.outcome.label = self.label_of(completion.qp_num);
+                }
+            }
+            return true;
+        }
+        false
+    }
+
+    /// Fetches the ring at `id`'s index if it is not the one that we know, and says whether it was.
+    #[cold]
+    fn learn_route(&mut self, id: WorkId) -> bool {
+        let Some(ring) = self.handle.registry.ring(id.index()) else { return false };
+        self.routes.resize_with(self.routes.len().max(id.index() + 1), || None);
+        let known = &mut self.routes[id.index()];
+        let is_new = known.as_ref().is_none_or(|known| !Arc::ptr_eq(&known.ring, &ring));
+        if is_new {
+            *known = Some(Route { oldest: ring.first, ring });
+        }
+        is_new
+    }
+
+    fn label_of(&mut self, number: u32) -> u64 {
+        if let Some(&label) = self.labels.get(&number) {
+            return label;
+        }
+        self.handle
+            .registry
+            .label(number)
+            .map_or(0, |label| *self.labels.entry(number).or_insert(label))
+    }
+
+    /// Polls the device, unless some of its last batch is left. Says whether anything is new.
+    #[inline]
+    pub(super) fn refill(&mut self) -> Result<bool> {
+        if self.has_unrouted() {
+            Ok(true)
+        } else if self.handle.registry.has_news() || !self.departures.is_empty() {
+            self.refill_with_news()
+        } else {
+            self.poll_device()
+        }
+    }
+
+    #[inline]
+    fn poll_device(&mut self) -> Result<bool> {
+        // SAFETY: a queue has one router.
+        self.filled = unsafe { self.handle.poll(&mut self.batch, &mut self.timestamps) }?;
+        self.position = 0;
+        self.batches += u64::from(self.filled != 0);
+        Ok(self.filled != 0)
+    }
+
+    /// What has departed is settled once the device has given all that it held at that moment.
+    #[cold]
+    fn refill_with_news(&mut self) -> Result<bool> {
+        let news = self.handle.registry.take_news();
+        for index in news.vacated {
+            // The index may already have a new ring, whose route must keep its place.
+            let current = self.handle.registry.ring(index);
+            if let Some(route) = self.routes.get_mut(index) {
+                route.take_if(|route| {
+                    current.is_none_or(|current| !Arc::ptr_eq(&current, &route.ring))
+                });
+            }
+        }
+        let capacity = self.handle.options.capacity as usize;
+        self.departures.extend(news.departed.into_iter().map(|departure| (departure, capacity)));
+
+        let before = self.backlog.len();
+        self.poll_device()?;
+        let polled = self.filled;
+        self.set_aside();
+        for (departure, left) in std::mem::take(&mut self.departures) {
+            match left.saturating_sub(polled) {
+                left @ 1.. if polled != 0 => self.departures.push((departure, left)),
+                _ => self.settle(&departure),
+            }
+        }
+        Ok(polled != 0 || self.backlog.len() != before)
+    }
+
+    fn settle(&mut self, departure: &Departure) {
+        match departure {
+            Departure::Number(number) => drop(self.labels.remove(number)),
+            Departure::Ring { ring, .. } => {
+                self.outcome = Outcome {
+                    status: CANCELLED,
+                    label: ring.label.unwrap_or(0),
+                    ..Outcome::default()
+                };
+                for id in ring.occupants() {
+                    // SAFETY: the ring's queue is destroyed or reset, and its producer closed. The
+                    // run of one is popped at once.
+                    let mut completion = unsafe {
+                        self.run = ring.retire(id, 1);
+                        self.pop()
+                    };
+                    if completion.operation() == Operation::Receive {
+                        completion.entry.memory.mark_received(0);
+                    }
+                    self.backlog.push_back(completion);
+                }
+                self.batches += 1;
+                self.routes.get_mut(ring.first.index()).map(Option::take);
+            }
+        }
+        self.handle.registry.forget(departure);
+    }
+}
+
+#[inline]
+fn read_receive(completion: &ibv_wc, ring: &Ring, outcome: &mut Outcome) {
+    // SAFETY: both members of the union are plain 32-bit words.
+    outcome.word = unsafe { completion.anon1.imm_data };
+    (outcome.flags, outcome.received) = (completion.wc_flags, completion.byte_len);
+    if let Some(headers) = ring.headers.get() {
+        let mut header = [0; DATAGRAM_HEADER_LEN];
+        let offset = ring.position(WorkId(completion.wr_id)) * DATAGRAM_HEADER_LEN;
+        if headers.read(offset, &mut header).is_ok() {
+            outcome.extra = Extra::Datagram(Origin::new(completion, header));
+        }
+        outcome.received = outcome.received.saturating_sub(DATAGRAM_HEADER_LEN as u32);
+    }
+}

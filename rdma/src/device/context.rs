@@ -1,0 +1,158 @@
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::{env, mem};
+
+use rdma_sys::{ibv_context, ibv_device_attr_ex};
+
+use super::Provider;
+use super::event::Events;
+use super::list::SOFT;
+use crate::os::Object;
+use crate::{Device, DeviceAttributes, Error, ErrorKind, Port, PortState, Result};
+
+/// An open device. Clones share it, and it closes when the last thing made from it is gone.
+///
+/// As a descriptor, it is readable when there is an [`Event`](crate::Event).
+#[derive(Clone)]
+pub struct Context(Arc<Shared>);
+
+struct Shared {
+    attributes: DeviceAttributes,
+    events: Events,
+    handle: Handle,
+}
+
+struct Handle {
+    raw: Object<ibv_context>,
+    device: Device,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // SAFETY: everything made from the context holds it, so nothing is left.
+        if unsafe { (self.device.provider().ibv_close_device)(self.raw.get()) } != 0 {
+            mem::forget(self.device.clone());
+        }
+    }
+}
+
+impl Context {
+    /// Opens the device of this name. `soft` is the embedded device.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`Device::find`] and [`Device::open`] do.
+    pub fn open(name: &str) -> Result<Self> {
+        Device::find(name)?.open()
+    }
+
+    /// Opens the device that `RDMA_DEVICE` names, or else the first that has an active port.
+    ///
+    /// # Errors
+    ///
+    /// Fails on a machine without a device: the embedded one is never chosen by surprise.
+    pub fn open_default() -> Result<Self> {
+        Self::try_default()?.ok_or_else(|| {
+            let message = "this machine has no RDMA device; set RDMA_DEVICE=soft to use the \
+                           embedded one, or add SoftRoCE with `rdma link add rxe0 type rxe netdev \
+                           INTERFACE`";
+            Error::new(ErrorKind::NoDevice, message)
+        })
+    }
+
+    /// Like [`open_default`](Self::open_default), but opens the embedded device on a machine that
+    /// has no other.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the machine has a device that cannot be opened.
+    pub fn open_default_or_soft() -> Result<Self> {
+        Self::try_default()?.map_or_else(|| Self::open(SOFT), Ok)
+    }
+
+    fn try_default() -> Result<Option<Self>> {
+        if let Some(name) = env::var_os("RDMA_DEVICE").filter(|name| !name.is_empty()) {
+            let opened = Self::open(&name.to_string_lossy());
+            return opened.map(Some).map_err(|error| error.with_advice("RDMA_DEVICE chose it"));
+        }
+        let is_active = |port: &Port| port.state() == PortState::Active;
+        let mut first = None;
+        for opened in Device::list()?.iter().map(Device::open) {
+            match opened {
+                Ok(context) if context.ports().is_ok_and(|all| all.iter().any(is_active)) => {
+                    return Ok(Some(context));
+                }
+                other => first = first.or(Some(other)),
+            }
+        }
+        first.transpose()
+    }
+
+    /// Takes over a context, which is closed even if this fails.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must be an open context of `device`'s provider that nothing else will close.
+    pub(crate) unsafe fn adopt(device: Device, raw: Object<ibv_context>) -> Result<Self> {
+        let (provider, handle) = (device.provider(), Handle { raw, device });
+        let raw = handle.raw.get();
+        let mut attributes = ibv_device_attr_ex::default();
+        // SAFETY: the context is open.
+        let result = unsafe { provider.query_device(raw, &mut attributes) };
+        provider.check(result, format_args!("query {}", handle.device.name()))?;
+        // SAFETY: the context is open, and so is its descriptor.
+        let (vectors, fd) =
+            unsafe { ((*raw).num_comp_vectors, BorrowedFd::borrow_raw((*raw).async_fd)) };
+        let attributes = DeviceAttributes::new(attributes, vectors);
+        Ok(Self(Arc::new(Shared { attributes, events: Events::new(fd)?, handle })))
+    }
+
+    getters! { this:
+        /// The device that is open.
+        device: &Device = &this.0.handle.device;
+        /// The device's identity and limits.
+        attributes: &DeviceAttributes = &this.0.attributes;
+        /// The C object, valid while `self` is.
+        as_raw: *mut ibv_context = this.0.handle.raw.get();
+    }
+
+    /// A port's counters by name, as the device's driver names them.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no such port.
+    pub fn port_counters(&self, port: u8) -> Result<BTreeMap<String, u64>> {
+        self.check_port_number(port)?;
+        let Some(read) = self.provider().extensions.port_counters else {
+            return Ok(BTreeMap::new());
+        };
+        // SAFETY: the context is open, and this provider's.
+        let counters = unsafe { read(self.as_raw(), port) };
+        Ok(counters
+            .map_err(|cause| Error::os("read the port's counters", cause))?
+            .into_iter()
+            .collect())
+    }
+
+    pub(crate) fn provider(&self) -> Provider {
+        self.device().provider()
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(super) fn events(&self) -> &Events {
+        &self.0.events
+    }
+
+    /// Refuses a value above the device's limit for it.
+    pub(crate) fn check_limit(&self, what: &str, asked: u32, limit: u32) -> Result<()> {
+        let name = self.device().name();
+        require!(asked <= limit, "{what} is {asked}, but {name} allows at most {limit}");
+        Ok(())
+    }
+}
+
+debug_as!(Context, this { device: this.device().name() });

@@ -1,0 +1,146 @@
+use std::fmt;
+
+use rdma_sys::*;
+
+use crate::{
+    CompletionQueue, Context, Error, ErrorKind, Interface, QueuePairBuilder, Rc, Result, Transport,
+    Uc, Ud,
+};
+
+macro_rules! features {
+    ($($(#[$doc:meta])* $name:ident => $text:literal,)*) => {
+        /// Something that not every device can do.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Feature {
+            $($(#[$doc])* $name,)*
+        }
+
+        impl Feature {
+            /// Every feature.
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+        }
+
+        impl fmt::Display for Feature {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$name => $text,)* })
+            }
+        }
+    };
+}
+
+features! {
+    /// Connecting from an [`Address`](crate::Address), and reusing a queue pair after a reset.
+    DirectConnect => "connecting without the connection manager",
+    /// The [`cm`](crate::cm) module, which needs librdmacm and the `rdma_ucm` kernel module.
+    ConnectionManager => "the connection manager",
+    /// [`Uc`] queue pairs.
+    UnreliableConnection => "unreliable connections",
+    /// [`Ud`] queue pairs.
+    UnreliableDatagram => "unreliable datagrams",
+    /// Multicast groups.
+    Multicast => "multicast",
+    /// [`SharedReceiveQueue`](crate::SharedReceiveQueue).
+    SharedReceiveQueue => "shared receive queues",
+    /// Fetch-and-add and compare-and-swap.
+    Atomics => "atomics",
+    /// Immediate data on a SEND or WRITE.
+    ImmediateData => "immediate data",
+    /// A READ into a [`Buffer`](crate::Buffer) or a list. Without it, a READ lands in one slice of a
+    /// [`read_target`](crate::RegionBuilder::read_target) region.
+    ReadIntoAnyMemory => "reading into private memory or a list",
+    /// A fence on a READ.
+    FencedRead => "fenced reads",
+    /// Type 2 [`MemoryWindow`](crate::MemoryWindow)s, and invalidating them.
+    MemoryWindows => "memory windows",
+    /// Regions that are not pinned.
+    OnDemandPaging => "on-demand paging",
+    /// Regions made from a dmabuf descriptor.
+    Dmabuf => "dmabuf regions",
+    /// Timestamps on completions.
+    Timestamps => "completion timestamps",
+    /// The `ibv_wr_*` calls.
+    ExtendedPost => "the extended posting calls",
+    /// Extended completion queues.
+    ExtendedPoll => "extended completion queues",
+    /// [`ThreadDomain`](crate::ThreadDomain).
+    ThreadDomains => "thread domains",
+}
+
+impl Context {
+    /// Whether the device has a feature.
+    ///
+    /// Some can be told only by making an object and destroying it again, so keep the answer.
+    pub fn supports(&self, feature: Feature) -> bool {
+        let extended = || CompletionQueue::builder(1).interface(Interface::Extended);
+        self.advertises(feature)
+            && match feature {
+                Feature::ConnectionManager => crate::cm::probe(self).is_ok(),
+                Feature::UnreliableConnection => self.probe::<Uc>(Interface::Classic).is_ok(),
+                Feature::UnreliableDatagram => self.probe::<Ud>(Interface::Classic).is_ok(),
+                Feature::ExtendedPost => self.probe::<Rc>(Interface::Extended).is_ok(),
+                Feature::ExtendedPoll => extended().build(self).is_ok(),
+                Feature::Timestamps => extended().timestamps(true).build(self).is_ok(),
+                Feature::ThreadDomains => self
+                    .protection_domain()
+                    .and_then(|domain| domain.thread_domain::<Rc>(&CompletionQueue::builder(1)))
+                    .is_ok(),
+                Feature::Dmabuf => {
+                    self.protection_domain().is_ok_and(|domain| domain.takes_dmabuf())
+                }
+                _ => true,
+            }
+    }
+
+    fn probe<T: Transport>(&self, interface: Interface) -> Result<()> {
+        let builder = QueuePairBuilder::<T>::new().send_depth(1).receive_depth(1);
+        builder.interface(interface).probe(&self.protection_domain()?, &self.completion_queue(2)?)
+    }
+
+    /// Whether the device's attributes allow the feature. Using it may yet fail.
+    pub(crate) fn advertises(&self, feature: Feature) -> bool {
+        let extended = self.attributes().as_raw();
+        let attributes = &extended.orig_attr;
+        match feature {
+            Feature::DirectConnect
+            | Feature::UnreliableConnection
+            | Feature::UnreliableDatagram
+            | Feature::ImmediateData
+            | Feature::ReadIntoAnyMemory
+            | Feature::FencedRead => !self.device().is_iwarp(),
+            Feature::Multicast => attributes.max_mcast_grp > 0,
+            Feature::SharedReceiveQueue => attributes.max_srq > 0,
+            Feature::Atomics => attributes.atomic_cap != IBV_ATOMIC_NONE,
+            Feature::MemoryWindows => {
+                let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+                attributes.device_cap_flags & type_2 != 0
+            }
+            Feature::OnDemandPaging => {
+                extended.odp_caps.general_caps & u64::from(IBV_ODP_SUPPORT) != 0
+            }
+            Feature::Timestamps => extended.completion_timestamp_mask != 0,
+            Feature::ConnectionManager
+            | Feature::Dmabuf
+            | Feature::ExtendedPost
+            | Feature::ExtendedPoll
+            | Feature::ThreadDomains => true,
+        }
+    }
+
+    pub(crate) fn require(&self, feature: Feature) -> Result<()> {
+        if self.advertises(feature) { Ok(()) } else { Err(self.unsupported(feature)) }
+    }
+
+    #[cold]
+    pub(crate) fn unsupported(&self, feature: Feature) -> Error {
+        let message = format!("{} does not support {feature}", self.device().name());
+        let error = Error::new(ErrorKind::Unsupported(feature), message);
+        match feature {
+            Feature::DirectConnect => error.with_advice("on iWARP, use `rdma::cm`"),
+            Feature::ReadIntoAnyMemory => {
+                error.with_advice("on iWARP, read into one slice of a `read_target()` region")
+            }
+            _ => error,
+        }
+    }
+}

@@ -1,0 +1,175 @@
+use std::net::{IpAddr, Ipv6Addr};
+use std::str::FromStr;
+use std::{fmt, fs};
+
+use rdma_sys::*;
+
+use super::text_of;
+use crate::{Context, Error, LinkLayer, Port, Result};
+
+/// A global identifier: a port's 128-bit address. On RoCE it is an IP address.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Gid([u8; 16]);
+
+impl Gid {
+    getters! { this:
+        /// The 16 bytes, in network order.
+        octets: [u8; 16] = this.0;
+        /// The GID read as an IP address: IPv4 if it is IPv4-mapped.
+        to_ip: IpAddr = Ipv6Addr::from(this.0).to_canonical();
+        /// Whether it is all zeros, as an unused entry is.
+        is_zero: bool = this.0 == [0; 16];
+    }
+
+    pub(crate) fn is_link_local(self) -> bool {
+        Ipv6Addr::from(self.0).is_unicast_link_local()
+    }
+
+    pub(crate) fn from_raw(raw: ibv_gid) -> Self {
+        // SAFETY: both members of the union are 16 plain bytes.
+        Self(unsafe { raw.raw })
+    }
+
+    pub(crate) fn to_raw(self) -> ibv_gid {
+        ibv_gid { raw: self.0 }
+    }
+}
+
+impl From<[u8; 16]> for Gid {
+    fn from(octets: [u8; 16]) -> Self {
+        Self(octets)
+    }
+}
+
+impl From<IpAddr> for Gid {
+    fn from(address: IpAddr) -> Self {
+        Self(match address {
+            IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+            IpAddr::V6(address) => address.octets(),
+        })
+    }
+}
+
+impl FromStr for Gid {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let invalid =
+            |_| Error::invalid(format!("{text:?} is not a GID; write it as an IP address"));
+        text.parse::<IpAddr>().map(Self::from).map_err(invalid)
+    }
+}
+
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.to_ip(), f)
+    }
+}
+
+impl fmt::Debug for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Gid({self})")
+    }
+}
+
+coded_enum! {
+    /// The protocol that a GID is used with.
+    pub enum GidKind {
+        /// Native InfiniBand. iWARP devices report this too.
+        InfiniBand = IBV_GID_TYPE_IB => "InfiniBand",
+        /// RoCE v1, which does not cross routers.
+        RoceV1 = IBV_GID_TYPE_ROCE_V1 => "RoCE v1",
+        /// RoCE v2, on UDP.
+        RoceV2 = IBV_GID_TYPE_ROCE_V2 => "RoCE v2",
+    }
+}
+
+/// An entry of a port's GID table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GidEntry {
+    index: u8,
+    gid: Gid,
+    kind: GidKind,
+    interface_index: u32,
+}
+
+impl GidEntry {
+    getters! { this:
+        /// Its place in the table.
+        index: u8 = this.index;
+        /// The address.
+        gid: Gid = this.gid;
+        /// The protocol.
+        kind: GidKind = this.kind;
+    }
+
+    /// The name of the network interface that the address belongs to.
+    pub fn interface(&self) -> Option<String> {
+        let mut name = [0; libc::IF_NAMESIZE];
+        // SAFETY: the buffer has the size that the call demands.
+        let found = unsafe { libc::if_indextoname(self.interface_index, name.as_mut_ptr()) };
+        (!found.is_null()).then(|| text_of(&name))
+    }
+}
+
+impl Context {
+    /// The entries in use in a port's GID table. The verbs cannot address those past index 255.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no such port.
+    pub fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
+        self.gids_of(&self.port(port)?)
+    }
+
+    pub(crate) fn gids_of(&self, port: &Port) -> Result<Vec<GidEntry>> {
+        let table = self.whole_gid_table().map_or_else(|| self.gids_one_by_one(port), Ok)?;
+        let of_port = table.iter().filter(|raw| raw.port_num == port.number().into());
+        let entries = of_port.filter_map(|raw| {
+            Some(GidEntry {
+                index: raw.gid_index.try_into().ok()?,
+                gid: Some(Gid::from_raw(raw.gid)).filter(|gid| !gid.is_zero())?,
+                kind: GidKind::from_code(raw.gid_type),
+                interface_index: raw.ndev_ifindex,
+            })
+        });
+        Ok(entries.collect())
+    }
+
+    /// The call fails if the table does not fit, and before rdma-core 32.
+    fn whole_gid_table(&self) -> Option<Vec<ibv_gid_entry>> {
+        [64, 4096].into_iter().find_map(|room| {
+            let mut table = vec![ibv_gid_entry::default(); room];
+            let query = self.provider()._ibv_query_gid_table;
+            // SAFETY: the context is open, and the table has `room` entries of this size.
+            let count = unsafe {
+                query(self.as_raw(), table.as_mut_ptr(), room, 0, size_of::<ibv_gid_entry>())
+            };
+            table.truncate(count.try_into().ok()?);
+            Some(table)
+        })
+    }
+
+    fn gids_one_by_one(&self, port: &Port) -> Result<Vec<ibv_gid_entry>> {
+        // SAFETY: the context keeps its device alive.
+        let folder = text_of(unsafe { &(*self.device().as_raw()).ibdev_path });
+        let number = port.number();
+        let query = |index: i32| {
+            let mut gid = ibv_gid::default();
+            // SAFETY: the context is open.
+            let result =
+                unsafe { (self.provider().ibv_query_gid)(self.as_raw(), number, index, &mut gid) };
+            self.provider().check(result, "read the GID table")?;
+            let name =
+                fs::read_to_string(format!("{folder}/ports/{number}/gid_attrs/types/{index}"));
+            let gid_type = match (port.link_layer(), name) {
+                (LinkLayer::InfiniBand, _) => IBV_GID_TYPE_IB,
+                (_, Ok(name)) if name.trim() == "RoCE v2" => IBV_GID_TYPE_ROCE_V2,
+                _ => IBV_GID_TYPE_ROCE_V1,
+            };
+            let (gid_index, port_num) = (index as u32, number.into());
+            Ok(ibv_gid_entry { gid, gid_index, port_num, gid_type, ndev_ifindex: 0 })
+        };
+        (0..port.as_raw().gid_tbl_len.min(256)).map(query).collect()
+    }
+}

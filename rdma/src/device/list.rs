@@ -1,0 +1,190 @@
+use std::sync::Arc;
+use std::{fs, io, slice};
+
+use rdma_sys::{IBV_TRANSPORT_IWARP, Location, Table, ibv_device};
+
+use super::{Provider, text_of};
+use crate::os::Object;
+use crate::{Context, Error, ErrorKind, Result};
+
+/// The name of the embedded device.
+pub(super) const SOFT: &str = "soft";
+
+/// An RDMA device that can be opened.
+#[derive(Clone)]
+pub struct Device {
+    list: Arc<List>,
+    index: usize,
+    name: String,
+}
+
+/// The provider's list, which keeps its devices alive.
+struct List {
+    provider: Provider,
+    raw: Object<*mut ibv_device>,
+}
+
+impl Drop for List {
+    fn drop(&mut self) {
+        // SAFETY: the list is this provider's, and no `Device` points into it any more.
+        unsafe { (self.provider.ibv_free_device_list)(self.raw.get()) }
+    }
+}
+
+impl Device {
+    /// The machine's devices. The embedded device is not among them: see [`Device::find`].
+    ///
+    /// The list is empty only on a machine that has no RDMA device at all.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the kernel has devices but none can be used from here.
+    pub fn list() -> Result<Vec<Self>> {
+        let listed = match rdma_sys::system() {
+            // SAFETY: the table is rdma-core's own.
+            Ok(table) => unsafe { Self::list_from(table) },
+            Err(error) => Err(Error::new(ErrorKind::NoDevice, error.to_string())),
+        };
+        let kernel_has_devices =
+            || fs::read_dir("/sys/class/infiniband").is_ok_and(|mut all| all.next().is_some());
+        match listed {
+            Ok(devices) if !devices.is_empty() => Ok(devices),
+            _ if !kernel_has_devices() => Ok(Vec::new()),
+            Err(error) => Err(error),
+            Ok(_) => Err(Error::new(
+                ErrorKind::NoDevice,
+                "the kernel has an RDMA device, but libibverbs cannot use it; install its provider \
+                 (ibverbs-providers), load the ib_uverbs module, and in a container pass \
+                 `--device /dev/infiniband`",
+            )),
+        }
+    }
+
+    /// The devices of a table of one's own.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the table's `ibv_get_device_list` does.
+    ///
+    /// # Safety
+    ///
+    /// Every entry of the table, and every operation of its contexts, must keep the contract of its
+    /// C namesake. Above all, the device touches a request's memory only until it reports the
+    /// request complete, or until its queue is destroyed or reset.
+    pub unsafe fn list_from(table: &'static Table) -> Result<Vec<Self>> {
+        let provider = Provider(table);
+        let mut count = 0;
+        // SAFETY: the caller vouches for the table.
+        let raw = unsafe { (table.ibv_get_device_list)(&mut count) };
+        let list =
+            Arc::new(List { provider, raw: provider.created(raw, "list the RDMA devices")? });
+        // SAFETY: the list holds `count` pointers.
+        let devices = unsafe { slice::from_raw_parts(raw, count.max(0) as usize) };
+        let devices = devices.iter().enumerate().map(|(index, &device)| {
+            // SAFETY: the list keeps the device alive, and its name never changes.
+            let name = text_of(unsafe { &(*device).name });
+            Self { list: list.clone(), index, name }
+        });
+        Ok(devices.collect())
+    }
+
+    /// The device of this name. `soft` is the embedded device.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is none, and names those that there are.
+    pub fn find(name: &str) -> Result<Self> {
+        let devices = if name == SOFT { embedded()? } else { Self::list()? };
+        if let Some(device) = devices.iter().find(|device| device.name == name) {
+            return Ok(device.clone());
+        }
+        let mut names: Vec<_> = devices.iter().map(Self::name).collect();
+        names.extend(cfg!(feature = "soft").then_some("soft (the embedded device)"));
+        let choices = if names.is_empty() { "none".into() } else { names.join(", ") };
+        let message = format!("there is no RDMA device named {name:?}; this machine has {choices}");
+        Err(Error::new(ErrorKind::NoDevice, message))
+    }
+
+    /// Opens the device.
+    ///
+    /// # Errors
+    ///
+    /// Fails if its device node is missing or not accessible.
+    pub fn open(&self) -> Result<Context> {
+        // SAFETY: the device is alive, and this provider's.
+        let raw = unsafe { (self.provider().ibv_open_device)(self.as_raw()) };
+        let raw = Object::new(raw).ok_or_else(|| self.open_error(io::Error::last_os_error()))?;
+        // SAFETY: the context was just opened on this device.
+        unsafe { Context::adopt(self.clone(), raw) }
+    }
+
+    fn open_error(&self, cause: io::Error) -> Error {
+        let error = self.provider().error(cause, format_args!("open {}", self.name));
+        // SAFETY: the list keeps the device alive.
+        let node = format!("/dev/infiniband/{}", text_of(unsafe { &(*self.as_raw()).dev_name }));
+        match error.raw_os_error() {
+            _ if self.is_embedded() => error,
+            Some(libc::ENOENT | libc::EPERM) => {
+                error.with_advice(format_args!("in a container, pass `--device {node}`"))
+            }
+            Some(libc::EACCES) => {
+                error.with_advice(format_args!("this user needs to read and write {node}"))
+            }
+            _ => error,
+        }
+    }
+
+    getters! { this:
+        /// The name, such as `mlx5_0`.
+        name: &str = &this.name;
+        /// Whether this is the embedded device.
+        is_embedded: bool = this.name == SOFT;
+        /// The PCI address, such as `0000:3b:00.0`. Software devices have none.
+        pci_address: Option<String> = this.location().pci_address;
+        /// The NUMA node that the device is attached to.
+        numa_node: Option<u32> = this.location().numa_node;
+    }
+
+    /// The node GUID.
+    pub fn guid(&self) -> u64 {
+        // SAFETY: the device is alive, and this provider's.
+        u64::from_be(unsafe { (self.provider().ibv_get_device_guid)(self.as_raw()) })
+    }
+
+    /// Whether the device speaks iWARP, and so connects only through [`cm`](crate::cm).
+    pub fn is_iwarp(&self) -> bool {
+        // SAFETY: the list keeps the device alive.
+        unsafe { (*self.as_raw()).transport_type == IBV_TRANSPORT_IWARP }
+    }
+
+    /// The C object, valid while `self` is.
+    pub fn as_raw(&self) -> *mut ibv_device {
+        // SAFETY: the index is within the list.
+        unsafe { *self.list.raw.get().add(self.index) }
+    }
+
+    pub(crate) fn provider(&self) -> Provider {
+        self.list.provider
+    }
+
+    fn location(&self) -> Location {
+        // SAFETY: the device is alive, and this provider's.
+        let locate = |locate: unsafe fn(_) -> _| unsafe { locate(self.as_raw()) };
+        self.provider().extensions.location.map(locate).unwrap_or_default()
+    }
+}
+
+debug_as!(Device, this { name: this.name });
+
+#[cfg(feature = "soft")]
+fn embedded() -> Result<Vec<Device>> {
+    // SAFETY: the embedded device is a faithful provider.
+    unsafe { Device::list_from(rdma_soft::table()) }
+}
+
+#[cfg(not(feature = "soft"))]
+fn embedded() -> Result<Vec<Device>> {
+    let message =
+        "this program was built without the embedded device; enable rdma's `soft` feature";
+    Err(Error::new(ErrorKind::NoDevice, message))
+}

@@ -1,0 +1,25 @@
+//! Finding, opening and inspecting devices.
+
+mod attributes;
+mod context;
+mod event;
+mod feature;
+mod gid;
+mod list;
+mod port;
+mod provider;
+
+pub use attributes::DeviceAttributes;
+pub use context::Context;
+pub use event::{Event, EventKind};
+pub use feature::Feature;
+pub use gid::{Gid, GidEntry, GidKind};
+pub use list::Device;
+pub use port::{LinkLayer, Mtu, PhysicalState, Port, PortState, Speed, Width};
+pub(crate) use provider::Provider;
+
+/// The text in a C array, which need not end in a NUL.
+fn text_of(array: &[std::ffi::c_char]) -> String {
+    let bytes = array.iter().flat_map(|c| c.to_ne_bytes()).take_while(|&byte| byte != 0);
+    String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
+}

@@ -1,0 +1,276 @@
+use std::fmt;
+
+use rdma_sys::*;
+
+use crate::{Context, Error, ErrorKind, Result};
+
+coded_enum! {
+    /// What a port's cable carries.
+    pub enum LinkLayer {
+        /// Native InfiniBand, addressed by LID.
+        InfiniBand = 0 | 1 => "InfiniBand",
+        /// RoCE or iWARP.
+        Ethernet = 2 => "Ethernet",
+    }
+}
+
+coded_enum! {
+    /// A port's logical state.
+    pub enum PortState {
+        /// There is no link.
+        Down = IBV_PORT_DOWN => "down",
+        /// The link is up, and waits for a subnet manager.
+        Init = IBV_PORT_INIT => "init",
+        /// Configured, but not yet activated.
+        Armed = IBV_PORT_ARMED => "armed",
+        /// Ready for traffic.
+        Active = IBV_PORT_ACTIVE => "active",
+        /// Active, and recovering from a link error.
+        ActiveDefer = IBV_PORT_ACTIVE_DEFER => "active, deferred",
+    }
+}
+
+coded_enum! {
+    /// The state of a port's physical link.
+    pub enum PhysicalState {
+        /// Asleep until the far end calls.
+        Sleep = 1 => "sleep",
+        /// Looking for the far end.
+        Polling = 2 => "polling",
+        /// Switched off.
+        Disabled = 3 => "disabled",
+        /// Agreeing on width and speed.
+        Training = 4 => "training",
+        /// Up.
+        LinkUp = 5 => "link up",
+        /// Training again after errors.
+        ErrorRecovery = 6 => "link error recovery",
+        /// Under test.
+        PhyTest = 7 => "PHY test",
+    }
+}
+
+coded_enum! {
+    /// How many lanes a link has.
+    pub enum Width {
+        /// One lane.
+        X1 = 1 => "1x",
+        /// Two lanes.
+        X2 = 16 => "2x",
+        /// Four lanes.
+        X4 = 2 => "4x",
+        /// Eight lanes.
+        X8 = 4 => "8x",
+        /// Twelve lanes.
+        X12 = 8 => "12x",
+    }
+}
+
+impl Width {
+    /// The number of lanes, if known.
+    pub fn lanes(self) -> Option<u8> {
+        Some(match self {
+            Self::X1 => 1,
+            Self::X2 => 2,
+            Self::X4 => 4,
+            Self::X8 => 8,
+            Self::X12 => 12,
+            Self::Other(_) => return None,
+        })
+    }
+}
+
+coded_enum! {
+    /// How fast each lane of a link is.
+    pub enum Speed {
+        /// 2.5 Gb/s of signal.
+        Sdr = 1 => "SDR",
+        /// 5 Gb/s of signal.
+        Ddr = 2 => "DDR",
+        /// 10 Gb/s of signal.
+        Qdr = 4 => "QDR",
+        /// 10 Gb/s of data.
+        Fdr10 = 8 => "FDR10",
+        /// 14 Gb/s of signal.
+        Fdr = 16 => "FDR",
+        /// 25 Gb/s of data.
+        Edr = 32 => "EDR",
+        /// 50 Gb/s of data.
+        Hdr = 64 => "HDR",
+        /// 100 Gb/s of data.
+        Ndr = 128 => "NDR",
+        /// 200 Gb/s of data.
+        Xdr = 256 => "XDR",
+    }
+}
+
+impl Speed {
+    /// One lane's data rate in Gb/s, after line encoding, if known.
+    pub fn lane_gbps(self) -> Option<f64> {
+        Some(match self {
+            Self::Sdr => 2.0,
+            Self::Ddr => 4.0,
+            Self::Qdr => 8.0,
+            Self::Fdr10 => 10.0,
+            Self::Fdr => 14.0625 * 64.0 / 66.0,
+            Self::Edr => 25.0,
+            Self::Hdr => 50.0,
+            Self::Ndr => 100.0,
+            Self::Xdr => 200.0,
+            Self::Other(_) => return None,
+        })
+    }
+}
+
+/// The most payload in one packet: a power of two from 256 to 4096 bytes.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Mtu(u8);
+
+impl Mtu {
+    /// 256 bytes.
+    pub const MIN: Self = Self(IBV_MTU_256 as u8);
+    /// 4096 bytes.
+    pub const MAX: Self = Self(IBV_MTU_4096 as u8);
+
+    /// The MTU of this many bytes, if there is one.
+    pub fn from_bytes(bytes: usize) -> Option<Self> {
+        (Self::MIN.0..=Self::MAX.0).map(Self).find(|mtu| mtu.bytes() == bytes)
+    }
+
+    /// The size in bytes.
+    pub fn bytes(self) -> usize {
+        128 << self.0
+    }
+
+    /// iWARP drivers report codes that InfiniBand does not have.
+    pub(crate) fn nearest(code: ibv_mtu) -> Self {
+        Self(code.clamp(IBV_MTU_256, IBV_MTU_4096) as u8)
+    }
+
+    pub(crate) fn code(self) -> ibv_mtu {
+        self.0.into()
+    }
+}
+
+impl fmt::Display for Mtu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.bytes().fmt(f)
+    }
+}
+
+impl fmt::Debug for Mtu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Mtu({self})")
+    }
+}
+
+/// A port, as it was when [`Context::port`] asked.
+#[derive(Clone, Debug)]
+pub struct Port {
+    number: u8,
+    raw: PortAttributes,
+}
+
+impl Port {
+    getters! { this:
+        /// The port's number, from 1.
+        number: u8 = this.number;
+        /// What the cable carries.
+        link_layer: LinkLayer = LinkLayer::from_code(this.raw.base.link_layer.into());
+        /// The logical state.
+        state: PortState = PortState::from_code(this.raw.base.state);
+        /// The state of the physical link.
+        physical_state: PhysicalState = PhysicalState::from_code(this.raw.base.phys_state.into());
+        /// The width that the link trained to.
+        width: Width = Width::from_code(this.raw.base.active_width.into());
+        /// The speed that the link trained to.
+        speed: Speed = Speed::from_code(match this.raw.active_speed_ex {
+            0 => this.raw.base.active_speed.into(),
+            extended => extended,
+        });
+        /// The link's data rate in Gb/s, after line encoding. Software devices make it up.
+        data_rate_gbps: Option<f64> =
+            this.speed().lane_gbps().zip(this.width().lanes()).map(|(rate, n)| rate * f64::from(n));
+        /// The MTU in use.
+        active_mtu: Mtu = Mtu::nearest(this.raw.base.active_mtu);
+        /// The largest MTU that the port can use.
+        max_mtu: Mtu = Mtu::nearest(this.raw.base.max_mtu);
+        /// The size of the longest message, in bytes.
+        max_message_len: usize = this.raw.base.max_msg_sz as usize;
+        /// The local identifier that the subnet manager gave, or 0.
+        lid: u16 = this.raw.base.lid;
+        /// The subnet manager's LID, or 0.
+        sm_lid: u16 = this.raw.base.sm_lid;
+        /// Everything that the device reported.
+        as_raw: &ibv_port_attr = &this.raw.base;
+    }
+
+    /// Refuses a port that cannot carry traffic, and says what to check.
+    pub(crate) fn require_active(&self, context: &Context) -> Result<()> {
+        let advice = match (self.state(), self.physical_state()) {
+            (PortState::Active | PortState::ActiveDefer, _) => return Ok(()),
+            (PortState::Init | PortState::Armed, _) => {
+                "it waits for a subnet manager: start opensm"
+            }
+            (_, PhysicalState::Disabled) => {
+                "bring it up with `ip link set INTERFACE up` or `ibportstate`"
+            }
+            _ => "check the cable, the switch port and `ip link`",
+        };
+        let message = format!(
+            "port {} of {} is {} ({}); {advice}",
+            self.number,
+            context.device().name(),
+            self.state(),
+            self.physical_state()
+        );
+        Err(Error::new(ErrorKind::NoPath, message))
+    }
+}
+
+impl Context {
+    /// Asks for a port's present state. Ports count from 1.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no such port.
+    pub fn port(&self, number: u8) -> Result<Port> {
+        self.check_port_number(number)?;
+        let mut raw = PortAttributes::default();
+        // SAFETY: the context is open.
+        let result = unsafe { self.provider().query_port(self.as_raw(), number, &mut raw) };
+        self.provider().check(result, format_args!("query port {number}"))?;
+        Ok(Port { number, raw })
+    }
+
+    /// Asks for every port's present state.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device does not answer.
+    pub fn ports(&self) -> Result<Vec<Port>> {
+        (1..=self.attributes().port_count()).map(|number| self.port(number)).collect()
+    }
+
+    /// A port's partition keys, by index.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no such port.
+    pub fn partition_keys(&self, port: u8) -> Result<Vec<u16>> {
+        let query = |index| {
+            let mut key = 0;
+            // SAFETY: the context is open.
+            let result =
+                unsafe { (self.provider().ibv_query_pkey)(self.as_raw(), port, index, &mut key) };
+            self.provider().check(result, "read the P_Key table").map(|()| u16::from_be(key))
+        };
+        (0..self.port(port)?.raw.base.pkey_tbl_len.into()).map(query).collect()
+    }
+
+    pub(super) fn check_port_number(&self, number: u8) -> Result<()> {
+        let (name, count) = (self.device().name(), self.attributes().port_count());
+        require!((1..=count).contains(&number), "{name} has no port {number}; it has 1 to {count}");
+        Ok(())
+    }
+}

@@ -1,0 +1,193 @@
+use std::{fmt, io};
+
+use crate::{Feature, Status};
+
+/// A result whose error is this crate's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. The text names the cause and, where there is one, the fix.
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    errno: Option<i32>,
+    private_data: Vec<u8>,
+}
+
+/// The kinds of [`Error`] that a program may want to tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// There is no such device, or it cannot be reached from here.
+    NoDevice,
+    /// The system refused access.
+    PermissionDenied,
+    /// The device lacks this feature. [`Context::supports`](crate::Context::supports) tells
+    /// beforehand.
+    Unsupported(Feature),
+    /// An argument is out of range or malformed.
+    InvalidInput,
+    /// The process may not lock this much memory.
+    LockedMemoryLimit,
+    /// The device, a completion queue or the process has no room for another such object.
+    OutOfResources,
+    /// No port is active, or the two ends have no kind of address in common.
+    NoPath,
+    /// The queue holds as many requests as it can. Polling makes room.
+    QueueFull,
+    /// A slice is longer than the queue pair can carry inline.
+    InlineTooLong,
+    /// A list has more segments than the queue takes.
+    TooManySegments,
+    /// The memory or handle belongs to another protection domain.
+    WrongDomain,
+    /// Something else still uses the memory.
+    InUse,
+    /// The queue pair takes no more requests.
+    QueuePairFailed,
+    /// A request completed with this status.
+    Completion(Status),
+    /// The deadline passed.
+    TimedOut,
+    /// Something already listens on the address.
+    AddressInUse,
+    /// There is no route to the address, or nothing answered.
+    Unreachable,
+    /// Nothing listens on the address.
+    ConnectionRefused,
+    /// The peer said no; see [`Error::private_data`].
+    Rejected,
+    /// Any other failure of the device or the system.
+    Other,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            errno: None,
+            private_data: Vec::new(),
+        }))
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn timed_out(waiting_for: &str) -> Self {
+        Self::new(ErrorKind::TimedOut, format!("timed out waiting for {waiting_for}"))
+    }
+
+    /// The error of a system call made in order to `action`.
+    #[cold]
+    pub(crate) fn os(action: &str, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        let errno = cause.raw_os_error();
+        let (kind, advice) = match errno.unwrap_or(0) {
+            libc::EPERM | libc::EACCES => (ErrorKind::PermissionDenied, ""),
+            libc::ENOMEM | libc::ENOSPC => (ErrorKind::OutOfResources, ""),
+            libc::EMFILE => (ErrorKind::OutOfResources, "; raise the limit with `ulimit -n`"),
+            libc::EINVAL => (ErrorKind::InvalidInput, ""),
+            libc::ENODEV => (ErrorKind::NoDevice, ""),
+            libc::EADDRINUSE => (ErrorKind::AddressInUse, ""),
+            libc::ENETUNREACH | libc::EHOSTUNREACH => (ErrorKind::Unreachable, ""),
+            libc::ECONNREFUSED => (ErrorKind::ConnectionRefused, ""),
+            libc::ETIMEDOUT => (ErrorKind::TimedOut, ""),
+            _ => (ErrorKind::Other, ""),
+        };
+        let mut error = Self::new(kind, format!("cannot {action}: {cause}{advice}"));
+        error.0.errno = errno;
+        error
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    pub(crate) fn with_advice(mut self, advice: impl fmt::Display) -> Self {
+        self.0.message += &format!("; {advice}");
+        self
+    }
+
+    pub(crate) fn with_private_data(mut self, data: Vec<u8>) -> Self {
+        self.0.private_data = data;
+        self
+    }
+
+    getters! { this:
+        /// What kind of error this is.
+        kind: ErrorKind = this.0.kind;
+        /// The `errno` behind it, if a C call failed.
+        raw_os_error: Option<i32> = this.0.errno;
+        /// What a peer that rejected a connection sent along, padded with zeros.
+        private_data: &[u8] = &this.0.private_data;
+    }
+}
+
+impl fmt::Debug for Error {
+    // This is what `fn main() -> Result` prints.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} [{:?}]", self.0.message, self.0.kind)
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::NoDevice => io::ErrorKind::NotFound,
+            ErrorKind::PermissionDenied => io::ErrorKind::PermissionDenied,
+            ErrorKind::Unsupported(_) => io::ErrorKind::Unsupported,
+            ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
+            ErrorKind::LockedMemoryLimit => io::ErrorKind::OutOfMemory,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::AddressInUse => io::ErrorKind::AddrInUse,
+            ErrorKind::Unreachable => io::ErrorKind::HostUnreachable,
+            ErrorKind::ConnectionRefused | ErrorKind::Rejected => io::ErrorKind::ConnectionRefused,
+            ErrorKind::Completion(_) | ErrorKind::QueuePairFailed => {
+                io::ErrorKind::ConnectionAborted
+            }
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// An [`Error`], with the value that the failed call had taken.
+#[derive(thiserror::Error)]
+#[error("{}", .0.0)]
+pub struct Refused<T>(Box<(Error, T)>);
+
+impl<T> Refused<T> {
+    pub(crate) fn new(error: Error, value: T) -> Self {
+        Self(Box::new((error, value)))
+    }
+
+    /// Why the call failed.
+    pub fn error(&self) -> &Error {
+        &self.0.0
+    }
+
+    /// Takes the value back.
+    pub fn into_inner(self) -> T {
+        self.0.1
+    }
+}
+
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error().fmt(f)
+    }
+}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.0.0
+    }
+}

@@ -1,0 +1,85 @@
+//! Safe RDMA verbs for InfiniBand, RoCE, iWARP and SoftRoCE, with an embedded device for machines
+//! that have none.
+//!
+//! One rule makes it safe: **while the adapter may touch a buffer, the queue owns it.** Posting
+//! moves a buffer in, and its [`Completion`], or the [`PostError`], hands it back exactly once.
+//!
+//! ```
+//! use std::time::Duration;
+//! use rdma::{Context, Request};
+//!
+//! # fn main() -> rdma::Result<()> {
+//! let context = Context::open_default_or_soft()?;
+//! let domain = context.protection_domain()?;
+//! let mut completions = context.completion_queue(1024)?;
+//!
+//! let (a, mut b) = (domain.queue_pair(&completions)?, domain.queue_pair(&completions)?);
+//! let received = b.post_receive(domain.buffer(64)?, 0)?;
+//! let (to_a, to_b) = (a.address(), b.address());
+//! let (mut a, _b) = (a.connect(&to_b)?, b.connect(&to_a)?);
+//!
+//! a.post(Request::send(domain.buffer_from(b"hello")?))?;
+//! let message = completions.wait_for(received, Duration::from_secs(5))?.into_buffer()?;
+//! assert_eq!(&message[..], b"hello");
+//! # Ok(()) }
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | find and inspect a device | [`Device`], [`Context`], [`Port`], [`Feature`] |
+//! | register memory | [`ProtectionDomain::buffer`], [`RegionBuilder`], [`BufferPool`] |
+//! | connect | [`QueuePair`], [`QueuePairBuilder`], [`Address`], or [`cm`] by IP address |
+//! | move data | [`Request`], [`CompletionQueue`] |
+//! | use memory on the stack | [`QueuePair::scope`] |
+//! | drop to C | [`sys`] and each wrapper's `as_raw` |
+//!
+//! Handles carry no lifetimes, and can be dropped in any order.
+
+#[macro_use]
+mod macros;
+
+pub mod cm;
+mod completion;
+mod deadline;
+mod device;
+mod domain;
+mod error;
+mod memory;
+mod os;
+mod queue_pair;
+#[cfg(feature = "tokio")]
+mod tokio;
+mod work;
+
+/// The raw bindings.
+pub use rdma_sys as sys;
+
+#[cfg(feature = "tokio")]
+pub use self::tokio::AsyncCompletionQueue;
+pub use completion::{
+    Completion, CompletionQueue, CompletionQueueBuilder, Completions, Operation, Origin, Status,
+    WaitMode,
+};
+pub use deadline::Deadline;
+pub use device::{
+    Context, Device, DeviceAttributes, Event, EventKind, Feature, Gid, GidEntry, GidKind,
+    LinkLayer, Mtu, PhysicalState, Port, PortState, Speed, Width,
+};
+pub use domain::ProtectionDomain;
+pub use error::{Error, ErrorKind, Refused, Result};
+pub use memory::{
+    Access, Buffer, BufferPool, Export, Memory, MemoryRegion, MemoryWindow, OpaqueRegion,
+    OpaqueSlice, RegionBuilder, RemoteRegion, SharedBuffer, Target,
+};
+pub use queue_pair::{
+    Address, AddressHandle, Borrowed, CanReceive, Carries, Connected, Failed, Init, Interface,
+    Member, MemberMut, Pending, QueuePair, QueuePairAttributes, QueuePairBuilder, QueuePairState,
+    Rc, ReceiveQueue, Reset, Rtr, Rts, Scope, SendQueue, SharedReceiveQueue,
+    SharedReceiveQueueBuilder, ThreadDomain, Transport, Uc, Ud,
+};
+pub use work::{Payload, PostError, Request, Ticket, op};
+
+/// Keeps other crates from implementing our traits.
+mod sealed {
+    pub trait Sealed {}
+}

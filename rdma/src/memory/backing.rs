@@ -1,0 +1,115 @@
+//! The memory behind a region, and how it is freed.
+
+use std::fs::File;
+use std::mem::ManuallyDrop;
+use std::os::fd::OwnedFd;
+use std::ptr::{self, null_mut};
+use std::sync::atomic::AtomicBool;
+
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+
+use crate::{Error, Result};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Memory that is freed when this is dropped. Every registration of it holds it.
+pub(super) struct Backing {
+    /// Where the adapter finds the first byte. A host pointer's provenance is exposed.
+    pub(super) address: u64,
+    pub(super) len: usize,
+    pub(super) writable: bool,
+    pub(super) owner: Owner,
+    /// An iWARP transfer can outlast its registration.
+    pub(super) reached_by_iwarp: AtomicBool,
+}
+
+pub(super) enum Owner {
+    Pages { mapped: usize, huge: bool },
+    File,
+    Vec { capacity: usize },
+    Dmabuf { fd: OwnedFd, offset: u64 },
+    Foreign { _guard: Box<dyn Send + Sync> },
+}
+
+impl Backing {
+    pub(super) fn new(address: u64, len: usize, owner: Owner) -> Self {
+        Self { address, len, writable: true, owner, reached_by_iwarp: AtomicBool::new(false) }
+    }
+
+    /// Whole, zeroed pages, so that nothing else shares a page with them.
+    pub(super) fn allocate(len: usize, huge: bool) -> Result<Self> {
+        let (page, flags) = match huge {
+            true => (HUGE_PAGE, MapFlags::PRIVATE | MapFlags::HUGETLB | MapFlags::HUGE_2MB),
+            false => (rustix::param::page_size(), MapFlags::PRIVATE),
+        };
+        require!(len <= isize::MAX as usize, "cannot allocate {len} bytes");
+        let mapped = len.max(1).next_multiple_of(page);
+        // SAFETY: the kernel chooses the address, so no existing memory is affected.
+        match unsafe {
+            mmap_anonymous(null_mut(), mapped, ProtFlags::READ | ProtFlags::WRITE, flags)
+        } {
+            Ok(start) => {
+                Ok(Self::new(start.expose_provenance() as u64, len, Owner::Pages { mapped, huge }))
+            }
+            Err(errno) if huge => {
+                let pages = mapped / page;
+                Err(Error::os(&format!("allocate {pages} huge pages of 2 MiB"), errno).with_advice(
+                    format_args!("reserve them with `sysctl vm.nr_hugepages={pages}`"),
+                ))
+            }
+            Err(errno) => Err(Error::os(&format!("allocate {len} bytes"), errno)),
+        }
+    }
+
+    pub(super) fn map(file: &File) -> Result<Self> {
+        let failed = |cause| Error::os("map the file", cause);
+        let len = file.metadata().map_err(failed)?.len() as usize;
+        require!(len > 0, "cannot map an empty file");
+        let mode = fcntl_getfl(file).map_err(|errno| failed(errno.into()))?;
+        let writable = mode & OFlags::RWMODE == OFlags::RDWR;
+        let protection =
+            if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        // SAFETY: the kernel chooses the address, so no existing memory is affected.
+        let start = unsafe { mmap(null_mut(), len, protection, MapFlags::SHARED, file, 0) };
+        let start = start.map_err(|errno| failed(errno.into()))?;
+        let mut backing = Self::new(start.expose_provenance() as u64, len, Owner::File);
+        backing.writable = writable;
+        Ok(backing)
+    }
+
+    pub(super) fn from_vec(bytes: Vec<u8>) -> Self {
+        let mut bytes = ManuallyDrop::new(bytes);
+        let address = bytes.as_mut_ptr().expose_provenance() as u64;
+        Self::new(address, bytes.len(), Owner::Vec { capacity: bytes.capacity() })
+    }
+
+    /// Takes the vector out, if that is what the memory is.
+    pub(super) fn take_vec(&mut self) -> Option<Vec<u8>> {
+        let Owner::Vec { capacity } = self.owner else { return None };
+        let start = self.start();
+        self.owner = Owner::Foreign { _guard: Box::new(()) };
+        // SAFETY: these are the parts that `from_vec` took, and they can be taken only once.
+        Some(unsafe { Vec::from_raw_parts(start, self.len, capacity) })
+    }
+
+    pub(super) fn start(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.address as usize)
+    }
+
+    pub(super) fn has_host_view(&self) -> bool {
+        matches!(self.owner, Owner::Pages { .. } | Owner::File | Owner::Vec { .. })
+    }
+}
+
+impl Drop for Backing {
+    fn drop(&mut self) {
+        let mapped = match self.owner {
+            Owner::Pages { mapped, .. } => mapped,
+            Owner::File => self.len,
+            _ => return drop(self.take_vec()),
+        };
+        // SAFETY: the mapping is ours, and every registration and view of it held `self`.
+        let _leaked_on_failure = unsafe { munmap(self.start().cast(), mapped) };
+    }
+}

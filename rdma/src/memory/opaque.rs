@@ -1,0 +1,209 @@
+use std::ops::RangeBounds;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use rdma_sys::dma;
+
+use super::backing::{Backing, Owner};
+use super::region::{Region, Registration, Rights, region_methods};
+use super::{MemoryRegion, within};
+use crate::{
+    Access, Error, ErrorKind, OpaqueSlice, ProtectionDomain, Refused, RemoteRegion, Result,
+};
+
+/// Registered memory that something else may write at any time: a peer, a file's other users, a GPU.
+///
+/// It is never a slice. Bytes are copied in and out, and may be torn by a concurrent writer; words
+/// can be read atomically. In return, any number of requests can use the same bytes at once. Clones
+/// share the region.
+#[derive(Clone)]
+pub struct OpaqueRegion(pub(super) Arc<Region>);
+
+impl Region {
+    /// The host's pointer to a checked range, if it may be used so.
+    #[inline]
+    pub(super) fn host(&self, offset: usize, len: usize, write: bool) -> Result<*mut u8> {
+        let backing = &self.backing;
+        within(offset..offset.saturating_add(len), backing.len)?;
+        require!(
+            backing.has_host_view(),
+            "this memory has no host view; reach it through its own driver"
+        );
+        require!(backing.writable || !write, "the file was opened read-only");
+        Ok(backing.start().wrapping_add(offset))
+    }
+
+    #[inline]
+    pub(super) fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        let source = self.host(offset, into.len(), false)?;
+        // SAFETY: the range is mapped, and only atomics ever refer to opaque memory.
+        unsafe { dma::copy(source, into.as_mut_ptr(), into.len()) };
+        fence(Ordering::Acquire);
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let destination = self.host(offset, bytes.len(), true)?;
+        fence(Ordering::Release);
+        // SAFETY: the range is mapped writably, and only atomics ever refer to opaque memory.
+        unsafe { dma::copy(bytes.as_ptr(), destination, bytes.len()) };
+        Ok(())
+    }
+}
+
+impl OpaqueRegion {
+    region_methods!();
+
+    getters! { this:
+        /// The number of bytes.
+        len: usize = this.0.backing.len;
+        /// Whether there are no bytes.
+        is_empty: bool = this.len() == 0;
+        /// The first byte, unless the memory has no host view. Making a slice of it is `unsafe`:
+        /// nothing may write it meanwhile.
+        as_ptr: Option<*mut u8> = this.0.backing.has_host_view().then(|| this.0.backing.start());
+    }
+
+    /// Copies bytes out, from `offset`. Later reads see memory at least as new.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the range is not within the region, or the memory has no host view.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.0.read(offset, into)
+    }
+
+    /// Copies bytes in, at `offset`. They become visible after earlier writes.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`read`](Self::read) does, and for a read-only file.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.0.write(offset, bytes)
+    }
+
+    /// The word at `offset`. Most adapters' atomics are atomic only among themselves, so do not
+    /// mix them with the host's read-modify-write operations.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`write`](Self::write) does, and unless `offset` is a multiple of 8.
+    #[inline]
+    pub fn atomic(&self, offset: usize) -> Result<&AtomicU64> {
+        let word = self.0.host(offset, 8, true)?.cast::<u64>();
+        require!(word.is_aligned(), "the offset {offset} of an atomic word is not a multiple of 8");
+        // SAFETY: the word is aligned and writable, and stays mapped while `self` is borrowed. All
+        // other access to it is atomic, or by copies that the compiler cannot see into.
+        Ok(unsafe { AtomicU64::from_ptr(word) })
+    }
+
+    /// A handle to a range, for requests to use.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the range is not within the region, or is more than 2 GiB.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<OpaqueSlice> {
+        OpaqueSlice::new(&self.0, within(range, self.len())?)
+    }
+
+    /// Opens a range to the peers of `domain`, under a key of its own, until the export ends.
+    ///
+    /// This is a registration, with the cost of one, and works on every device.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the range is empty or not within the region, or the device cannot register it.
+    pub fn export(
+        &self,
+        domain: &ProtectionDomain,
+        range: impl RangeBounds<usize>,
+        access: Access,
+    ) -> Result<Export> {
+        let range = within(range, self.len())?;
+        require!(!range.is_empty(), "cannot export an empty range");
+        let flags = access.flags() | self.0.rights.hints();
+        let registration =
+            Registration::new(domain, &self.0.backing, (range.start, range.len()), flags)?;
+        let remote = self.0.remote_with(registration.remote_key).slice(range)?;
+        Ok(Export { registration, remote, _region: self.clone() })
+    }
+
+    /// Ends every peer's access, and makes the memory private. Its keys change; its bytes do not.
+    ///
+    /// The memory is registered anew first, so it counts twice against the locked-memory limit for a
+    /// moment. On iWARP, where a transfer can outlast its key, the bytes also move to fresh pages.
+    ///
+    /// # Errors
+    ///
+    /// Fails while a clone, slice, export or window of the region is alive, and for memory that the
+    /// library did not allocate.
+    pub fn revoke(mut self) -> Result<MemoryRegion, Refused<Self>> {
+        let private = match self.register_privately() {
+            Ok(private) => Arc::new(private),
+            Err(error) => return Err(Refused::new(error, self)),
+        };
+        let old = self.0.backing.clone();
+        drop(self);
+        if !Arc::ptr_eq(&old, &private.backing) {
+            // SAFETY: both are our own pages, of one length, and nothing refers to the new ones yet.
+            unsafe { dma::copy(old.start(), private.backing.start(), old.len) };
+        } else if Arc::strong_count(&old) > private.domains().len() + 2 {
+            // Beside `old`, the new region and its registrations, one that leaked holds the memory.
+            let error = Error::new(ErrorKind::Other, "the device failed to end a registration");
+            return Err(Refused::new(error, Self(private)));
+        }
+        Ok(MemoryRegion(private))
+    }
+
+    fn register_privately(&mut self) -> Result<Region> {
+        let Owner::Pages { huge, .. } = self.0.backing.owner else {
+            return Err(Error::invalid(
+                "only memory that the library allocated can be made private",
+            ));
+        };
+        let region = Arc::get_mut(&mut self.0).ok_or_else(|| {
+            let message = "a clone, slice, export, window or request still uses the region";
+            Error::new(ErrorKind::InUse, message)
+        })?;
+        let backing = match region.backing.reached_by_iwarp.load(Ordering::Relaxed) {
+            true => Arc::new(Backing::allocate(region.backing.len, huge)?),
+            false => region.backing.clone(),
+        };
+        let rights = Rights { flags: region.rights.hints(), read_target: false };
+        let private = Region::new(&region.first.domain, backing, rights)?;
+        region.domains().iter().try_for_each(|domain| private.register_in(domain))?;
+        Ok(private)
+    }
+}
+
+debug_as!(OpaqueRegion, this { len: this.len() });
+
+/// Peers' access to a range of an [`OpaqueRegion`], which ends when this is dropped.
+pub struct Export {
+    registration: Registration,
+    remote: RemoteRegion,
+    _region: OpaqueRegion,
+}
+
+impl Export {
+    getters! { this:
+        /// What a peer needs to reach the range.
+        remote: RemoteRegion = this.remote;
+        /// The C object, valid while `self` is.
+        as_raw: *mut rdma_sys::ibv_mr = this.registration.as_raw();
+    }
+
+    /// Ends the access, as dropping does. A peer that goes on using the key loses its connection.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device could not end it; the key may then still work.
+    pub fn end(mut self) -> Result<()> {
+        self.registration.end()
+    }
+}
+
+debug_as!(Export, this { remote: this.remote });

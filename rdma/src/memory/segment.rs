@@ -1,0 +1,282 @@
+//! What a queue holds while the adapter works: one pointer, whatever the kind of memory.
+
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+use std::{iter, ptr};
+
+use rdma_sys::{IBV_ACCESS_REMOTE_WRITE, ibv_sge};
+
+use super::pool::Shelf;
+use super::region::Region;
+use super::{Buffer, OpaqueSlice, SharedBuffer};
+use crate::sealed::Sealed;
+use crate::{ProtectionDomain, RemoteRegion, Result};
+
+/// The longest message that InfiniBand can carry.
+pub(crate) const MAX_MESSAGE_LEN: usize = 1 << 31;
+
+/// A range of a region, in the form that the adapter wants.
+pub(crate) struct Segment {
+    /// The bytes in view, with the key for `domain`.
+    pub(crate) view: ibv_sge,
+    pub(crate) domain: usize,
+    /// The rest of a list.
+    pub(crate) next: Memory,
+    pub(crate) writable: bool,
+    pub(super) kind: Kind,
+    pub(super) region: Arc<Region>,
+}
+
+pub(super) enum Kind {
+    /// The only way to the `capacity` bytes from `start`.
+    Unique {
+        start: u64,
+        capacity: u32,
+        home: Option<Arc<Shelf>>,
+    },
+    Shared(Arc<Buffer>),
+    Opaque,
+}
+
+impl Segment {
+    /// `range` must lie within the region, and be no longer than a message.
+    pub(super) fn boxed(region: &Arc<Region>, range: Range<usize>, kind: Kind) -> Handle {
+        let addr = region.backing.address + range.start as u64;
+        Handle::new(Box::new(Self {
+            view: ibv_sge { addr, length: range.len() as u32, lkey: region.first.local_key },
+            domain: region.first.domain.id(),
+            next: Memory::default(),
+            writable: region.backing.writable && !matches!(kind, Kind::Shared(_)),
+            kind,
+            region: region.clone(),
+        }))
+    }
+
+    /// Where the view starts in its region.
+    #[inline]
+    pub(super) fn offset(&self) -> usize {
+        (self.view.addr - self.region.backing.address) as usize
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self) -> *mut [u8] {
+        let start = ptr::with_exposed_provenance_mut(self.view.addr as usize);
+        ptr::slice_from_raw_parts_mut(start, self.view.length as usize)
+    }
+
+    pub(super) fn remote(&self) -> RemoteRegion {
+        RemoteRegion::new(self.view.addr, self.view.length as usize, self.region.first.remote_key)
+    }
+
+    /// Switches to the key for `domain`.
+    #[inline]
+    pub(crate) fn use_in(&mut self, domain: &ProtectionDomain) -> Result<()> {
+        if self.domain != domain.id() {
+            self.view.lkey = self.region.in_domain(domain, |known| known.local_key)?;
+            self.domain = domain.id();
+        }
+        Ok(())
+    }
+
+    /// What a receive may fill: all of a buffer, or the view of a slice.
+    #[inline]
+    pub(crate) fn room(&self) -> ibv_sge {
+        match self.kind {
+            Kind::Unique { start, capacity, .. } => {
+                ibv_sge { addr: start, length: capacity, ..self.view }
+            }
+            _ => self.view,
+        }
+    }
+
+    pub(crate) fn is_remotely_writable_in(&self, domain: &ProtectionDomain) -> bool {
+        self.region.rights.flags_in(domain) & IBV_ACCESS_REMOTE_WRITE != 0
+    }
+}
+
+/// Owns a segment, and sends a pool's segments home rather than free them.
+pub(crate) struct Handle(ManuallyDrop<Box<Segment>>);
+
+impl Handle {
+    #[inline]
+    pub(super) fn new(segment: Box<Segment>) -> Self {
+        Self(ManuallyDrop::new(segment))
+    }
+}
+
+impl Drop for Handle {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the box is not used again.
+        release(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}
+
+#[inline(never)]
+fn release(mut segment: Box<Segment>) {
+    // A loop, since a long list would overflow the stack.
+    while segment.next.pop().is_some() {}
+    if let Kind::Unique { home, .. } = &mut segment.kind
+        && let Some(shelf) = home.take()
+    {
+        shelf.put(segment);
+    }
+}
+
+impl Deref for Handle {
+    type Target = Segment;
+
+    #[inline]
+    fn deref(&self) -> &Segment {
+        &self.0
+    }
+}
+
+impl DerefMut for Handle {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Segment {
+        &mut self.0
+    }
+}
+
+/// The local memory of a request: nothing, one piece, or a scatter or gather list.
+///
+/// A completion gives it back in this form. It can be posted again as it is, or taken apart from the
+/// front. Building and taking apart a list allocates nothing.
+///
+/// ```no_run
+/// # fn demo(header: rdma::Buffer, body: rdma::SharedBuffer) {
+/// let mut list = rdma::Memory::from(header).then(body);
+/// let (header, body) = (list.pop_buffer().unwrap(), list.pop_shared().unwrap());
+/// # }
+/// ```
+#[derive(Default)]
+pub struct Memory(pub(crate) Option<Handle>);
+
+impl Memory {
+    /// Appends `more` to the list.
+    #[must_use]
+    pub fn then(mut self, more: impl Into<Self>) -> Self {
+        *self.end() = more.into();
+        self
+    }
+
+    fn end(&mut self) -> &mut Self {
+        let mut link = self;
+        while link.0.is_some() {
+            link = &mut link.0.as_mut().expect("just checked").next;
+        }
+        link
+    }
+
+    /// The number of bytes in view, over all pieces.
+    pub fn len(&self) -> usize {
+        self.segments().map(|segment| segment.view.length as usize).sum()
+    }
+
+    /// Whether no bytes are in view.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Takes the first piece, if it is a [`Buffer`].
+    #[inline]
+    pub fn pop_buffer(&mut self) -> Option<Buffer> {
+        self.pop_if(|kind| matches!(kind, Kind::Unique { .. })).map(Buffer)
+    }
+
+    /// Takes the first piece, if it is a [`SharedBuffer`].
+    #[inline]
+    pub fn pop_shared(&mut self) -> Option<SharedBuffer> {
+        self.pop_if(|kind| matches!(kind, Kind::Shared(_))).map(SharedBuffer)
+    }
+
+    /// Takes the first piece, if it is an [`OpaqueSlice`].
+    #[inline]
+    pub fn pop_opaque(&mut self) -> Option<OpaqueSlice> {
+        self.pop_if(|kind| matches!(kind, Kind::Opaque)).map(OpaqueSlice)
+    }
+
+    #[inline]
+    fn pop_if(&mut self, wanted: fn(&Kind) -> bool) -> Option<Handle> {
+        if wanted(&self.0.as_ref()?.kind) { self.pop() } else { None }
+    }
+
+    #[inline]
+    fn pop(&mut self) -> Option<Handle> {
+        let mut first = self.0.take()?;
+        self.0 = first.next.0.take();
+        Some(first)
+    }
+
+    pub(crate) fn segments(&self) -> impl Iterator<Item = &Segment> {
+        iter::successors(self.0.as_deref(), |segment| segment.next.0.as_deref())
+    }
+
+    #[inline]
+    pub(crate) fn try_for_each<E>(
+        &mut self,
+        mut visit: impl FnMut(&mut Segment) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut next = self.0.as_deref_mut();
+        while let Some(segment) = next {
+            visit(segment)?;
+            next = segment.next.0.as_deref_mut();
+        }
+        Ok(())
+    }
+
+    /// Makes each buffer's view the part of it that a message of `len` bytes filled.
+    #[inline]
+    pub(crate) fn mark_received(&mut self, mut len: u32) {
+        let Ok(()) = self.try_for_each::<std::convert::Infallible>(|segment| {
+            let room = segment.room();
+            let length = len.min(room.length);
+            len -= length;
+            if let Kind::Unique { .. } = segment.kind {
+                segment.view = ibv_sge { length, ..room };
+            }
+            Ok(())
+        });
+    }
+}
+
+impl<T: Into<Memory>> FromIterator<T> for Memory {
+    fn from_iter<I: IntoIterator<Item = T>>(pieces: I) -> Self {
+        let mut list = Self::default();
+        let mut end = &mut list;
+        for piece in pieces {
+            *end = piece.into();
+            end = end.end();
+        }
+        list
+    }
+}
+
+debug_as!(Memory, this { pieces: this.segments().count(), len: this.len() });
+
+macro_rules! pieces {
+    ($($piece:ident),*) => {$(
+        impl From<$piece> for Memory {
+            #[inline]
+            fn from(piece: $piece) -> Self {
+                Self(Some(piece.0))
+            }
+        }
+    )*};
+}
+
+pieces!(Buffer, SharedBuffer, OpaqueSlice);
+
+/// Memory that the adapter may write: anything but a [`SharedBuffer`].
+///
+/// A list that holds one is refused when it is posted.
+pub trait Target: Into<Memory> + Sealed {}
+
+impl Sealed for Buffer {}
+impl Sealed for OpaqueSlice {}
+impl Sealed for Memory {}
+impl Target for Buffer {}
+impl Target for OpaqueSlice {}
+impl Target for Memory {}

@@ -1,0 +1,136 @@
+use std::io;
+use std::ops::{Range, RangeBounds};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+
+use super::private::check_buffer_len;
+use super::region::Region;
+use super::segment::{Handle, Kind, Segment};
+use super::within;
+use crate::{Error, RemoteRegion, Result};
+
+/// A range of an [`OpaqueRegion`](crate::OpaqueRegion), as the local side of a request.
+///
+/// Slices may overlap. Making one allocates, so a hot loop [`reslice`](Self::reslice)s those that
+/// its completions give back. A receive leaves the range as it is.
+pub struct OpaqueSlice(pub(super) Handle);
+
+impl OpaqueSlice {
+    pub(super) fn new(region: &Arc<Region>, range: Range<usize>) -> Result<Self> {
+        check_buffer_len(range.len())?;
+        Ok(Self(Segment::boxed(region, range, Kind::Opaque)))
+    }
+
+    getters! { this:
+        /// Where the slice starts in its region.
+        offset: usize = this.0.offset();
+        /// The number of bytes.
+        len: usize = this.0.view.length as usize;
+        /// Whether there are no bytes.
+        is_empty: bool = this.len() == 0;
+        /// What a peer needs to reach these bytes, as far as the region's rights allow.
+        remote: RemoteRegion = this.0.remote();
+    }
+
+    /// Moves the slice to another range of its *region*.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the range is not within the region, or is more than 2 GiB.
+    #[inline]
+    pub fn reslice(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
+        let backing = &self.0.region.backing;
+        let range = within(range, backing.len)?;
+        check_buffer_len(range.len())?;
+        self.0.view.addr = backing.address + range.start as u64;
+        self.0.view.length = range.len() as u32;
+        Ok(())
+    }
+
+    /// Copies bytes out, from `offset` in the slice.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the range is not within the slice, or the memory has no host view.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.0.region.read(self.region_offset(offset, into.len())?, into)
+    }
+
+    /// Copies bytes in, at `offset` in the slice.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`read`](Self::read) does, and for a read-only file.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.0.region.write(self.region_offset(offset, bytes.len())?, bytes)
+    }
+
+    #[inline]
+    fn region_offset(&self, offset: usize, len: usize) -> Result<usize> {
+        Ok(self.offset() + within(offset..offset.saturating_add(len), self.len())?.start)
+    }
+
+    /// Writes the whole slice to a file at `position`, with no copy in user space.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `pwrite` does, or the memory has no host view.
+    pub fn write_to_file(&self, file: impl AsFd, position: u64) -> io::Result<()> {
+        let fd = file.as_fd().as_raw_fd();
+        // SAFETY: `transfer` passes a mapped range; the kernel does not mind a concurrent writer.
+        self.transfer(false, position, |bytes, len, at| unsafe {
+            libc::pwrite(fd, bytes.cast(), len, at)
+        })
+    }
+
+    /// Fills the whole slice from a file at `position`, with no copy in user space.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `pread` does, the file ends first, or the host cannot write the memory.
+    pub fn read_from_file(&self, file: impl AsFd, position: u64) -> io::Result<()> {
+        let fd = file.as_fd().as_raw_fd();
+        // SAFETY: `transfer` passes a writable range, and only atomics ever refer to opaque memory.
+        self.transfer(true, position, |bytes, len, at| unsafe {
+            libc::pread(fd, bytes.cast(), len, at)
+        })
+    }
+
+    fn transfer(
+        &self,
+        fill: bool,
+        position: u64,
+        call: impl Fn(*mut u8, usize, i64) -> isize,
+    ) -> io::Result<()> {
+        let start = self.0.region.host(self.offset(), self.len(), fill)?;
+        let mut done = 0;
+        while done < self.len() {
+            let at = i64::try_from(position.saturating_add(done as u64))
+                .map_err(|_| Error::invalid("the file position overflows"))?;
+            match call(start.wrapping_add(done), self.len() - done, at) {
+                0 if fill => return Err(io::ErrorKind::UnexpectedEof.into()),
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                moved @ 1.. => done += moved as usize,
+                _ => match io::Error::last_os_error() {
+                    error if error.kind() == io::ErrorKind::Interrupted => {}
+                    error => return Err(error),
+                },
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Clone for OpaqueSlice {
+    fn clone(&self) -> Self {
+        Self(Segment::boxed(
+            &self.0.region,
+            self.offset()..self.offset() + self.len(),
+            Kind::Opaque,
+        ))
+    }
+}
+
+debug_as!(OpaqueSlice, this { offset: this.offset(), len: this.len() });

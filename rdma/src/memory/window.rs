@@ -1,0 +1,144 @@
+use std::mem;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex};
+
+use rdma_sys::*;
+
+use super::region::Region;
+use crate::os::{Object, lock};
+use crate::{
+    Access, Error, ErrorKind, Feature, OpaqueSlice, ProtectionDomain, RemoteRegion, Result,
+};
+
+/// A type 2 memory window: a key that is given and taken back at the speed of a request.
+///
+/// [`bind`](crate::QueuePair::bind) opens a slice to one queue pair's peer. The key dies by
+/// [`Request::invalidate`](crate::Request::invalidate), by the peer's SEND with invalidate, or with
+/// the window or the queue pair. Only then can the window be bound again.
+///
+/// On rxe a transfer can outlast the key, so the memory stays opaque.
+pub struct MemoryWindow(pub(crate) Arc<Window>);
+
+pub(crate) struct Window {
+    domain: ProtectionDomain,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Absent once a queue pair has taken the window with it. The next bind makes another.
+    raw: Option<Object<ibv_mw>>,
+    key: u32,
+    /// A region cannot be deregistered under a bound window.
+    region: Option<Arc<Region>>,
+    /// The queue pair that it was last bound through.
+    holder: usize,
+}
+
+impl ProtectionDomain {
+    /// Makes a memory window.
+    ///
+    /// # Errors
+    ///
+    /// Fails without [`Feature::MemoryWindows`].
+    pub fn memory_window(&self) -> Result<MemoryWindow> {
+        self.context().require(Feature::MemoryWindows)?;
+        let window = Window { domain: self.clone(), state: Mutex::default() };
+        window.allocate(&mut lock(&window.state))?;
+        Ok(MemoryWindow(Arc::new(window)))
+    }
+}
+
+impl MemoryWindow {
+    /// The C object, or null if it went with a queue pair. It is valid until that happens.
+    pub fn as_raw(&self) -> *mut ibv_mw {
+        lock(&self.0.state).raw.as_ref().map_or(null_mut(), Object::get)
+    }
+}
+
+impl Window {
+    fn allocate(&self, state: &mut State) -> Result<*mut ibv_mw> {
+        if let Some(raw) = &state.raw {
+            return Ok(raw.get());
+        }
+        // SAFETY: the domain is alive.
+        let raw = unsafe { ibv_alloc_mw(self.domain.as_raw(), IBV_MW_TYPE_2) };
+        let raw = self.domain.provider().created(raw, "make a memory window");
+        let raw =
+            state.raw.insert(raw.map_err(|error| error.or_lacking(Feature::MemoryWindows))?).get();
+        // SAFETY: the provider just made it.
+        state.key = unsafe { (*raw).rkey };
+        Ok(raw)
+    }
+
+    /// Has `post` post a bind request, whose pointers are valid during that call.
+    pub(crate) fn bind<T>(
+        &self,
+        (domain, holder): (&ProtectionDomain, usize),
+        slice: &OpaqueSlice,
+        access: Access,
+        post: impl FnOnce(ibv_send_wr) -> Result<T>,
+    ) -> Result<(RemoteRegion, T)> {
+        if self.domain != *domain {
+            return Err(Error::new(
+                ErrorKind::WrongDomain,
+                "the window is of another protection domain",
+            ));
+        }
+        let region = &slice.0.region;
+        require!(
+            region.rights.flags & IBV_ACCESS_MW_BIND != 0,
+            "the region was not made with `windows()`"
+        );
+        require!(
+            slice.0.writable || Access::READ.contains(access),
+            "the file was opened read-only"
+        );
+        require!(!slice.is_empty(), "cannot bind a window to an empty slice");
+        let mr = region.in_domain(domain, |known| known.as_raw())?;
+
+        let mut state = lock(&self.state);
+        let mw = self.allocate(&mut state)?;
+        let remote = RemoteRegion::new(slice.0.view.addr, slice.len(), ibv_inc_rkey(state.key));
+        let mut request = ibv_send_wr { opcode: IBV_WR_BIND_MW, ..Default::default() };
+        request.anon2.bind_mw.mw = mw;
+        request.anon2.bind_mw.rkey = remote.key();
+        request.anon2.bind_mw.bind_info = ibv_mw_bind_info {
+            mr,
+            addr: remote.address(),
+            length: remote.len() as u64,
+            mw_access_flags: access.flags(),
+        };
+        let posted = post(request)?;
+        (state.key, state.holder) = (remote.key(), holder);
+        let _earlier = state.region.replace(region.clone());
+        drop(state);
+        Ok((remote, posted))
+    }
+
+    /// A queue pair cannot be destroyed under a window that is bound through it.
+    pub(crate) fn release_from(&self, holder: usize) {
+        let mut state = lock(&self.state);
+        if state.holder == holder {
+            let released = mem::take(&mut *state);
+            drop(state);
+            self.deallocate(released);
+        }
+    }
+
+    fn deallocate(&self, state: State) {
+        // SAFETY: the window is alive, and was taken out of its state for good.
+        if state.raw.is_some_and(|raw| unsafe { ibv_dealloc_mw(raw.get()) } != 0) {
+            mem::forget((self.domain.clone(), state.region));
+        }
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        let state = mem::take(&mut *lock(&self.state));
+        self.deallocate(state);
+    }
+}
+
+debug_as!(MemoryWindow, this { key: lock(&this.0.state).key });

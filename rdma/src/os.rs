@@ -1,0 +1,118 @@
+//! Descriptors, locks and other services of the operating system.
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, poll};
+use rustix::io::Errno;
+
+use crate::{Deadline, Error, Result};
+
+/// A pointer to one of the provider's objects.
+pub(crate) struct Object<T>(NonNull<T>);
+
+// SAFETY: the verbs may be called from any thread, and concurrently. The exception, objects in a
+// thread domain, are reached only through one `&mut ThreadDomain`.
+unsafe impl<T> Send for Object<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Object<T> {}
+
+impl<T> Object<T> {
+    pub(crate) fn new(pointer: *mut T) -> Option<Self> {
+        NonNull::new(pointer).map(Self)
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+/// The error behind a call's non-zero result. Providers return an errno, its negative, or -1.
+pub(crate) fn errno_of(result: c_int) -> io::Error {
+    match result {
+        -1 => io::Error::last_os_error(),
+        _ => io::Error::from_raw_os_error(result.saturating_abs()),
+    }
+}
+
+/// Locks, ignoring poison: no lock here is held while a caller's code runs.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn random() -> Result<u32> {
+    let mut bytes = [0; 4];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .map_err(|errno| Error::os("get random bytes", errno))?;
+    Ok(u32::from_ne_bytes(bytes))
+}
+
+pub(crate) fn set_nonblocking(fd: BorrowedFd<'_>) -> Result<()> {
+    rustix::io::ioctl_fionbio(fd, true).map_err(|errno| Error::os("set up an event channel", errno))
+}
+
+/// Sleeps until `fd` is readable, a signal arrives or the deadline passes.
+pub(crate) fn sleep_on(fd: BorrowedFd<'_>, deadline: Deadline) -> Result<()> {
+    let timeout = deadline.remaining().and_then(|left| Timespec::try_from(left).ok());
+    match poll(&mut [PollFd::new(&fd, PollFlags::IN)], timeout.as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(errno) => Err(Error::os("wait for an event", errno)),
+    }
+}
+
+/// Calls `attempt` whenever `source` is readable, until it gives a value.
+pub(crate) fn block_on<S: AsFd, T>(
+    mut source: S,
+    deadline: Deadline,
+    waiting_for: &str,
+    mut attempt: impl FnMut(&mut S) -> Result<Option<T>>,
+) -> Result<T> {
+    loop {
+        if let Some(value) = attempt(&mut source)? {
+            return Ok(value);
+        }
+        if deadline.has_passed() {
+            return Err(Error::timed_out(waiting_for));
+        }
+        sleep_on(source.as_fd(), deadline)?;
+    }
+}
+
+/// A descriptor that is readable when the provider's is, and when the library has news of its own.
+pub(crate) struct Readiness {
+    both: OwnedFd,
+    own: OwnedFd,
+}
+
+impl Readiness {
+    pub(crate) fn new(provider: BorrowedFd<'_>) -> Result<Self> {
+        set_nonblocking(provider)?;
+        let create = || -> Result<Self, Errno> {
+            let both = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            let own = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            for fd in [provider, own.as_fd()] {
+                epoll::add(&both, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+            }
+            Ok(Self { both, own })
+        };
+        create().map_err(|errno| Error::os("set up an event channel", errno))
+    }
+
+    pub(crate) fn raise(&self) {
+        let _already_raised = rustix::io::write(&self.own, &1u64.to_ne_bytes());
+    }
+
+    pub(crate) fn lower(&self) {
+        let _already_low = rustix::io::read(&self.own, &mut [0; 8]);
+    }
+}
+
+impl AsFd for Readiness {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.both.as_fd()
+    }
+}

@@ -1,0 +1,217 @@
+use std::io::{Read, Write};
+
+use rdma_sys::RDMA_UDP_QKEY;
+
+use super::Core;
+use crate::{Error, Gid, GidKind, LinkLayer, Mtu, QueuePair, Result, Transport};
+
+/// The most GIDs in an address.
+pub(super) const MAX_GIDS: usize = 6;
+const MAGIC: [u8; 3] = *b"RDA";
+const VERSION: u8 = 1;
+const GIDS_AT: usize = 24;
+
+/// The codes of the serialized form count from 1, and 0 is "not told".
+const GID_KINDS: [GidKind; 3] = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2];
+const LINK_LAYERS: [LinkLayer; 2] = [LinkLayer::InfiniBand, LinkLayer::Ethernet];
+
+fn encode<T: PartialEq>(known: &[T], value: Option<T>) -> u8 {
+    known.iter().position(|known| Some(known) == value.as_ref()).map_or(0, |index| index as u8 + 1)
+}
+
+fn decode<T: Copy>(known: &[T], code: u8) -> Option<T> {
+    known.get(usize::from(code).checked_sub(1)?).copied()
+}
+
+/// All that a peer needs to connect to a queue pair, or to send it datagrams.
+///
+/// It offers several GIDs, and both ends pick the same best pair from their two addresses. Send it
+/// as [bytes](Self::to_bytes), as text (`Display` and `FromStr`), through serde, or with
+/// [`exchange`](Self::exchange).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    number: u32,
+    first_psn: u32,
+    queue_key: u32,
+    lid: u16,
+    mtu: Mtu,
+    responder_depth: u8,
+    /// The C value, or 0 if not told.
+    pub(super) transport: u8,
+    pub(super) link_layer: Option<LinkLayer>,
+    pub(super) gids: Vec<(Gid, Option<GidKind>)>,
+}
+
+impl Address {
+    /// The length of the serialized form.
+    pub const LEN: usize = 128;
+
+    /// The address of a peer that describes itself in its own way, such as perftest. Add its LID or
+    /// GID, and whatever else it told; both numbers have 24 bits.
+    ///
+    /// Such a peer knows only the [first GID](Self::gid) of our address, so that one is used.
+    pub fn new(queue_pair_number: u32, first_psn: u32) -> Self {
+        Self {
+            number: queue_pair_number & 0xff_ffff,
+            first_psn: first_psn & 0xff_ffff,
+            queue_key: RDMA_UDP_QKEY,
+            lid: 0,
+            mtu: Mtu::MAX,
+            responder_depth: u8::MAX,
+            transport: 0,
+            link_layer: None,
+            gids: Vec::new(),
+        }
+    }
+
+    /// Sets the LID.
+    #[must_use]
+    pub fn with_lid(self, lid: u16) -> Self {
+        Self { lid, ..self }
+    }
+
+    /// Sets the one GID. All zeros stand for none.
+    #[must_use]
+    pub fn with_gid(self, gid: Gid) -> Self {
+        Self { gids: Vec::from_iter((!gid.is_zero()).then_some((gid, None))), ..self }
+    }
+
+    /// Sets the largest MTU that the peer takes.
+    #[must_use]
+    pub fn with_mtu(self, mtu: Mtu) -> Self {
+        Self { mtu, ..self }
+    }
+
+    /// Sets how many reads and atomics the peer serves at once.
+    #[must_use]
+    pub fn with_responder_depth(self, responder_depth: u8) -> Self {
+        Self { responder_depth, ..self }
+    }
+
+    /// Sets the Q_Key that datagrams to the peer must bear.
+    #[must_use]
+    pub fn with_queue_key(self, queue_key: u32) -> Self {
+        Self { queue_key, ..self }
+    }
+
+    getters! { this:
+        /// The queue pair's number.
+        queue_pair_number: u32 = this.number;
+        /// The sequence number of the first packet that it sends.
+        first_psn: u32 = this.first_psn;
+        /// The port's LID, or 0.
+        lid: u16 = this.lid;
+        /// The GID that it prefers.
+        gid: Option<Gid> = this.gids.first().map(|&(gid, _)| gid);
+        /// The largest MTU that it takes.
+        mtu: Mtu = this.mtu;
+        /// How many reads and atomics it serves at once.
+        responder_depth: u8 = this.responder_depth;
+        /// The Q_Key that datagrams to it must bear.
+        queue_key: u32 = this.queue_key;
+    }
+
+    /// Writes this address to a stream, such as a `TcpStream`, and reads the peer's. The stream's
+    /// own time-outs are the deadline.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the stream does, or the peer sends something else.
+    pub fn exchange(&self, mut stream: impl Read + Write) -> Result<Self> {
+        let mut bytes = self.to_bytes();
+        let exchanged = stream
+            .write_all(&bytes)
+            .and_then(|()| stream.flush())
+            .and_then(|()| stream.read_exact(&mut bytes));
+        exchanged.map_err(|cause| Error::os("exchange addresses", cause))?;
+        Self::from_bytes(&bytes)
+    }
+
+    /// The serialized form, which starts with `RDA` and a version byte.
+    pub fn to_bytes(&self) -> [u8; Self::LEN] {
+        let mut bytes = Vec::with_capacity(Self::LEN);
+        bytes.extend(MAGIC);
+        bytes.push(VERSION);
+        bytes.extend(
+            [self.number, self.first_psn, self.queue_key].into_iter().flat_map(u32::to_be_bytes),
+        );
+        bytes.extend(self.lid.to_be_bytes());
+        let link_layer = encode(&LINK_LAYERS, self.link_layer);
+        bytes.extend([
+            self.mtu.code() as u8,
+            self.responder_depth,
+            self.transport,
+            link_layer,
+            self.gids.len() as u8,
+            0,
+        ]);
+        for &(gid, kind) in &self.gids {
+            bytes.push(encode(&GID_KINDS, kind));
+            bytes.extend(gid.octets());
+        }
+        std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    ///
+    /// # Errors
+    ///
+    /// Fails on anything else, and on a later version of the format.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        require!(
+            bytes.len() == Self::LEN && bytes[..3] == MAGIC,
+            "these {} bytes are not a queue pair's address",
+            bytes.len()
+        );
+        require!(
+            bytes[3] == VERSION,
+            "the address has format version {}; upgrade this end",
+            bytes[3]
+        );
+        let word = |at: usize| u32::from_be_bytes(std::array::from_fn(|index| bytes[at + index]));
+        let gids = bytes[GIDS_AT..].chunks_exact(17).take(bytes[22].into());
+        let gids = gids.map(|entry| {
+            (
+                Gid::from(std::array::from_fn::<u8, 16, _>(|i| entry[1 + i])),
+                decode(&GID_KINDS, entry[0]),
+            )
+        });
+        let address = Self {
+            queue_key: word(12),
+            lid: u16::from_be_bytes([bytes[16], bytes[17]]),
+            mtu: Mtu::nearest(bytes[18].into()),
+            responder_depth: bytes[19],
+            transport: bytes[20],
+            link_layer: decode(&LINK_LAYERS, bytes[21]),
+            gids: gids.filter(|(gid, _)| !gid.is_zero()).collect(),
+            ..Self::new(word(4), word(8))
+        };
+        require!(address.to_bytes() == bytes, "the address is damaged: a field is out of range");
+        Ok(address)
+    }
+}
+
+text_form!(Address, "a queue pair's address");
+
+impl Core {
+    pub(super) fn address<T: Transport>(&self) -> Address {
+        let Self { local, options, .. } = self;
+        Address {
+            queue_key: options.queue_key,
+            lid: local.port.lid(),
+            mtu: local.mtu(options),
+            responder_depth: options.responder_depth(self.handle().domain.context()),
+            transport: T::RAW as u8,
+            link_layer: Some(local.port.link_layer()),
+            gids: local.gids.iter().map(|entry| (entry.gid(), Some(entry.kind()))).collect(),
+            ..Address::new(self.handle().number, local.first_psn)
+        }
+    }
+}
+
+impl<T: Transport, S> QueuePair<T, S> {
+    /// What a peer needs to reach this queue pair. A reset changes it.
+    pub fn address(&self) -> Address {
+        self.core.address::<T>()
+    }
+}

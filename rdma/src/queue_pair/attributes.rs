@@ -1,0 +1,99 @@
+use rdma_sys::*;
+
+use crate::{Gid, Mtu, QueuePair, Result};
+
+coded_enum! {
+    /// The state that a queue pair is really in, whatever its type says.
+    pub enum QueuePairState {
+        /// New, or reset.
+        Reset = IBV_QPS_RESET => "reset",
+        /// Initialized.
+        Init = IBV_QPS_INIT => "init",
+        /// Ready to receive.
+        Rtr = IBV_QPS_RTR => "ready to receive",
+        /// Ready to send.
+        Rts = IBV_QPS_RTS => "ready to send",
+        /// Starting no more sends.
+        SendDrained = IBV_QPS_SQD => "send queue drained",
+        /// A send failed on an unreliable transport; receiving goes on.
+        SendFailed = IBV_QPS_SQE => "send queue error",
+        /// The error state.
+        Failed = IBV_QPS_ERR => "error",
+    }
+}
+
+/// A queue pair's attributes, as the device reported them. iWARP devices report few.
+#[derive(Clone)]
+pub struct QueuePairAttributes(ibv_qp_attr);
+
+impl QueuePairAttributes {
+    getters! { this:
+        /// The state.
+        state: QueuePairState = QueuePairState::from_code(this.0.qp_state);
+        /// The port.
+        port: u8 = this.0.port_num;
+        /// The index in the port's P_Key table.
+        partition_index: u16 = this.0.pkey_index;
+        /// The connection's MTU.
+        mtu: Mtu = Mtu::nearest(this.0.path_mtu);
+        /// The index of the local GID, unless the path goes by LID alone.
+        gid_index: Option<u8> = this.header().map(|header| header.sgid_index);
+        /// The peer's GID, unless the path goes by LID alone.
+        peer_gid: Option<Gid> = this.header().map(|header| Gid::from_raw(header.dgid));
+        /// The peer's LID.
+        peer_lid: u16 = this.0.ah_attr.dlid;
+        /// The number of the peer's queue pair.
+        peer_number: u32 = this.0.dest_qp_num;
+        /// The service level.
+        service_level: u8 = this.0.ah_attr.sl;
+        /// The traffic class.
+        traffic_class: u8 = this.0.ah_attr.grh.traffic_class;
+        /// The flow label.
+        flow_label: u32 = this.0.ah_attr.grh.flow_label;
+        /// The hop limit.
+        hop_limit: u8 = this.0.ah_attr.grh.hop_limit;
+        /// The code of the acknowledgement time-out.
+        ack_timeout: u8 = this.0.timeout;
+        /// How many of the peer's reads and atomics it serves at once.
+        responder_depth: u8 = this.0.max_dest_rd_atomic;
+        /// How many reads and atomics it can have outstanding.
+        initiator_depth: u8 = this.0.max_rd_atomic;
+        /// Everything that the device reported.
+        as_raw: &ibv_qp_attr = &this.0;
+    }
+
+    fn header(&self) -> Option<&ibv_global_route> {
+        (self.0.ah_attr.is_global != 0).then_some(&self.0.ah_attr.grh)
+    }
+}
+
+debug_as!(
+    QueuePairAttributes,
+    this {
+        state: this.state(),
+        mtu: this.mtu(),
+        gid_index: this.gid_index(),
+        peer_gid: this.peer_gid(),
+        peer_lid: this.peer_lid(),
+        peer_number: this.peer_number()
+    }
+);
+
+impl<T, S> QueuePair<T, S> {
+    /// Asks the device for the queue pair's present attributes.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device does not answer.
+    pub fn query(&self) -> Result<QueuePairAttributes> {
+        // Every attribute up to the last that this type reports.
+        const MASK: i32 = (IBV_QP_DEST_QPN << 1) as i32 - 1;
+        let (mut attributes, mut initial) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
+        let query = self.domain().provider().ibv_query_qp;
+        // SAFETY: the queue pair is alive.
+        self.core.handle().call("query the queue pair", |raw| unsafe {
+            query(raw, &mut attributes, MASK, &mut initial)
+        })?;
+        Ok(QueuePairAttributes(attributes))
+    }
+}

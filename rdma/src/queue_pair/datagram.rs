@@ -1,0 +1,184 @@
+//! Address handles, replies and multicast.
+
+use std::mem;
+use std::sync::Arc;
+
+use rdma_sys::{ibv_ah, ibv_ah_attr};
+
+use super::Core;
+use crate::os::Object;
+use crate::{
+    Address, CanReceive, Error, ErrorKind, Feature, Gid, GidKind, Origin, ProtectionDomain,
+    QueuePair, Result, Ud,
+};
+
+const MULTICAST_NUMBER: u32 = 0xff_ffff;
+/// No device has so many queue pairs, and a key with this value is not in use either.
+const NOBODY: (u32, u32) = (0xff_fffe, 0x7fff_fffe);
+
+/// Where datagrams go: a route, with a queue pair's number and Q_Key. Clones share the route.
+///
+/// Any queue pair of its protection domain, on the same port, can use it.
+#[derive(Clone)]
+pub struct AddressHandle {
+    route: Arc<Route>,
+    number: u32,
+    queue_key: u32,
+}
+
+struct Route {
+    raw: Object<ibv_ah>,
+    gid: Gid,
+    domain: ProtectionDomain,
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        // SAFETY: each send queue that was given the handle holds it until the request is over.
+        if unsafe { (self.domain.provider().ibv_destroy_ah)(self.raw.get()) } != 0 {
+            mem::forget(self.domain.clone());
+        }
+    }
+}
+
+impl AddressHandle {
+    pub(crate) fn new(
+        domain: &ProtectionDomain,
+        mut route: ibv_ah_attr,
+        number: u32,
+        queue_key: u32,
+    ) -> Result<Self> {
+        let gid = Gid::from_raw(route.grh.dgid);
+        // SAFETY: the domain is alive.
+        let raw = unsafe { (domain.provider().ibv_create_ah)(domain.as_raw(), &mut route) };
+        let raw = domain
+            .provider()
+            .created(raw, format_args!("make a route to {gid} or LID {}", route.dlid))?;
+        Ok(Self { route: Arc::new(Route { raw, gid, domain: domain.clone() }), number, queue_key })
+    }
+
+    getters! { this:
+        /// The number of the queue pair that it leads to.
+        queue_pair_number: u32 = this.number;
+        /// The Q_Key that its datagrams bear.
+        queue_key: u32 = this.queue_key;
+        /// The C object, valid while `self` is.
+        as_raw: *mut ibv_ah = this.route.raw.get();
+    }
+
+    #[inline]
+    pub(crate) fn domain_id(&self) -> usize {
+        self.route.domain.id()
+    }
+
+    #[inline]
+    pub(crate) fn shares_handle(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.route, &other.route)
+    }
+
+    pub(crate) fn to_nobody(&self) -> Self {
+        Self { route: self.route.clone(), number: NOBODY.0, queue_key: NOBODY.1 }
+    }
+}
+
+debug_as!(
+    AddressHandle,
+    this { gid: this.route.gid, number: this.number, queue_key: this.queue_key }
+);
+
+impl Core {
+    pub(super) fn address_handle(&self, peer: &Address) -> Result<AddressHandle> {
+        self.check_peer::<Ud>(peer)?;
+        let (route, _) = self.local.route_to(peer, &self.options)?;
+        AddressHandle::new(&self.handle().domain, route, peer.queue_pair_number(), peer.queue_key())
+    }
+
+    pub(super) fn reply_to(&self, origin: &Origin) -> Result<AddressHandle> {
+        let (domain, header) = (&self.handle().domain, origin.route());
+        let mut gids = None;
+        if let Some(header) = &header {
+            // Answer from the address that was written to, unless that is a group's.
+            let table = domain.context().gids_of(&self.local.port)?;
+            let suitable = table.into_iter().filter(|entry| {
+                (entry.kind() == GidKind::RoceV2) == (header.kind == GidKind::RoceV2)
+                    && entry.gid().to_ip().is_ipv4() == header.source.to_ip().is_ipv4()
+            });
+            let ours = suitable.min_by_key(|entry| {
+                (entry.gid() != header.destination, !self.local.gids.contains(entry))
+            });
+            gids = Some((ours.ok_or_else(|| no_gid_for(header.source))?, header.source));
+        }
+        let mut route = self.local.route(origin.lid(), gids, &self.options);
+        route.sl = origin.service_level();
+        route.grh.traffic_class = header.map_or(0, |header| header.traffic_class);
+        self.options.apply_to_route(&mut route);
+        AddressHandle::new(domain, route, origin.queue_pair_number(), self.options.queue_key)
+    }
+}
+
+fn no_gid_for(peer: Gid) -> Error {
+    Error::new(ErrorKind::NoPath, format!("the port has no GID of the same kind as {peer}"))
+}
+
+macro_rules! datagram_methods {
+    ($this:ident => $core:expr) => {
+        /// Makes the handle that sends to `peer`.
+        ///
+        /// # Errors
+        ///
+        /// Fails if the two addresses have no path in common.
+        pub fn address_handle(&self, peer: &crate::Address) -> crate::Result<crate::AddressHandle> {
+            let $this = self;
+            $core.address_handle(peer)
+        }
+
+        /// Makes the handle that answers a datagram, with this queue pair's Q_Key. Making one takes
+        /// system calls, so keep it for a peer that writes often.
+        ///
+        /// # Errors
+        ///
+        /// Fails if the port has no GID to answer from.
+        pub fn reply_to(&self, origin: &crate::Origin) -> crate::Result<crate::AddressHandle> {
+            let $this = self;
+            $core.reply_to(origin)
+        }
+    };
+}
+pub(super) use datagram_methods;
+
+impl<S: CanReceive> QueuePair<Ud, S> {
+    datagram_methods!(this => this.core);
+
+    /// Starts to receive a multicast group's datagrams, and returns the handle that sends to it.
+    /// All members need the same Q_Key.
+    ///
+    /// On RoCE, `group` is an IP multicast address and `lid` is 0. On InfiniBand the subnet manager
+    /// must be told too, which [`cm::join_multicast`](crate::cm::join_multicast) does.
+    ///
+    /// # Errors
+    ///
+    /// Fails without [`Feature::Multicast`], and if `group` is not a multicast address.
+    pub fn join_multicast(&mut self, group: Gid, lid: u16) -> Result<AddressHandle> {
+        let Core { local, options, .. } = &*self.core;
+        self.domain().context().require(Feature::Multicast)?;
+        require!(group.to_ip().is_multicast(), "{group} is not a multicast address");
+        let ours = local
+            .gids
+            .iter()
+            .find(|entry| entry.gid().to_ip().is_ipv4() == group.to_ip().is_ipv4());
+        let route =
+            local.route(lid, Some((*ours.ok_or_else(|| no_gid_for(group))?, group)), options);
+        let handle = AddressHandle::new(self.domain(), route, MULTICAST_NUMBER, options.queue_key)?;
+        self.core.handle().attach(group, lid, None)?;
+        Ok(handle)
+    }
+
+    /// Leaves the group that `group` sends to. Dropping the queue pair leaves all.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the queue pair is not in it.
+    pub fn leave_multicast(&mut self, group: &AddressHandle) -> Result<()> {
+        self.core.handle().detach(group.route.gid)
+    }
+}

@@ -1,0 +1,223 @@
+//! The C queue pair, and everything that must outlive it or go before it.
+
+use std::collections::HashMap;
+use std::ops::Deref;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, Weak};
+use std::{fmt, mem};
+
+use rdma_sys::*;
+
+use super::create::Placement;
+use crate::completion::{Lease, NumberLease, Path};
+use crate::memory::Window;
+use crate::os::{Object, lock};
+use crate::{AddressHandle, Error, ErrorKind, Gid, Result, cm};
+
+pub(super) const DESTROYED: &str = "a scope destroyed this queue pair to get its memory back";
+
+pub(crate) struct Handle {
+    pub(crate) number: u32,
+    pub(super) placement: Placement,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Absent once destroyed.
+    raw: Option<Object<ibv_qp>>,
+    groups: Vec<Group>,
+    number: Option<NumberLease>,
+    session: Session,
+}
+
+/// What lasts only until the next reset.
+#[derive(Default)]
+struct Session {
+    rings: Vec<Lease>,
+    /// By address.
+    windows: HashMap<usize, Weak<Window>>,
+    destinations: Vec<AddressHandle>,
+    link: Option<Arc<cm::Link>>,
+}
+
+/// A multicast group that the queue pair is attached to.
+struct Group {
+    gid: Gid,
+    lid: u16,
+    _membership: Option<cm::Id>,
+}
+
+impl Deref for Handle {
+    type Target = Placement;
+
+    fn deref(&self) -> &Placement {
+        &self.placement
+    }
+}
+
+impl Handle {
+    /// # Safety
+    ///
+    /// `raw` must be a live queue pair, made in `placement`, that nothing else will destroy.
+    pub(super) unsafe fn adopt(raw: Object<ibv_qp>, placement: Placement) -> Self {
+        // SAFETY: the queue pair is alive.
+        let number = unsafe { (*raw.get()).qp_num };
+        Self { number, placement, state: Mutex::new(State { raw: Some(raw), ..State::default() }) }
+    }
+
+    pub(crate) fn as_raw(&self) -> *mut ibv_qp {
+        lock(&self.state).raw.as_ref().map_or(null_mut(), Object::get)
+    }
+
+    /// Makes a call while the queue pair cannot be destroyed.
+    pub(super) fn call(
+        &self,
+        action: impl fmt::Display,
+        call: impl FnOnce(*mut ibv_qp) -> i32,
+    ) -> Result<()> {
+        let state = lock(&self.state);
+        let raw =
+            state.raw.as_ref().ok_or_else(|| Error::new(ErrorKind::QueuePairFailed, DESTROYED))?;
+        self.domain.provider().check(call(raw.get()), action)
+    }
+
+    pub(crate) fn modify(
+        &self,
+        mut attributes: ibv_qp_attr,
+        mask: u32,
+        action: impl fmt::Display,
+    ) -> Result<()> {
+        let modify = self.domain.provider().ibv_modify_qp;
+        // SAFETY: the queue pair is alive.
+        self.call(action, |raw| unsafe { modify(raw, &mut attributes, mask as i32) })
+    }
+
+    /// Moves to the error state.
+    pub(crate) fn fail(&self) -> Result<()> {
+        let attributes = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
+        self.modify(attributes, IBV_QP_STATE, "move the queue pair to the error state")
+    }
+
+    pub(super) fn link_name(&self) -> Option<&'static str> {
+        let name = self.domain.provider().extensions.link_name?;
+        // SAFETY: the lock keeps the queue pair alive.
+        lock(&self.state).raw.as_ref().map(|raw| unsafe { name(raw.get()) })
+    }
+
+    pub(super) fn hold_rings(&self, rings: [Lease; 2]) {
+        lock(&self.state).session.rings.extend(rings);
+    }
+
+    pub(super) fn hold_number(&self, lease: NumberLease) {
+        lock(&self.state).number = Some(lease);
+    }
+
+    pub(crate) fn hold_link(&self, link: Arc<cm::Link>) {
+        lock(&self.state).session.link = Some(link);
+    }
+
+    /// Notes a window that is about to be bound, and returns what identifies this queue pair to it.
+    pub(super) fn hold_window(&self, window: &Arc<Window>) -> usize {
+        let windows = &mut lock(&self.state).session.windows;
+        if windows.len() == windows.capacity() {
+            windows.retain(|_, window| window.strong_count() > 0);
+        }
+        windows.insert(Arc::as_ptr(window).addr(), Arc::downgrade(window));
+        self.identity()
+    }
+
+    fn identity(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// For datagrams that may be in flight when the send half is dropped.
+    pub(crate) fn keep_destinations(&self, destinations: impl Iterator<Item = AddressHandle>) {
+        lock(&self.state).session.destinations.extend(destinations);
+    }
+
+    pub(super) fn set_path(&self, path: Path) {
+        for lease in &lock(&self.state).session.rings {
+            lease.ring.path.get_or_init(|| path);
+        }
+    }
+
+    pub(crate) fn attach(&self, gid: Gid, lid: u16, membership: Option<cm::Id>) -> Result<()> {
+        let attach = self.domain.provider().ibv_attach_mcast;
+        // SAFETY: the queue pair is alive.
+        self.call(format_args!("join the multicast group {gid}"), |raw| unsafe {
+            attach(raw, &gid.to_raw(), lid)
+        })?;
+        lock(&self.state).groups.push(Group { gid, lid, _membership: membership });
+        Ok(())
+    }
+
+    pub(super) fn detach(&self, gid: Gid) -> Result<()> {
+        let lid =
+            lock(&self.state).groups.iter().find(|group| group.gid == gid).map(|group| group.lid);
+        let lid =
+            lid.ok_or_else(|| Error::invalid(format!("the queue pair is not in the group {gid}")))?;
+        let detach = self.domain.provider().ibv_detach_mcast;
+        // SAFETY: the queue pair is alive.
+        self.call(format_args!("leave the multicast group {gid}"), |raw| unsafe {
+            detach(raw, &gid.to_raw(), lid)
+        })?;
+        lock(&self.state).groups.retain(|group| group.gid != gid);
+        Ok(())
+    }
+
+    /// Lets go of the peer and of the windows, which would keep the queue pair from going.
+    fn disengage(&self) {
+        let mut state = lock(&self.state);
+        let (link, windows) = (state.session.link.clone(), mem::take(&mut state.session.windows));
+        drop(state);
+        link.inspect(|link| link.abandon());
+        windows
+            .values()
+            .filter_map(Weak::upgrade)
+            .for_each(|window| window.release_from(self.identity()));
+    }
+
+    /// Moves to the reset state, which gives up the rings.
+    ///
+    /// # Safety
+    ///
+    /// If this succeeds, the rings' producers must be closed before they are used again.
+    pub(super) unsafe fn reset(&self) -> Result<()> {
+        self.disengage();
+        let attributes = ibv_qp_attr { qp_state: IBV_QPS_RESET, ..Default::default() };
+        self.modify(attributes, IBV_QP_STATE, "reset the queue pair")?;
+        let _session = mem::take(&mut lock(&self.state).session);
+        self.domain.context().forget_last_receive(self.number);
+        Ok(())
+    }
+
+    /// If this fails the device may still be working, so all that it could reach is leaked.
+    ///
+    /// # Safety
+    ///
+    /// The rings' producers must be closed or gone.
+    pub(super) unsafe fn destroy(&self) -> Result<()> {
+        self.disengage();
+        let state = mem::take(&mut *lock(&self.state));
+        let Some(raw) = &state.raw else { return Ok(()) };
+        let provider = self.domain.provider();
+        // SAFETY: the queue pair is alive, and was taken out of its state for good.
+        let result = unsafe {
+            for group in &state.groups {
+                (provider.ibv_detach_mcast)(raw.get(), &group.gid.to_raw(), group.lid);
+            }
+            (provider.ibv_destroy_qp)(raw.get())
+        };
+        let result = provider.check(result, "destroy the queue pair");
+        self.domain.context().forget_last_receive(self.number);
+        result.inspect_err(|_| mem::forget((state, self.placement.clone())))
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // SAFETY: each producer's owner holds the handle, so they are gone.
+        let _leaked_on_failure = unsafe { self.destroy() };
+    }
+}

@@ -1,0 +1,248 @@
+//! The posting methods, which whole queue pairs, their halves and a thread domain's members share.
+
+use std::marker::PhantomData;
+
+use crate::work::{Receiver, Sender};
+use crate::{CanReceive, Connected, QueuePair, Rts, Transport};
+
+macro_rules! send_methods {
+    ($transport:ident, $this:ident => $sender:expr) => {
+        /// Posts a request, after any that are staged.
+        ///
+        /// # Errors
+        ///
+        /// Fails, and gives the memory back, if the queue is full, the request breaks one of its
+        /// limits, or the device lacks the feature.
+        #[inline(always)]
+        pub fn post<K>(
+            &mut self,
+            request: crate::Request<'_, K>,
+        ) -> Result<crate::Ticket, crate::PostError>
+        where
+            $transport: crate::Carries<K>,
+        {
+            let $this = self;
+            $sender.post(request)
+        }
+
+        /// Takes in a request, but holds it back until [`submit`](Self::submit) or the next
+        /// [`post`](Self::post), so that a whole batch costs one doorbell.
+        ///
+        /// # Errors
+        ///
+        /// Fails as `post` does. What was staged before stays staged.
+        #[inline]
+        pub fn stage<K>(
+            &mut self,
+            request: crate::Request<'_, K>,
+        ) -> Result<crate::Ticket, crate::PostError>
+        where
+            $transport: crate::Carries<K>,
+        {
+            let $this = self;
+            $sender.stage(request)
+        }
+
+        /// Posts all that is staged, with one doorbell.
+        ///
+        /// # Errors
+        ///
+        /// Fails if the provider does. Requests before the one that it refused are posted.
+        #[inline]
+        pub fn submit(&mut self) -> Result<(), crate::PostError> {
+            let $this = self;
+            $sender.submit()
+        }
+
+        /// Submits, and makes sure that every request so far will complete, unsignalled or not.
+        ///
+        /// After an unsignalled tail that has already gone out, this posts an empty WRITE, or on
+        /// `Ud` an empty datagram to nobody. It completes as [`Flush`](crate::Operation), with `tag`.
+        ///
+        /// # Errors
+        ///
+        /// Fails as [`post`](Self::post) does. A full queue always has a completion coming.
+        pub fn flush(&mut self, tag: u64) -> Result<(), crate::PostError> {
+            let $this = self;
+            $sender.flush(tag)
+        }
+
+        /// How many more requests the send queue takes now.
+        #[inline]
+        pub fn send_room(&self) -> usize {
+            let $this = self;
+            $sender.producer.room()
+        }
+
+        /// Posts a request of one's own making, after any that are staged.
+        ///
+        /// The library overwrites `wr_id` and `next`, and may add the signalled flag. The request
+        /// completes as [`Raw`](crate::Operation), with `tag` and no memory. Never post to the C
+        /// queue pair directly: its completions would be taken for the library's own.
+        ///
+        /// # Errors
+        ///
+        /// Fails if the queue is full or the provider refuses. With
+        /// [`QueuePairFailed`](crate::ErrorKind) it may have taken the request all the same.
+        ///
+        /// # Safety
+        ///
+        /// The request must be valid for `ibv_post_send`. Until it completes, the memory and handles
+        /// that it names must stay alive, and no reference may cover bytes that it writes. It must
+        /// not give a peer the right to write private memory.
+        pub unsafe fn post_raw(
+            &mut self,
+            request: rdma_sys::ibv_send_wr,
+            tag: u64,
+        ) -> Result<crate::Ticket, crate::PostError> {
+            let $this = self;
+            $sender.submit()?;
+            // SAFETY: the caller's contract, and nothing is staged.
+            unsafe { $sender.post_raw(request, crate::Operation::Raw, tag) }
+                .map_err(|error| crate::PostError::new(error, []))
+        }
+    };
+}
+
+macro_rules! bind_method {
+    ($this:ident => $sender:expr) => {
+        /// Binds a window to a slice of a [`windows`](crate::RegionBuilder::windows) region, and
+        /// returns what this queue pair's peer needs to use it.
+        ///
+        /// The request is signalled, with `tag`, and takes effect before any that is posted later,
+        /// so the key can go to the peer in the very next SEND.
+        ///
+        /// # Errors
+        ///
+        /// Fails if the queue is full, or the window or the region is of another domain.
+        pub fn bind(
+            &mut self,
+            window: &crate::MemoryWindow,
+            slice: &crate::OpaqueSlice,
+            access: crate::Access,
+            tag: u64,
+        ) -> Result<(crate::RemoteRegion, crate::Ticket), crate::PostError> {
+            let $this = self;
+            $sender.submit()?;
+            super::posting::bind(&mut $sender, window, slice, access, tag)
+                .map_err(|error| crate::PostError::new(error, []))
+        }
+    };
+}
+
+macro_rules! receive_methods {
+    ($this:ident => $receiver:expr) => {
+        /// Offers memory for the next message that has none. Its completion bears `tag`.
+        ///
+        /// # Errors
+        ///
+        /// Fails, and gives the memory back, if the queue is full, or the memory is read-only, of
+        /// another domain, or in more pieces than the queue takes.
+        #[inline]
+        pub fn post_receive(
+            &mut self,
+            target: impl crate::Target,
+            tag: u64,
+        ) -> Result<crate::Ticket, crate::PostError> {
+            let $this = self;
+            $receiver.post(target.into(), tag)
+        }
+
+        /// How many more receives the queue takes now.
+        #[inline]
+        pub fn receive_room(&self) -> usize {
+            let $this = self;
+            $receiver.producer.room()
+        }
+
+        /// Posts a receive into segments of one's own. It completes with `tag` and no memory.
+        ///
+        /// # Errors
+        ///
+        /// Fails if the queue is full or the provider refuses. With
+        /// [`QueuePairFailed`](crate::ErrorKind) it may have taken the request all the same.
+        ///
+        /// # Safety
+        ///
+        /// Until the receive completes, the memory must stay alive, and no reference may cover it.
+        pub unsafe fn post_receive_raw(
+            &mut self,
+            segments: &[rdma_sys::ibv_sge],
+            tag: u64,
+        ) -> crate::Result<crate::Ticket> {
+            let $this = self;
+            // SAFETY: the caller's contract.
+            unsafe { $receiver.post_raw(segments, tag) }
+        }
+    };
+}
+
+pub(super) fn bind(
+    sender: &mut Sender,
+    window: &crate::MemoryWindow,
+    slice: &crate::OpaqueSlice,
+    access: crate::Access,
+    tag: u64,
+) -> crate::Result<(crate::RemoteRegion, crate::Ticket)> {
+    let handle = sender.handle.clone();
+    let holder = handle.hold_window(&window.0);
+    window.0.bind((&handle.domain, holder), slice, access, |mut request| {
+        request.send_flags = rdma_sys::IBV_SEND_SIGNALED;
+        // SAFETY: the window and the region are alive during this call, the provider keeps neither
+        // pointer, and the memory is opaque. The caller has submitted what was staged.
+        unsafe { sender.post_raw(request, crate::Operation::Bind, tag) }
+    })
+}
+
+impl<T: Transport> QueuePair<T, Rts> {
+    send_methods!(T, this => this.core.sender);
+
+    /// Splits the queue pair into halves for two threads. It lives until both are dropped.
+    pub fn split(self) -> (SendQueue<T>, ReceiveQueue) {
+        let super::Core { sender, receiver, .. } = *self.core;
+        (SendQueue { sender: Box::new(sender), transport: PhantomData }, ReceiveQueue(receiver))
+    }
+}
+
+impl<T: Connected> QueuePair<T, Rts> {
+    bind_method!(this => this.core.sender);
+}
+
+impl<T, S: CanReceive> QueuePair<T, S> {
+    receive_methods!(this => this.core.receiver);
+}
+
+/// The sending half of a [`QueuePair`].
+pub struct SendQueue<T = crate::Rc> {
+    sender: Box<Sender>,
+    transport: PhantomData<fn() -> T>,
+}
+
+impl<T: Transport> SendQueue<T> {
+    send_methods!(T, this => this.sender);
+
+    /// The C queue pair, valid while `self` is.
+    pub fn as_raw(&self) -> *mut rdma_sys::ibv_qp {
+        self.sender.handle.as_raw()
+    }
+}
+
+impl<T: Connected> SendQueue<T> {
+    bind_method!(this => this.sender);
+}
+
+debug_as!(SendQueue<T>, this { room: this.sender.producer.room() });
+
+/// The receiving half of a [`QueuePair`].
+pub struct ReceiveQueue(Receiver);
+
+impl ReceiveQueue {
+    receive_methods!(this => this.0);
+
+    /// The C queue pair, valid while `self` is.
+    pub fn as_raw(&self) -> *mut rdma_sys::ibv_qp {
+        self.0.as_raw().cast()
+    }
+}
+
+debug_as!(ReceiveQueue, this { room: this.receive_room() });

@@ -1,0 +1,177 @@
+//! Choosing the port, the GIDs and the MTU, so that two ends agree without being told.
+
+use std::cmp::Reverse;
+
+use rdma_sys::{ibv_ah_attr, ibv_global_route};
+
+use super::Local;
+use super::address::MAX_GIDS;
+use super::builder::Options;
+use crate::{
+    Address, Context, Error, ErrorKind, Gid, GidEntry, GidKind, LinkLayer, Mtu, Port, Result, os,
+};
+
+/// `IBV_QPF_GRH_REQUIRED`, which virtual functions set.
+const GRH_REQUIRED: u8 = 1;
+
+fn no_path(message: String) -> Error {
+    Error::new(ErrorKind::NoPath, message)
+}
+
+/// Lower is better: RoCE v2 first, then IPv4, then IPv6 that can be routed.
+fn rank(gid: Gid, kind: GidKind) -> (bool, bool, bool) {
+    (kind == GidKind::RoceV1, gid.to_ip().is_ipv6(), gid.is_link_local())
+}
+
+/// The best of each sort, so that any peer finds one that suits it, and then the best of the rest.
+fn offer(mut table: Vec<GidEntry>) -> Vec<GidEntry> {
+    let rank_of = |entry: &GidEntry| rank(entry.gid(), entry.kind());
+    table.sort_by_key(rank_of);
+    let sorts = table.chunk_by(|a, b| rank_of(a) == rank_of(b));
+    let mut offered: Vec<_> = sorts.flat_map(|sort| sort.iter().copied().enumerate()).collect();
+    offered.sort_by_key(|&(place, _)| place);
+    offered.into_iter().map(|(_, entry)| entry).take(MAX_GIDS).collect()
+}
+
+fn list<'a>(gids: impl Iterator<Item = (Gid, Option<GidKind>)> + 'a) -> String {
+    let describe = |(gid, kind): (Gid, Option<GidKind>)| {
+        kind.map_or(gid.to_string(), |kind| format!("{gid} ({kind})"))
+    };
+    gids.map(describe).reduce(|all, next| format!("{all}, {next}")).unwrap_or("no GID".into())
+}
+
+impl Local {
+    pub(super) fn choose(context: &Context, options: &Options) -> Result<Self> {
+        if let Some(number) = options.port {
+            return Self::on(context, context.port(number)?, options);
+        }
+        let mut first_error = None;
+        for port in context.ports()? {
+            match Self::on(context, port, options) {
+                Ok(local) => return Ok(local),
+                Err(error) => first_error = first_error.or(Some(error)),
+            }
+        }
+        Err(first_error.unwrap_or_else(|| no_path("the device has no port".into())))
+    }
+
+    fn on(context: &Context, port: Port, options: &Options) -> Result<Self> {
+        port.require_active(context)?;
+        let partitions = u32::from(port.as_raw().pkey_tbl_len).saturating_sub(1);
+        context.check_limit(
+            "`partition_index`",
+            options.partition_index.map_or(0, u32::from),
+            partitions,
+        )?;
+        let gids = if context.device().is_iwarp() {
+            Vec::new()
+        } else {
+            usable_gids(context, &port, options)?
+        };
+        let first_psn = options.first_psn.map_or_else(os::random, Ok)? & 0xff_ffff;
+        Ok(Self { port, gids, first_psn })
+    }
+
+    pub(super) fn mtu(&self, options: &Options) -> Mtu {
+        self.port.active_mtu().min(options.mtu.unwrap_or(Mtu::MAX))
+    }
+
+    /// The way to `peer`, and the local GID that it uses, if any.
+    pub(super) fn route_to(&self, peer: &Address, options: &Options) -> Result<(ibv_ah_attr, Gid)> {
+        let link_layer = self.port.link_layer();
+        if let Some(theirs) = peer.link_layer.filter(|&theirs| theirs != link_layer) {
+            return Err(no_path(format!(
+                "this port is on {link_layer}, and the peer's on {theirs}"
+            )));
+        }
+        let subnet = |gid: Gid| u128::from_be_bytes(gid.octets()) >> 64;
+        let by_lid = link_layer == LinkLayer::InfiniBand
+            && peer.lid() != 0
+            && self.port.as_raw().flags & GRH_REQUIRED == 0
+            && peer.gid().zip(self.gids.first()).is_none_or(|(theirs, ours)| {
+                options.gid_index.is_none() && subnet(theirs) == subnet(ours.gid())
+            });
+        let gids = if by_lid { None } else { Some(self.best_pair(peer)?) };
+        Ok((
+            self.route(peer.lid(), gids, options),
+            gids.map_or(Gid::default(), |(ours, _)| ours.gid()),
+        ))
+    }
+
+    pub(super) fn route(
+        &self,
+        lid: u16,
+        gids: Option<(GidEntry, Gid)>,
+        options: &Options,
+    ) -> ibv_ah_attr {
+        let mut route =
+            ibv_ah_attr { dlid: lid, port_num: self.port.number(), ..Default::default() };
+        if let Some((ours, theirs)) = gids {
+            route.is_global = 1;
+            route.grh = ibv_global_route {
+                dgid: theirs.to_raw(),
+                sgid_index: ours.index(),
+                hop_limit: 64,
+                ..Default::default()
+            };
+        }
+        options.apply_to_route(&mut route);
+        route
+    }
+
+    /// The order does not depend on which end is which, so both pick the same pair.
+    fn best_pair(&self, peer: &Address) -> Result<(GidEntry, Gid)> {
+        let knows_all = peer.gids.iter().all(|(_, kind)| kind.is_some());
+        let ours = &self.gids[..self.gids.len().min(if knows_all { MAX_GIDS } else { 1 })];
+        let pairs =
+            ours.iter().flat_map(|&ours| peer.gids.iter().map(move |&theirs| (ours, theirs)));
+        let usable = pairs.filter(|&(ours, (gid, kind))| {
+            kind.is_none_or(|kind| kind == ours.kind())
+                && (ours.kind() != GidKind::RoceV2
+                    || gid.to_ip().is_ipv4() == ours.gid().to_ip().is_ipv4())
+        });
+        let best = usable.min_by_key(|&(ours, (theirs, _))| {
+            let (a, b) = (ours.gid().min(theirs), ours.gid().max(theirs));
+            let shared_prefix =
+                (u128::from_be_bytes(a.octets()) ^ u128::from_be_bytes(b.octets())).leading_zeros();
+            (rank(a, ours.kind()).max(rank(b, ours.kind())), Reverse(shared_prefix), a, b)
+        });
+        best.map(|(ours, (theirs, _))| (ours, theirs)).ok_or_else(|| {
+            no_path(format!(
+                "the two ends have no kind of GID in common: this one offers {}, and the peer {}; give \
+                 both an address of one IP family and RoCE version, or choose one with `gid_index`",
+                list(ours.iter().map(|entry| (entry.gid(), Some(entry.kind())))),
+                list(peer.gids.iter().copied()),
+            ))
+        })
+    }
+}
+
+fn usable_gids(context: &Context, port: &Port, options: &Options) -> Result<Vec<GidEntry>> {
+    let (table, name, number) = (context.gids_of(port)?, context.device().name(), port.number());
+    if let Some(index) = options.gid_index {
+        let entry = table.iter().find(|entry| entry.index() == index).ok_or_else(|| {
+            let used: Vec<_> = table.iter().map(GidEntry::index).collect();
+            no_path(format!("GID {index} of port {number} of {name} is zero or absent; the indexes in use are {used:?}"))
+        })?;
+        return Ok(vec![*entry]);
+    }
+    if table.is_empty() && port.link_layer() != LinkLayer::InfiniBand {
+        return Err(no_path(format!(
+            "port {number} of {name} has only zero GIDs; give its network interface an IP address, \
+             and in a container make that interface visible, for example with `--network host`"
+        )));
+    }
+    Ok(offer(table))
+}
+
+impl Options {
+    /// Overrides what the caller has set.
+    pub(crate) fn apply_to_route(&self, route: &mut ibv_ah_attr) {
+        route.sl = self.service_level.unwrap_or(route.sl);
+        let header = &mut route.grh;
+        header.traffic_class = self.traffic_class.unwrap_or(header.traffic_class);
+        header.flow_label = self.flow_label.unwrap_or(header.flow_label);
+        header.hop_limit = self.hop_limit.unwrap_or(header.hop_limit);
+    }
+}

@@ -1,0 +1,318 @@
+//! Requests on borrowed memory.
+//!
+//! A guard with a lifetime could be forgotten, which would end the borrow while the adapter works.
+//! A closure cannot be: the scope gets control back however the closure ends.
+
+use std::io::{self, Write};
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::{mem, process, ptr};
+
+use rdma_sys::*;
+
+use super::Core;
+use super::handle::DESTROYED;
+use crate::memory::{MAX_MESSAGE_LEN, Registration};
+use crate::{
+    Completion, CompletionQueue, Connected, Deadline, Error, ErrorKind, Feature, Operation,
+    QueuePair, Rc, RemoteRegion, Result, Rts, Ticket,
+};
+
+/// Ties a value to one scope: the lifetime can neither grow nor shrink.
+type Brand<'scope> = PhantomData<fn(&'scope ()) -> &'scope ()>;
+
+/// Lends memory to a queue pair for the length of a closure. See [`QueuePair::scope`].
+pub struct Scope<'scope, 'env, T = Rc> {
+    core: &'scope mut Core,
+    queues: Vec<&'scope mut CompletionQueue>,
+    deadline: Deadline,
+    registrations: Vec<Registration>,
+    in_flight: Vec<Ticket>,
+    /// A request may be in flight that no ticket stands for.
+    lost_track: bool,
+    brands: PhantomData<(Brand<'scope>, Brand<'env>)>,
+    transport: PhantomData<fn() -> T>,
+}
+
+/// The caller's bytes, registered until its scope ends. It derefs to `[u8]`.
+pub struct Borrowed<'scope> {
+    segment: ibv_sge,
+    brand: Brand<'scope>,
+}
+
+/// A request of a scope, which holds its [`Borrowed`] bytes until [`Scope::wait`].
+#[must_use = "the scope waits for the request when it ends"]
+pub struct Pending<'scope> {
+    bytes: Borrowed<'scope>,
+    ticket: Ticket,
+}
+
+impl<T: Connected> QueuePair<T, Rts> {
+    /// Runs `work` with a [`Scope`], in which requests can use memory that is only borrowed.
+    ///
+    /// `queues` are the queue pair's completion queues. Completions of other requests are kept in
+    /// them for later. Every wait in the scope ends by `deadline`.
+    ///
+    /// When `work` succeeds, the scope waits for what is still in flight. If requests remain
+    /// because `work` failed or panicked, or the deadline passed, the scope **destroys the queue
+    /// pair**, which then refuses every post. Should the device refuse even that, the process is
+    /// aborted: nothing else would keep the adapter off memory that is about to be reused.
+    ///
+    /// ```no_run
+    /// # use rdma::*;
+    /// # fn demo(mut pair: QueuePair, mut completions: CompletionQueue, remote: RemoteRegion) -> Result<()> {
+    /// let mut page = [0; 4096];
+    /// pair.scope([&mut completions], std::time::Duration::from_secs(1), |scope| {
+    ///     let bytes = scope.register(&mut page)?;
+    ///     let pending = scope.read(bytes, remote)?;
+    ///     scope.wait(pending)?.1.result()
+    /// })?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Fails if `work` does, a completion queue is missing, or a request that `work` did not wait
+    /// for fails or outlasts the deadline.
+    pub fn scope<'env, R, const N: usize>(
+        &mut self,
+        queues: [&mut CompletionQueue; N],
+        deadline: impl Into<Deadline>,
+        work: impl for<'scope> FnOnce(&mut Scope<'scope, 'env, T>) -> Result<R>,
+    ) -> Result<R> {
+        let handle = self.core.handle();
+        let has = |id| queues.iter().any(|queue| queue.handle().id == id);
+        require!(
+            has(handle.sends.id) && has(handle.receives.id),
+            "a scope needs all of its queue pair's completion queues"
+        );
+        self.submit()?;
+        let mut scope = Scope {
+            core: &mut self.core,
+            queues: queues.into_iter().map(|queue| &mut *queue).collect(),
+            deadline: deadline.into(),
+            registrations: Vec::new(),
+            in_flight: Vec::new(),
+            lost_track: false,
+            brands: PhantomData,
+            transport: PhantomData,
+        };
+        let value = work(&mut scope)?;
+        while let Some(&ticket) = scope.in_flight.first() {
+            scope.finish(ticket)?.result()?;
+        }
+        Ok(value)
+    }
+}
+
+impl<'scope, 'env, T> Scope<'scope, 'env, T> {
+    /// Registers `bytes` until the scope ends. Peers get no rights to them.
+    ///
+    /// # Errors
+    ///
+    /// Fails for none or more than 2 GiB, and if the process may not pin so much.
+    pub fn register(&mut self, bytes: &'env mut [u8]) -> Result<Borrowed<'scope>> {
+        let (start, len) = (bytes.as_mut_ptr(), bytes.len());
+        require!(
+            (1..=MAX_MESSAGE_LEN).contains(&len),
+            "cannot lend {len} bytes: the range is 1 byte to 2 GiB"
+        );
+        let addr = start.expose_provenance() as u64;
+        // SAFETY: the bytes are borrowed for `'env`, which outlasts the scope and its registrations.
+        let registration = unsafe {
+            Registration::of_host(&self.core.handle().domain, start, len, IBV_ACCESS_LOCAL_WRITE)
+        }?;
+        let segment = ibv_sge { addr, length: len as u32, lkey: registration.local_key };
+        self.registrations.push(registration);
+        Ok(Borrowed { segment, brand: PhantomData })
+    }
+
+    /// Sends the bytes as a message.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the queue is full. The bytes are the caller's again when the scope ends.
+    pub fn send(&mut self, bytes: Borrowed<'scope>) -> Result<Pending<'scope>> {
+        self.post(bytes, (Operation::Send, IBV_WR_SEND), None)
+    }
+
+    /// Writes the bytes to the start of `to`.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`send`](Self::send) does, and if `to` is too short.
+    pub fn write(&mut self, bytes: Borrowed<'scope>, to: RemoteRegion) -> Result<Pending<'scope>> {
+        self.post(bytes, (Operation::Write, IBV_WR_RDMA_WRITE), Some(to))
+    }
+
+    /// Offers the bytes for a message. Its completion tells how many it filled.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`send`](Self::send) does, and on a queue pair with a shared receive queue.
+    pub fn receive(&mut self, bytes: Borrowed<'scope>) -> Result<Pending<'scope>> {
+        // Some adapters take a length of zero for 2 GiB.
+        let segment = Some(bytes.segment).filter(|_| !bytes.is_empty());
+        // SAFETY: `track` keeps the bytes out of reach, and the scope from ending, until it is over.
+        let posted = unsafe { self.core.receiver.post_raw(segment.as_slice(), 0) };
+        self.track(bytes, posted)
+    }
+
+    /// Waits for a request, and gives its bytes back with its completion.
+    ///
+    /// # Errors
+    ///
+    /// Fails at the scope's deadline. A failed request is a completion, not an error.
+    pub fn wait(&mut self, pending: Pending<'scope>) -> Result<(Borrowed<'scope>, Completion)> {
+        self.finish(pending.ticket).map(|completion| (pending.bytes, completion))
+    }
+
+    fn post(
+        &mut self,
+        mut bytes: Borrowed<'scope>,
+        (operation, opcode): (Operation, ibv_wr_opcode),
+        remote: Option<RemoteRegion>,
+    ) -> Result<Pending<'scope>> {
+        let (len, sg_list) = (bytes.len(), &raw mut bytes.segment);
+        let mut request = ibv_send_wr {
+            sg_list,
+            num_sge: (len > 0).into(),
+            opcode,
+            send_flags: IBV_SEND_SIGNALED,
+            ..Default::default()
+        };
+        if let Some(remote) = remote {
+            require!(
+                len <= remote.len(),
+                "the request moves {len} bytes, but the remote range has {}",
+                remote.len()
+            );
+            request.wr.rdma.remote_addr = remote.address();
+            request.wr.rdma.rkey = remote.key();
+        }
+        // SAFETY: `track` keeps the bytes out of reach, and the scope from ending, until it is over.
+        // The scope began by submitting, and stages nothing.
+        let posted = unsafe { self.core.sender.post_raw(request, operation, 0) };
+        self.track(bytes, posted)
+    }
+
+    fn track(
+        &mut self,
+        bytes: Borrowed<'scope>,
+        posted: Result<Ticket>,
+    ) -> Result<Pending<'scope>> {
+        let ticket = posted.inspect_err(|error| {
+            self.lost_track |=
+                error.raw_os_error().is_some() && error.kind() == ErrorKind::QueuePairFailed
+        })?;
+        // Tickets wrap around, and an old completion must not pass for this one's.
+        if self.in_flight.contains(&ticket) || self.queue_of(ticket).has_set_aside(ticket) {
+            self.lost_track = true;
+            return Err(Error::invalid(
+                "a completion has been left unclaimed for 16 million requests",
+            ));
+        }
+        self.in_flight.push(ticket);
+        Ok(Pending { bytes, ticket })
+    }
+
+    fn queue_of(&mut self, ticket: Ticket) -> &mut CompletionQueue {
+        let queue = self.queues.iter_mut().find(|queue| queue.handle().id == ticket.queue);
+        queue.expect("the scope has all of its queue pair's completion queues")
+    }
+
+    fn finish(&mut self, ticket: Ticket) -> Result<Completion> {
+        let deadline = self.deadline;
+        let completion = self.queue_of(ticket).wait_for(ticket, deadline)?;
+        self.in_flight.retain(|&other| other != ticket);
+        Ok(completion)
+    }
+}
+
+impl<'scope> Scope<'scope, '_, Rc> {
+    /// Fills the bytes from the start of `from`.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`write`](Self::write) does, and on iWARP, where a peer would need the right to
+    /// write them.
+    pub fn read(&mut self, bytes: Borrowed<'scope>, from: RemoteRegion) -> Result<Pending<'scope>> {
+        self.core.handle().domain.context().require(Feature::ReadIntoAnyMemory)?;
+        self.post(bytes, (Operation::Read, IBV_WR_RDMA_READ), Some(from))
+    }
+}
+
+impl<T> Drop for Scope<'_, '_, T> {
+    fn drop(&mut self) {
+        if self.in_flight.is_empty() && !self.lost_track {
+            return;
+        }
+        // Destroying may drop a region's foreign owner, whose panic must not get past the abort.
+        let abort = AbortUnlessForgotten;
+        self.core.close(DESTROYED);
+        // SAFETY: both producers are closed.
+        if unsafe { self.core.handle().destroy() }.is_ok() {
+            mem::forget(abort);
+        }
+    }
+}
+
+struct AbortUnlessForgotten;
+
+impl Drop for AbortUnlessForgotten {
+    fn drop(&mut self) {
+        let message =
+            b"rdma: aborting: a queue pair that may write borrowed memory cannot be destroyed\n";
+        let _nothing_else_to_do = io::stderr().write_all(message);
+        process::abort();
+    }
+}
+
+impl<T> std::fmt::Debug for Scope<'_, '_, T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Scope").field("in_flight", &self.in_flight.len()).finish_non_exhaustive()
+    }
+}
+
+impl Borrowed<'_> {
+    /// Cuts the bytes in two, at `middle` or at their end if that comes first.
+    pub fn split_at(self, middle: usize) -> (Self, Self) {
+        let (Self { segment, brand }, middle) = (&self, middle.min(self.len()) as u32);
+        let rest = ibv_sge {
+            addr: segment.addr + u64::from(middle),
+            length: segment.length - middle,
+            ..*segment
+        };
+        (
+            Self { segment: ibv_sge { length: middle, ..*segment }, brand: *brand },
+            Self { segment: rest, brand: *brand },
+        )
+    }
+
+    fn bytes(&self) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(
+            ptr::with_exposed_provenance_mut(self.segment.addr as usize),
+            self.segment.length as usize,
+        )
+    }
+}
+
+impl Deref for Borrowed<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: this is the only way to bytes that are borrowed for longer than the scope, and it
+        // is out of reach while a request has them.
+        unsafe { &*self.bytes() }
+    }
+}
+
+impl DerefMut for Borrowed<'_> {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`.
+        unsafe { &mut *self.bytes() }
+    }
+}
+
+debug_as!(Borrowed<'scope>, this { len: this.len() });
+debug_as!(Pending<'scope>, this { ticket: this.ticket });

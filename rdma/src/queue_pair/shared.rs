@@ -1,0 +1,161 @@
+use std::marker::PhantomData;
+use std::mem;
+use std::ptr::without_provenance_mut;
+use std::sync::Arc;
+
+use rdma_sys::*;
+
+use crate::completion::{self, Lease};
+use crate::os::Object;
+use crate::work::{Order, ReceiveTarget, Receiver};
+use crate::{CompletionQueue, Feature, ProtectionDomain, Rc, Result, Transport};
+
+/// One pool of receives for many queue pairs of transport `T`.
+///
+/// Its receives all complete in one completion queue, each with the
+/// [label](crate::QueuePairBuilder::label) of the queue pair that the message came to. Its queue
+/// pairs, made by [`build_on_shared`](crate::QueuePairBuilder::build_on_shared), are in its domain,
+/// and keep it alive.
+pub struct SharedReceiveQueue<T = Rc> {
+    receiver: Receiver,
+    pub(super) handle: Arc<SharedHandle>,
+    transport: PhantomData<fn() -> T>,
+}
+
+pub(crate) struct SharedHandle {
+    pub(crate) raw: Object<ibv_srq>,
+    lease: Option<Lease>,
+    pub(super) completions: Arc<completion::Handle>,
+    pub(crate) domain: ProtectionDomain,
+}
+
+impl Drop for SharedHandle {
+    fn drop(&mut self) {
+        // SAFETY: the producer's owner and each queue pair hold the handle, so they are gone.
+        if unsafe { (self.domain.provider().ibv_destroy_srq)(self.raw.get()) } != 0 {
+            mem::forget((self.lease.take(), self.domain.clone()));
+        }
+    }
+}
+
+/// Describes a [`SharedReceiveQueue`].
+pub struct SharedReceiveQueueBuilder<T = Rc> {
+    depth: u32,
+    segments: u32,
+    label: u64,
+    transport: PhantomData<fn() -> T>,
+}
+
+impl<T: Transport> SharedReceiveQueueBuilder<T> {
+    setters! { this => this;
+        /// The most pieces in a receive's scatter list. Default: 1.
+        segments: u32;
+        /// The number that the queue's [`Event`](crate::Event)s bear. Default: 0.
+        label: u64;
+    }
+
+    /// Makes the queue, and reserves its depth in `completions`.
+    ///
+    /// # Errors
+    ///
+    /// Fails without [`Feature::SharedReceiveQueue`], beyond the device's limits, and if the
+    /// completion queue has too little room left.
+    pub fn build(
+        &self,
+        domain: &ProtectionDomain,
+        completions: &CompletionQueue,
+    ) -> Result<SharedReceiveQueue<T>> {
+        let (context, datagrams) = (domain.context(), T::RAW == IBV_QPT_UD);
+        let (Self { depth, segments, label, .. }, device) = (*self, context.attributes());
+        context.require(Feature::SharedReceiveQueue)?;
+        require!(
+            context.is(completions.context()),
+            "the domain and the completion queue must come from one `Context`"
+        );
+        require!(
+            depth.min(segments) > 0,
+            "a shared receive queue needs a depth and segments of at least 1"
+        );
+        context.check_limit(
+            "the shared receive queue's depth",
+            depth,
+            device.max_shared_depth(),
+        )?;
+        context.check_limit(
+            "`segments`",
+            segments,
+            device.max_shared_segments().saturating_sub(datagrams.into()),
+        )?;
+
+        let (lease, producer) = Lease::new(completions.handle(), depth, Order::Independent, None)?;
+        let mut attributes = ibv_srq_init_attr {
+            srq_context: without_provenance_mut(label as usize),
+            attr: ibv_srq_attr {
+                max_wr: depth,
+                max_sge: segments + u32::from(datagrams),
+                srq_limit: 0,
+            },
+        };
+        // SAFETY: the domain is alive.
+        let raw = unsafe { (domain.provider().ibv_create_srq)(domain.as_raw(), &mut attributes) };
+        let raw = domain
+            .provider()
+            .created(raw, format_args!("make a shared receive queue of depth {depth}"));
+        let raw =
+            raw.map_err(|error| error.or_locked_memory().or_lacking(Feature::SharedReceiveQueue))?;
+        let completions = completions.handle().clone();
+        let handle =
+            Arc::new(SharedHandle { raw, lease: Some(lease), completions, domain: domain.clone() });
+        let receiver =
+            Receiver::new(ReceiveTarget::Shared(handle.clone()), producer, segments, datagrams)?;
+        Ok(SharedReceiveQueue { receiver, handle, transport: PhantomData })
+    }
+}
+
+impl<T> Clone for SharedReceiveQueueBuilder<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for SharedReceiveQueueBuilder<T> {}
+
+debug_as!(
+    SharedReceiveQueueBuilder<T>,
+    this { depth: this.depth, segments: this.segments, label: this.label }
+);
+
+impl<T: Transport> SharedReceiveQueue<T> {
+    /// Starts to describe a queue that holds `depth` receives.
+    pub fn builder(depth: u32) -> SharedReceiveQueueBuilder<T> {
+        SharedReceiveQueueBuilder { depth, segments: 1, label: 0, transport: PhantomData }
+    }
+
+    receive_methods!(this => this.receiver);
+
+    /// Asks for one [`SharedQueueLow`](crate::EventKind) event, when fewer than `limit` receives
+    /// are left. Set it again for another.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `limit` is more than the depth.
+    pub fn set_limit(&mut self, limit: u32) -> Result<()> {
+        let (provider, depth) = (self.handle.domain.provider(), self.receiver.producer.ring.depth);
+        require!(limit <= depth, "the limit {limit} is more than the queue's depth of {depth}");
+        let mut attributes = ibv_srq_attr { srq_limit: limit, ..Default::default() };
+        // SAFETY: the queue is alive.
+        let result = unsafe {
+            (provider.ibv_modify_srq)(self.as_raw(), &mut attributes, IBV_SRQ_LIMIT as i32)
+        };
+        provider.check(result, "set the shared receive queue's limit")
+    }
+
+    getters! { this:
+        /// Its protection domain.
+        domain: &ProtectionDomain = &this.handle.domain;
+        /// The C object, valid while `self` is.
+        as_raw: *mut ibv_srq = this.handle.raw.get();
+    }
+}
+
+debug_as!(SharedReceiveQueue<T>, this { room: this.receiver.producer.room() });

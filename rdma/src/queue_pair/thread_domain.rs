@@ -1,0 +1,281 @@
+use std::marker::PhantomData;
+use std::mem;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use rdma_sys::*;
+
+use super::Core;
+use super::create::Placement;
+use super::datagram::datagram_methods;
+use crate::os::Object;
+use crate::{
+    Address, CanReceive, Completion, CompletionQueue, CompletionQueueBuilder, Completions,
+    Connected, Deadline, Error, Feature, Init, ProtectionDomain, QueuePairBuilder, Rc, Refused,
+    Result, Rts, Ticket, Transport, Ud,
+};
+
+/// A completion queue and all its queue pairs under one owner, with the provider's locks off.
+///
+/// This suits a thread-per-core program. The queue pairs cannot be moved out, since even dropping
+/// one may rewrite the completion queue; the program holds a [`Member`] for each instead. The whole
+/// can move to another thread.
+pub struct ThreadDomain<T = Rc> {
+    members: Vec<Option<Box<Core>>>,
+    vacancies: Vec<usize>,
+    completions: CompletionQueue,
+    parent: Arc<Parent>,
+    transport: PhantomData<fn() -> T>,
+}
+
+/// The key to a queue pair of a [`ThreadDomain`], in state `S`.
+pub struct Member<S = Rts> {
+    /// The domain's completion queue.
+    queue: u64,
+    index: usize,
+    state: PhantomData<fn() -> S>,
+}
+
+/// A queue pair of a [`ThreadDomain`], borrowed for posting.
+pub struct MemberMut<'a, T = Rc, S = Rts> {
+    core: &'a mut Core,
+    marker: PhantomData<fn() -> (T, S)>,
+}
+
+/// The C thread domain, and the protection domain that stands for it.
+pub(super) struct Parent {
+    raw: Option<Object<ibv_pd>>,
+    thread: Object<ibv_td>,
+    domain: ProtectionDomain,
+}
+
+impl Parent {
+    fn new(domain: &ProtectionDomain) -> Result<Self> {
+        let (context, provider) = (domain.context().as_raw(), domain.provider());
+        // SAFETY: the context is open.
+        let thread = provider.created(
+            unsafe { ibv_alloc_td(context, &mut Default::default()) },
+            "make a thread domain",
+        )?;
+        let mut parent = Self { raw: None, thread, domain: domain.clone() };
+        let mut attributes = ibv_parent_domain_init_attr {
+            pd: domain.as_raw(),
+            td: parent.thread.get(),
+            ..Default::default()
+        };
+        // SAFETY: the context and both domains are alive.
+        let raw = unsafe { ibv_alloc_parent_domain(context, &mut attributes) };
+        parent.raw = Some(provider.created(raw, "make a parent domain")?);
+        Ok(parent)
+    }
+
+    pub(super) fn as_raw(&self) -> *mut ibv_pd {
+        self.raw.as_ref().map_or(self.domain.as_raw(), Object::get)
+    }
+}
+
+impl Drop for Parent {
+    fn drop(&mut self) {
+        let deallocate = self.domain.provider().ibv_dealloc_pd;
+        // SAFETY: each queue pair holds the parent, so none is left.
+        let freed = unsafe {
+            self.raw.as_ref().is_none_or(|raw| deallocate(raw.get()) == 0)
+                && ibv_dealloc_td(self.thread.get()) == 0
+        };
+        if !freed {
+            mem::forget(self.domain.clone());
+        }
+    }
+}
+
+impl ProtectionDomain {
+    /// Makes a thread domain whose completion queue is as described.
+    ///
+    /// # Errors
+    ///
+    /// Fails without [`Feature::ThreadDomains`], and as [`CompletionQueueBuilder::build`] does.
+    pub fn thread_domain<T: Transport>(
+        &self,
+        completions: &CompletionQueueBuilder,
+    ) -> Result<ThreadDomain<T>> {
+        let parent =
+            Arc::new(Parent::new(self).map_err(|error| error.or_lacking(Feature::ThreadDomains))?);
+        let completions = completions.build_as(self.context(), true)?;
+        Ok(ThreadDomain {
+            members: Vec::new(),
+            vacancies: Vec::new(),
+            completions,
+            parent,
+            transport: PhantomData,
+        })
+    }
+}
+
+impl<T: Transport> ThreadDomain<T> {
+    /// Makes a queue pair in the domain, ready for receives to be posted.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`QueuePairBuilder::build`] does.
+    pub fn add(&mut self, builder: &QueuePairBuilder<T>) -> Result<Member<Init>> {
+        let queue = self.completions.handle();
+        let placement = Placement {
+            parent: Some(self.parent.clone()),
+            ..Placement::new(&self.parent.domain, queue, queue)
+        };
+        let mut core = builder.build_at(placement)?.core;
+        core.init::<T>()?;
+        let index = self.vacancies.pop().unwrap_or(self.members.len());
+        self.members.resize_with(self.members.len().max(index + 1), || None);
+        self.members[index] = Some(core);
+        Ok(Member { queue: queue.id, index, state: PhantomData })
+    }
+
+    /// Destroys a queue pair. Its requests come back through [`poll`](Self::poll).
+    ///
+    /// # Errors
+    ///
+    /// Fails if the member is another domain's.
+    pub fn remove<S>(&mut self, member: Member<S>) -> Result<(), Refused<Member<S>>> {
+        if let Err(error) = self.get(&member) {
+            return Err(Refused::new(error, member));
+        }
+        self.vacancies.push(member.index);
+        self.members[member.index] = None;
+        Ok(())
+    }
+
+    /// Borrows a queue pair.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the member is another domain's.
+    #[inline]
+    pub fn get<S>(&mut self, member: &Member<S>) -> Result<MemberMut<'_, T, S>> {
+        match self.members.get_mut(member.index) {
+            Some(Some(core)) if member.queue == self.completions.handle().id => {
+                Ok(MemberMut { core, marker: PhantomData })
+            }
+            _ => Err(Error::invalid("the queue pair is a member of another thread domain")),
+        }
+    }
+
+    fn step(
+        &mut self,
+        member: Member<Init>,
+        step: impl FnOnce(&mut Core) -> Result<()>,
+    ) -> Result<Member, Refused<Member<Init>>> {
+        match self.get(&member).and_then(|borrowed| step(borrowed.core)) {
+            Ok(()) => Ok(Member { queue: member.queue, index: member.index, state: PhantomData }),
+            Err(error) => Err(Refused::new(error, member)),
+        }
+    }
+
+    /// See [`CompletionQueue::poll`].
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device does.
+    #[inline]
+    pub fn poll(&mut self) -> Result<Completions<'_>> {
+        self.completions.poll()
+    }
+
+    /// See [`CompletionQueue::wait`].
+    ///
+    /// # Errors
+    ///
+    /// Fails at the deadline, or if the device does.
+    pub fn wait(&mut self, deadline: impl Into<Deadline>) -> Result<Completion> {
+        self.completions.wait(deadline)
+    }
+
+    /// See [`CompletionQueue::wait_for`].
+    ///
+    /// # Errors
+    ///
+    /// Fails at the deadline, or if the device does.
+    pub fn wait_for(
+        &mut self,
+        ticket: Ticket,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Completion> {
+        self.completions.wait_for(ticket, deadline)
+    }
+
+    /// See [`CompletionQueue::arm`]. The thread domain is the descriptor.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device does.
+    pub fn arm(&mut self) -> Result<bool> {
+        self.completions.arm()
+    }
+
+    /// The C thread domain, valid while `self` is.
+    pub fn as_raw(&self) -> *mut ibv_td {
+        self.parent.thread.get()
+    }
+}
+
+impl<T: Connected> ThreadDomain<T> {
+    /// See [`QueuePair::connect`](crate::QueuePair::connect).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that does, and if the member is another domain's.
+    pub fn connect(
+        &mut self,
+        member: Member<Init>,
+        peer: &Address,
+    ) -> Result<Member, Refused<Member<Init>>> {
+        self.step(member, |core| core.connect::<T>(peer))
+    }
+}
+
+impl ThreadDomain<Ud> {
+    /// See [`QueuePair::activate`](crate::QueuePair::activate).
+    ///
+    /// # Errors
+    ///
+    /// Fails as that does, and if the member is another domain's.
+    pub fn activate(&mut self, member: Member<Init>) -> Result<Member, Refused<Member<Init>>> {
+        self.step(member, Core::activate)
+    }
+}
+
+impl<T> AsFd for ThreadDomain<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.completions.as_fd()
+    }
+}
+
+impl<T: Transport, S: CanReceive> MemberMut<'_, T, S> {
+    /// What a peer needs to reach this queue pair.
+    pub fn address(&self) -> Address {
+        self.core.address::<T>()
+    }
+
+    /// The C queue pair, valid until the member is removed.
+    pub fn as_raw(&self) -> *mut ibv_qp {
+        self.core.handle().as_raw()
+    }
+
+    receive_methods!(this => this.core.receiver);
+}
+
+impl<T: Transport> MemberMut<'_, T, Rts> {
+    send_methods!(T, this => this.core.sender);
+}
+
+impl<T: Connected> MemberMut<'_, T, Rts> {
+    bind_method!(this => this.core.sender);
+}
+
+impl<S: CanReceive> MemberMut<'_, Ud, S> {
+    datagram_methods!(this => this.core);
+}
+
+debug_as!(ThreadDomain<T>, this { members: this.members.len() - this.vacancies.len() });
+debug_as!(Member<S>, this { index: this.index });
+debug_as!(MemberMut<'a, T, S>, this { number: this.core.handle().number });

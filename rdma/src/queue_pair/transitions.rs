@@ -1,0 +1,284 @@
+//! The steps from state to state.
+
+use rdma_sys::*;
+
+use super::create::open_queues;
+use super::{Core, Local};
+use crate::completion::{Endpoint, Path};
+use crate::{
+    Address, Connected, Deadline, Failed, Feature, Gid, Init, Mtu, QueuePair, Refused, Reset,
+    Result, Rtr, Rts, Transport, Ud,
+};
+
+const DEFAULT_ACK_TIMEOUT: u8 = 14;
+
+impl Core {
+    pub(super) fn init<T: Transport>(&mut self) -> Result<()> {
+        // Regions decide what a peer may do; the queue pair stands in the way of nothing.
+        let mut access = IBV_ACCESS_REMOTE_WRITE;
+        if T::RAW == IBV_QPT_RC {
+            let atomics = self.handle().domain.context().advertises(Feature::Atomics);
+            access |= IBV_ACCESS_REMOTE_READ | if atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
+        }
+        let attributes = ibv_qp_attr {
+            qp_state: IBV_QPS_INIT,
+            port_num: self.local.port.number(),
+            pkey_index: self.options.partition_index.unwrap_or(0),
+            qkey: self.options.queue_key,
+            qp_access_flags: access,
+            ..Default::default()
+        };
+        let own = if T::RAW == IBV_QPT_UD { IBV_QP_QKEY } else { IBV_QP_ACCESS_FLAGS };
+        let action = format_args!(
+            "initialize the queue pair on port {} with P_Key index {}",
+            attributes.port_num, attributes.pkey_index
+        );
+        self.handle().modify(
+            attributes,
+            IBV_QP_STATE | IBV_QP_PORT | IBV_QP_PKEY_INDEX | own,
+            action,
+        )
+    }
+
+    pub(super) fn ready_to_receive<T: Connected>(&mut self, peer: &Address) -> Result<()> {
+        let context = self.handle().domain.context();
+        context.require(Feature::DirectConnect)?;
+        self.check_peer::<T>(peer)?;
+        let (route, local_gid) = self.local.route_to(peer, &self.options)?;
+        let attributes = ibv_qp_attr {
+            qp_state: IBV_QPS_RTR,
+            ah_attr: route,
+            path_mtu: self.local.mtu(&self.options).min(peer.mtu()).code(),
+            dest_qp_num: peer.queue_pair_number(),
+            rq_psn: peer.first_psn(),
+            max_dest_rd_atomic: self.options.responder_depth(context),
+            ..Default::default()
+        };
+        self.initiator_depth = self.options.initiator_depth(context).min(peer.responder_depth());
+        let own =
+            if T::RAW == IBV_QPT_RC { IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER } else { 0 };
+        let mask =
+            IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | own;
+        self.enter_rtr(attributes, mask, local_gid)
+    }
+
+    pub(super) fn check_peer<T: Transport>(&self, peer: &Address) -> Result<()> {
+        let name = |raw: u32| {
+            ["RC", "UC", "UD"].get(raw.wrapping_sub(IBV_QPT_RC) as usize).unwrap_or(&"unknown")
+        };
+        let theirs = u32::from(peer.transport);
+        require!(
+            theirs == 0 || theirs == T::RAW,
+            "this queue pair is {}, and the peer's is {}",
+            name(T::RAW),
+            name(theirs)
+        );
+        Ok(())
+    }
+
+    /// The step that the connection manager shares. The caller's options have the last word.
+    pub(crate) fn enter_rtr(
+        &self,
+        mut attributes: ibv_qp_attr,
+        mask: u32,
+        local_gid: Gid,
+    ) -> Result<()> {
+        self.options.apply_to_route(&mut attributes.ah_attr);
+        attributes.min_rnr_timer = self.options.rnr_timer;
+        let route = &attributes.ah_attr;
+        let gid = if route.is_global == 0 { Gid::default() } else { Gid::from_raw(route.grh.dgid) };
+        let remote = Endpoint { gid, lid: route.dlid, number: attributes.dest_qp_num };
+        let Path { local, mtu, .. } =
+            self.path(local_gid, remote, Mtu::nearest(attributes.path_mtu));
+        let action = format_args!(
+            "make the queue pair ready to receive, at {local} with GID index {}, from {remote}, with MTU {mtu} and responder depth {}",
+            route.grh.sgid_index, attributes.max_dest_rd_atomic
+        );
+        self.handle().modify(attributes, mask, action).map_err(|error| match error.raw_os_error() {
+            Some(libc::ETIMEDOUT | libc::ENETUNREACH | libc::EHOSTUNREACH) => {
+                error.with_advice("the peer's GID does not answer on this port's network; check that it can be pinged from there")
+            }
+            _ => error,
+        })?;
+        self.handle().set_path(Path { local, remote, mtu });
+        Ok(())
+    }
+
+    fn path(&self, gid: Gid, remote: Endpoint, mtu: Mtu) -> Path {
+        Path {
+            local: Endpoint { gid, lid: self.local.port.lid(), number: self.handle().number },
+            remote,
+            mtu,
+        }
+    }
+
+    /// On iWARP the connection manager takes the steps, and tells only the IP addresses.
+    pub(crate) fn note_iwarp_path(&self, local: Gid, remote: Gid) {
+        let remote = Endpoint { gid: remote, lid: 0, number: 0 };
+        self.handle().set_path(self.path(local, remote, self.local.port.active_mtu()));
+    }
+
+    pub(super) fn ready_to_send<T: Transport>(&mut self) -> Result<()> {
+        let attributes = ibv_qp_attr {
+            qp_state: IBV_QPS_RTS,
+            sq_psn: self.local.first_psn,
+            timeout: DEFAULT_ACK_TIMEOUT,
+            max_rd_atomic: self.initiator_depth,
+            ..Default::default()
+        };
+        let reliable =
+            IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+        self.enter_rts(
+            attributes,
+            IBV_QP_STATE | IBV_QP_SQ_PSN | if T::RAW == IBV_QPT_RC { reliable } else { 0 },
+        )
+    }
+
+    /// The step that the connection manager shares. The caller's options have the last word.
+    pub(crate) fn enter_rts(&self, mut attributes: ibv_qp_attr, mask: u32) -> Result<()> {
+        attributes.timeout = self.options.ack_timeout.unwrap_or(attributes.timeout);
+        (attributes.retry_cnt, attributes.rnr_retry) =
+            (self.options.retry_count, self.options.rnr_retry);
+        let action = format_args!(
+            "make the queue pair ready to send, with initiator depth {}",
+            attributes.max_rd_atomic
+        );
+        self.handle().modify(attributes, mask, action)
+    }
+
+    pub(super) fn connect<T: Connected>(&mut self, peer: &Address) -> Result<()> {
+        self.ready_to_receive::<T>(peer)?;
+        self.ready_to_send::<T>()
+    }
+
+    pub(super) fn activate(&mut self) -> Result<()> {
+        let attributes = ibv_qp_attr { qp_state: IBV_QPS_RTR, ..Default::default() };
+        self.handle().modify(attributes, IBV_QP_STATE, "make the queue pair ready to receive")?;
+        self.ready_to_send::<Ud>()
+    }
+
+    fn reset(&mut self) -> Result<()> {
+        let handle = self.handle().clone();
+        handle.domain.context().require(Feature::DirectConnect)?;
+        let local = Local::choose(handle.domain.context(), &self.options)?;
+        // SAFETY: the producers are closed next.
+        unsafe { handle.reset() }?;
+        self.close("the queue pair's reset did not finish; reset it again");
+        (self.sender, self.receiver) = open_queues(&handle, &self.options, self.sender.limits)?;
+        self.local = local;
+        Ok(())
+    }
+
+    pub(super) fn close(&mut self, reason: &'static str) {
+        self.sender.close(reason);
+        self.receiver.producer.close(reason);
+    }
+}
+
+impl<T: Transport, S> QueuePair<T, S> {
+    fn step<Next>(
+        mut self,
+        step: impl FnOnce(&mut Core) -> Result<()>,
+    ) -> Result<QueuePair<T, Next>, Refused<Self>> {
+        match step(&mut self.core) {
+            Ok(()) => Ok(QueuePair::from_core(self.core)),
+            Err(error) => Err(Refused::new(error, self)),
+        }
+    }
+
+    /// Moves to the error state. Posted requests complete as [flushed](crate::Status::Flushed), or,
+    /// where the device keeps quiet about them, as cancelled once the queue pair is reset or dropped.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device refuses.
+    pub fn fail(self) -> Result<QueuePair<T, Failed>, Refused<Self>> {
+        self.step(|core| core.handle().fail())
+    }
+
+    /// Returns to the reset state, to be connected anew. Requests that have not completed come back
+    /// as [cancelled](crate::Status::Cancelled).
+    ///
+    /// # Errors
+    ///
+    /// Fails on iWARP, and if a completion queue has no room for the full depths beside those
+    /// requests: poll it, and reset again.
+    pub fn reset(self) -> Result<QueuePair<T, Reset>, Refused<Self>> {
+        self.step(Core::reset)
+    }
+}
+
+impl<T: Transport> QueuePair<T, Reset> {
+    /// Puts the queue pair on its port. Post receives next, so that the first message finds one.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device refuses.
+    pub fn init(self) -> Result<QueuePair<T, Init>, Refused<Self>> {
+        self.step(Core::init::<T>)
+    }
+}
+
+impl<T: Connected> QueuePair<T, Init> {
+    /// Connects to the queue pair at `peer`, which must do the same with this one's
+    /// [`address`](Self::address). No packet is sent.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the two addresses have no path in common, and on iWARP, which needs
+    /// [`cm`](crate::cm). Should the device refuse the second of the two steps, the queue pair must
+    /// be [reset](Self::reset) before another try.
+    pub fn connect(self, peer: &Address) -> Result<QueuePair<T, Rts>, Refused<Self>> {
+        self.step(|core| core.connect::<T>(peer))
+    }
+
+    /// The first half of [`connect`](Self::connect), which is enough for an end that never sends.
+    ///
+    /// # Errors
+    ///
+    /// Fails as `connect` does.
+    pub fn ready_to_receive(self, peer: &Address) -> Result<QueuePair<T, Rtr>, Refused<Self>> {
+        self.step(|core| core.ready_to_receive::<T>(peer))
+    }
+}
+
+impl<T: Connected> QueuePair<T, Rtr> {
+    /// The second half of [`connect`](QueuePair::connect).
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device refuses.
+    pub fn ready_to_send(self) -> Result<QueuePair<T, Rts>, Refused<Self>> {
+        self.step(Core::ready_to_send::<T>)
+    }
+}
+
+impl QueuePair<Ud, Init> {
+    /// Makes a datagram queue pair ready to receive and to send.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device refuses.
+    pub fn activate(self) -> Result<QueuePair<Ud, Rts>, Refused<Self>> {
+        self.step(Core::activate)
+    }
+}
+
+impl<T> QueuePair<T, Failed> {
+    /// Waits until the queue pair takes no more from its shared receive queue, if it has one.
+    ///
+    /// Do this, and poll, before dropping it: a receive that it was filling might otherwise come
+    /// back only when the shared queue is dropped.
+    ///
+    /// # Errors
+    ///
+    /// Fails at the deadline, which is all that siw ever does.
+    pub fn wait_drained(&self, deadline: impl Into<Deadline>) -> Result<()> {
+        match self.core.handle().shared {
+            Some(_) => {
+                self.domain().context().wait_for_last_receive(self.number(), deadline.into())
+            }
+            None => Ok(()),
+        }
+    }
+}

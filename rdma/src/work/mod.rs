@@ -1,0 +1,25 @@
+//! Work requests, from the caller's hands into the provider's.
+
+mod error;
+mod extended;
+pub mod op;
+mod receiver;
+mod request;
+mod ring;
+mod sender;
+mod staging;
+
+pub use error::PostError;
+pub(crate) use receiver::{DATAGRAM_HEADER_LEN, ReceiveTarget, Receiver};
+pub use request::{Payload, Request};
+pub(crate) use ring::{Entry, Order, Producer, Ring, Run, Slot, WorkId};
+pub(crate) use sender::{SendLimits, Sender};
+
+/// Names a posted request, so that [`wait_for`](crate::CompletionQueue::wait_for) can find its
+/// completion. It owns nothing, and may be thrown away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ticket {
+    /// The completion queue that the request reports to.
+    pub(crate) queue: u64,
+    pub(crate) id: WorkId,
+}

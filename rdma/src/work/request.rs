@@ -1,0 +1,288 @@
+use std::marker::PhantomData;
+
+use rdma_sys::*;
+
+use super::op;
+use crate::{AddressHandle, Feature, Memory, Operation, RemoteRegion, Target};
+
+/// What a SEND or WRITE carries: registered [`Memory`] of any kind, or a short slice.
+///
+/// A slice goes inline: it is copied during the post, needs no registration, and must fit the queue
+/// pair's [`max_inline`](crate::QueuePair::max_inline).
+#[derive(Debug)]
+pub struct Payload<'a> {
+    pub(super) memory: Memory,
+    pub(super) inline: &'a [u8],
+}
+
+impl<T: Into<Memory>> From<T> for Payload<'_> {
+    #[inline]
+    fn from(memory: T) -> Self {
+        Self { memory: memory.into(), inline: &[] }
+    }
+}
+
+impl<'a> From<&'a [u8]> for Payload<'a> {
+    #[inline]
+    fn from(inline: &'a [u8]) -> Self {
+        Self { memory: Memory::default(), inline }
+    }
+}
+
+impl<'a, const N: usize> From<&'a [u8; N]> for Payload<'a> {
+    #[inline]
+    fn from(inline: &'a [u8; N]) -> Self {
+        inline.as_slice().into()
+    }
+}
+
+/// A set of [`Feature`]s.
+pub(super) type Features = u32;
+
+#[inline]
+pub(super) const fn bit(feature: Feature) -> Features {
+    1 << feature as u32
+}
+
+/// All of a request but its bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Header<'a> {
+    pub(super) operation: Operation,
+    pub(super) opcode: ibv_wr_opcode,
+    pub(super) flags: ibv_send_flags,
+    /// Immediate data in network order, or the key to invalidate.
+    pub(super) word: u32,
+    pub(super) remote: RemoteRegion,
+    pub(super) compare_or_add: u64,
+    pub(super) swap: u64,
+    pub(super) to: Option<&'a AddressHandle>,
+    pub(super) needs: Features,
+    pub(super) tag: u64,
+}
+
+impl Header<'_> {
+    #[inline]
+    pub(super) fn is_atomic(&self) -> bool {
+        matches!(self.operation, Operation::FetchAdd | Operation::CompareSwap)
+    }
+
+    #[inline]
+    pub(super) fn fills_memory(&self) -> bool {
+        self.is_atomic() || self.operation == Operation::Read
+    }
+
+    #[inline]
+    pub(super) fn reaches_remote(&self) -> bool {
+        self.fills_memory() || self.operation == Operation::Write
+    }
+
+    /// Writes only the fields that the opcode needs, and not the id, flags or segments.
+    #[inline(always)]
+    pub(super) fn write_to(&self, request: &mut ibv_send_wr) {
+        request.opcode = self.opcode;
+        if !self.fills_memory() && !matches!(self.opcode, IBV_WR_SEND | IBV_WR_RDMA_WRITE) {
+            request.anon1.imm_data = self.word;
+        }
+        if self.is_atomic() {
+            request.wr.atomic.remote_addr = self.remote.address();
+            request.wr.atomic.rkey = self.remote.key();
+            request.wr.atomic.compare_add = self.compare_or_add;
+            request.wr.atomic.swap = self.swap;
+        } else if self.reaches_remote() {
+            request.wr.rdma.remote_addr = self.remote.address();
+            request.wr.rdma.rkey = self.remote.key();
+        } else if let Some(to) = self.to {
+            request.wr.ud.ah = to.as_raw();
+            request.wr.ud.remote_qpn = to.queue_pair_number();
+            request.wr.ud.remote_qkey = to.queue_key();
+        }
+    }
+}
+
+/// Something for a send queue to do. It is signalled, with tag 0, unless told otherwise.
+///
+/// ```no_run
+/// # use rdma::*;
+/// # fn demo(mut pair: QueuePair, buffer: Buffer, remote: RemoteRegion) -> Result<()> {
+/// pair.post(Request::write(buffer, remote).tag(7).unsignaled())?;
+/// pair.post(Request::send(b"written").immediate(1))?;
+/// # Ok(()) }
+/// ```
+#[derive(Debug)]
+#[must_use = "a request does nothing until it is posted"]
+pub struct Request<'a, K> {
+    pub(super) payload: Payload<'a>,
+    pub(super) header: Header<'a>,
+    kind: PhantomData<K>,
+}
+
+const NOWHERE: RemoteRegion = RemoteRegion::new(0, 0, 0);
+
+impl<'a, K> Request<'a, K> {
+    #[inline]
+    fn new(
+        operation: Operation,
+        opcode: ibv_wr_opcode,
+        payload: Payload<'a>,
+        remote: RemoteRegion,
+    ) -> Self {
+        let header = Header {
+            operation,
+            opcode,
+            flags: IBV_SEND_SIGNALED,
+            word: 0,
+            remote,
+            compare_or_add: 0,
+            swap: 0,
+            to: None,
+            needs: 0,
+            tag: 0,
+        };
+        Self { payload, header, kind: PhantomData }
+    }
+
+    #[inline]
+    fn change<Next>(self, change: impl FnOnce(&mut Header<'a>)) -> Request<'a, Next> {
+        let Self { payload, mut header, kind: _ } = self;
+        change(&mut header);
+        Request { payload, header, kind: PhantomData }
+    }
+
+    /// Sets the number that the completion will bear.
+    #[inline]
+    pub fn tag(self, tag: u64) -> Self {
+        self.change(|header| header.tag = tag)
+    }
+
+    /// Says whether the device reports this request's completion by itself.
+    ///
+    /// An unsignalled request is cheaper. Its completion, with its memory, comes with that of the
+    /// next signalled one. The library signals a request anyway before the queue could stall, and
+    /// every request on iWARP. [`flush`](crate::QueuePair::flush) collects an idle tail.
+    #[inline]
+    pub fn signaled(self, signaled: bool) -> Self {
+        let flag = if signaled { IBV_SEND_SIGNALED } else { 0 };
+        self.change(|header| header.flags = header.flags & !IBV_SEND_SIGNALED | flag)
+    }
+
+    /// Short for [`signaled(false)`](Self::signaled).
+    #[inline]
+    pub fn unsignaled(self) -> Self {
+        self.signaled(false)
+    }
+
+    /// Holds the request back until all earlier READs and atomics have completed.
+    #[inline]
+    pub fn fenced(self) -> Self {
+        self.change(|header| {
+            header.flags |= IBV_SEND_FENCE;
+            if header.operation == Operation::Read {
+                header.needs |= bit(Feature::FencedRead);
+            }
+        })
+    }
+
+    #[inline]
+    fn with_immediate(self, opcode: ibv_wr_opcode, value: u32) -> Self {
+        self.change(|header| {
+            (header.opcode, header.word) = (opcode, value.to_be());
+            header.needs |= bit(Feature::ImmediateData);
+        })
+    }
+}
+
+/// The options of requests that can end in a receive completion at the peer.
+macro_rules! message_options {
+    ($($kind:ident with $opcode:ident),*) => {$(
+        impl Request<'_, op::$kind> {
+            /// Delivers `value` in the peer's receive completion. A WRITE then uses up a receive.
+            #[inline]
+            pub fn immediate(self, value: u32) -> Self {
+                self.with_immediate($opcode, value)
+            }
+
+            /// Wakes a peer that waits only for solicited completions.
+            #[inline]
+            pub fn solicited(self) -> Self {
+                self.change(|header| header.flags |= IBV_SEND_SOLICITED)
+            }
+        }
+    )*};
+}
+
+message_options!(
+    Send with IBV_WR_SEND_WITH_IMM,
+    Datagram with IBV_WR_SEND_WITH_IMM,
+    Write with IBV_WR_RDMA_WRITE_WITH_IMM
+);
+
+impl<'a> Request<'a, op::Send> {
+    /// Sends a message into the peer's next receive.
+    #[inline]
+    pub fn send(payload: impl Into<Payload<'a>>) -> Self {
+        Self::new(Operation::Send, IBV_WR_SEND, payload.into(), NOWHERE)
+    }
+
+    /// Makes the message a datagram, of at most one MTU, to `destination`.
+    #[inline]
+    pub fn to(self, destination: &'a AddressHandle) -> Request<'a, op::Datagram> {
+        self.change(|header| header.to = Some(destination))
+    }
+
+    /// Also invalidates the peer's window with this key. This takes the place of immediate data.
+    #[inline]
+    pub fn invalidating(self, key: u32) -> Request<'a, op::SendInvalidate> {
+        self.change(|header| (header.opcode, header.word) = (IBV_WR_SEND_WITH_INV, key))
+    }
+}
+
+impl<'a> Request<'a, op::Write> {
+    /// Writes the payload to the start of `to`.
+    #[inline]
+    pub fn write(payload: impl Into<Payload<'a>>, to: RemoteRegion) -> Self {
+        Self::new(Operation::Write, IBV_WR_RDMA_WRITE, payload.into(), to)
+    }
+}
+
+impl Request<'_, op::Read> {
+    /// Fills `target` from the start of `from`.
+    #[inline]
+    pub fn read(target: impl Target, from: RemoteRegion) -> Self {
+        Self::new(Operation::Read, IBV_WR_RDMA_READ, Payload::from(target), from)
+    }
+}
+
+impl Request<'_, op::Atomic> {
+    /// Adds to the word at the start of `word`. The old value lands in the 8 bytes of `old`, in host
+    /// order.
+    #[inline]
+    pub fn fetch_add(old: impl Target, word: RemoteRegion, add: u64) -> Self {
+        Self::new(Operation::FetchAdd, IBV_WR_ATOMIC_FETCH_AND_ADD, Payload::from(old), word)
+            .operands(add, 0)
+    }
+
+    /// Makes the word at the start of `word` be `new` if it is `expected`. The old value lands in
+    /// the 8 bytes of `old`, in host order.
+    #[inline]
+    pub fn compare_swap(old: impl Target, word: RemoteRegion, expected: u64, new: u64) -> Self {
+        Self::new(Operation::CompareSwap, IBV_WR_ATOMIC_CMP_AND_SWP, Payload::from(old), word)
+            .operands(expected, new)
+    }
+
+    #[inline]
+    fn operands(self, compare_or_add: u64, swap: u64) -> Self {
+        self.change(|header| {
+            (header.compare_or_add, header.swap, header.needs) =
+                (compare_or_add, swap, bit(Feature::Atomics));
+        })
+    }
+}
+
+impl Request<'_, op::Invalidate> {
+    /// Ends access through the local [`MemoryWindow`](crate::MemoryWindow) with this key.
+    #[inline]
+    pub fn invalidate(key: u32) -> Self {
+        Self::new(Operation::Invalidate, IBV_WR_LOCAL_INV, Memory::default().into(), NOWHERE)
+            .change(|header| (header.word, header.needs) = (key, bit(Feature::MemoryWindows)))
+    }
+}

@@ -1,0 +1,62 @@
+use std::ptr::null_mut;
+
+use rdma_sys::{IBV_SEND_INLINE, ibv_send_wr, ibv_sge};
+
+use super::Payload;
+
+/// Requests that wait for one doorbell. The vectors may move until then, so nothing is linked yet.
+#[derive(Default)]
+pub(super) struct Staging {
+    pub(super) requests: Vec<ibv_send_wr>,
+    segments: Vec<ibv_sge>,
+    inline: Vec<u8>,
+}
+
+impl Staging {
+    /// Adds a request with these bytes, for the caller to fill in.
+    #[inline]
+    pub(super) fn push(&mut self, payload: &Payload<'_>) -> &mut ibv_send_wr {
+        let (before, mut send_flags) = (self.segments.len(), 0);
+        if !payload.inline.is_empty() {
+            let (addr, length) = (self.inline.len() as u64, payload.inline.len() as u32);
+            self.segments.push(ibv_sge { addr, length, lkey: 0 });
+            self.inline.extend_from_slice(payload.inline);
+            send_flags = IBV_SEND_INLINE;
+        }
+        // Some adapters take a length of zero for 2 GiB.
+        for segment in payload.memory.segments().filter(|segment| segment.view.length != 0) {
+            self.segments.push(segment.view);
+        }
+        let num_sge = (self.segments.len() - before) as i32;
+        self.requests.push(ibv_send_wr { num_sge, send_flags, ..Default::default() });
+        self.requests.last_mut().expect("just pushed")
+    }
+
+    /// Links the requests, once, into a list that is valid until the next change.
+    #[inline]
+    pub(super) fn link(&mut self) -> *mut ibv_send_wr {
+        let (count, first) = (self.requests.len(), self.requests.as_mut_ptr());
+        let inline = self.inline.as_ptr().expose_provenance() as u64;
+        let mut segment = self.segments.as_mut_ptr();
+        for index in 0..count {
+            // SAFETY: the index is in range, and `push` stored each request's segments in order.
+            unsafe {
+                let request = first.add(index);
+                (*request).next = if index + 1 < count { request.add(1) } else { null_mut() };
+                (*request).sg_list = segment;
+                if (*request).send_flags & IBV_SEND_INLINE != 0 {
+                    (*segment).addr += inline;
+                }
+                segment = segment.add((*request).num_sge as usize);
+            }
+        }
+        first
+    }
+
+    #[inline]
+    pub(super) fn clear(&mut self) {
+        self.requests.clear();
+        self.segments.clear();
+        self.inline.clear();
+    }
+}
