@@ -46,6 +46,7 @@ impl Host {
         let host = Self::of(Device::shared()?)?;
         if !host.immortal.swap(true, Ordering::Relaxed) {
             std::mem::forget(Arc::clone(&host));
+            host.with(|state, _| state.wait_for_reopened_ports());
         }
         Ok(host)
     }

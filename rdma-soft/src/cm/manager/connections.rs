@@ -20,12 +20,19 @@ impl Id {
 impl State {
     pub(in crate::cm) fn connect(&mut self, device: &Device, key: Key, offer: Offer) -> Outcome {
         let id = self.id(key)?;
-        let (Phase::RouteResolved, Some(port)) = (&id.phase, id.remote_port()) else {
+        let (Phase::RouteResolved, Some(to)) = (&id.phase, id.view.remote) else {
             return Err(Failure::invalid("resolve the route first, and connect once"));
         };
-        if !id.peer_is_local {
+        self.id(key)?.attempt = self.reopening.attempt(to, &offer, self.now);
+        self.ask(device, key, offer)
+    }
+
+    pub(super) fn ask(&mut self, device: &Device, key: Key, offer: Offer) -> Outcome {
+        let id = self.id(key)?;
+        let Some(port) = id.remote_port().filter(|_| id.peer_is_local) else {
             return self.request(key, &offer);
-        }
+        };
+        id.view.peer = id.view.source;
         offer.fits_request(id.transport)?;
         self.directory.look_up(port, loopback(device)?, self.now)?;
         self.id(key)?.phase = Phase::Locating(offer);
@@ -49,11 +56,15 @@ impl State {
                 News::Found(port, Owner::Nobody) => self.on_found(port, None),
                 News::Found(port, Owner::Silent) => {
                     for (key, _) in self.take_locating(port) {
-                        self.notify(Notice::new(key, RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT));
+                        self.unreachable(key, libc::ETIMEDOUT);
                     }
                 }
             }
         }
+    }
+
+    pub(super) fn unreachable(&mut self, key: Key, errno: i32) {
+        self.notify(Notice::new(key, RDMA_CM_EVENT_UNREACHABLE, -errno));
     }
 
     fn on_found(&mut self, port: Port, owner: Option<IpAddr>) {
@@ -62,7 +73,7 @@ impl State {
                 id.view.peer = owner.or(id.view.peer);
             }
             if let Err(failure) = self.request(key, &offer) {
-                self.notify(Notice::new(key, RDMA_CM_EVENT_UNREACHABLE, -failure.errno()));
+                self.unreachable(key, failure.errno());
             }
         }
     }
@@ -90,7 +101,7 @@ impl State {
 
     pub(in crate::cm) fn disconnect(&mut self, key: Key) -> Outcome {
         // Like any request under way, one that still looks for its peer is left alone.
-        if !matches!(self.id(key)?.phase, Phase::Locating(_)) {
+        if !matches!(self.id(key)?.phase, Phase::Locating(_) | Phase::Paused) {
             let (machine, connection) = self.protocol(key)?;
             machine.disconnect(connection);
         }

@@ -166,6 +166,7 @@ impl State {
                 self.create_request(listener, connection, endpoints);
             }
             if let Some(&key) = self.owners.get(&connection)
+                && !self.forgives(key, connection, &event)
                 && let Some(id) = self.ids.get_mut(&key)
             {
                 if let Some(agreement) = self.machine.agreement(connection) {

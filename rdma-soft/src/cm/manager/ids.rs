@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use super::reopening::Attempt;
 use super::{Key, State};
 use crate::cm::directory::Token;
 use crate::cm::machine::{ConnectionId, Endpoints, Offer, Path, Route, Target, Transport};
@@ -16,6 +17,8 @@ pub(super) enum Phase {
     RouteResolved,
     /// Connecting, as soon as the device that owns the port is known.
     Locating(Offer),
+    /// Connecting, and about to repeat a refused request.
+    Paused,
     Connected(ConnectionId),
     Ended,
 }
@@ -66,6 +69,7 @@ pub(super) struct Id {
     pub(super) peer_is_local: bool,
     /// The multicast groups joined, and whether each only for sending.
     pub(super) groups: Vec<(IpAddr, bool)>,
+    pub(super) attempt: Option<Attempt>,
     pub(super) unacknowledged: usize,
 }
 
@@ -83,6 +87,7 @@ impl Id {
             claims: Vec::new(),
             peer_is_local: false,
             groups: Vec::new(),
+            attempt: None,
             unacknowledged: 0,
         }
     }

@@ -6,6 +6,7 @@ mod addresses;
 mod connections;
 mod events;
 mod ids;
+mod reopening;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -51,6 +52,7 @@ pub(super) struct State {
     ids: HashMap<Key, ids::Id>,
     channels: HashMap<Key, events::Channel>,
     owners: HashMap<ConnectionId, Key>,
+    reopening: reopening::Reopening,
     last_key: Key,
     random: fastrand::Rng,
     now: Duration,
@@ -70,6 +72,7 @@ impl Manager {
             ids: HashMap::new(),
             channels: HashMap::new(),
             owners: HashMap::new(),
+            reopening: Default::default(),
             last_key: 0,
             random,
             now: Duration::ZERO,
@@ -152,6 +155,7 @@ impl Manager {
                     }
                 }
                 state.directory.advance(state.now);
+                state.ask_again(&device);
                 state.alarm = state.deadline();
                 state.alarm
             });
@@ -189,7 +193,8 @@ impl State {
     }
 
     fn deadline(&self) -> Option<Duration> {
-        self.machine.deadline().into_iter().chain(self.directory.deadline()).min()
+        let all = [self.machine.deadline(), self.directory.deadline(), self.reopening.deadline()];
+        all.into_iter().flatten().min()
     }
 }
 
