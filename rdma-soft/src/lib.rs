@@ -17,6 +17,9 @@ mod link;
 mod memory;
 mod settings;
 mod signal;
+#[cfg(any(test, feature = "simulation"))]
+#[doc(hidden)]
+pub mod simulation;
 mod status;
 mod verbs;
 

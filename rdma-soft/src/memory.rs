@@ -168,10 +168,7 @@ impl Memory for HostMemory {
         if !word.addr().is_multiple_of(8) {
             return Err(Denied);
         }
-        let apply = |original: u64| match atomic {
-            Atomic::FetchAdd(addend) => Some(original.wrapping_add(addend)),
-            Atomic::CompareSwap { compare, swap } => (original == compare).then_some(swap),
-        };
+        let apply = |original| atomic.apply(original);
         if self.guarded {
             // The device's lock makes this atomic among its own requests, which is all it promises.
             let mut bytes = [0; 8];

@@ -54,6 +54,17 @@ pub enum Atomic {
     FetchAdd(u64),
 }
 
+impl Atomic {
+    /// What a word that holds `original` becomes, or `None` if it is left alone.
+    #[inline]
+    pub fn apply(self, original: u64) -> Option<u64> {
+        match self {
+            Self::CompareSwap { compare, swap } => (original == compare).then_some(swap),
+            Self::FetchAdd(addend) => Some(original.wrapping_add(addend)),
+        }
+    }
+}
+
 /// What the last packet of a SEND carries beside its payload.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Extra {
@@ -85,6 +96,8 @@ pub enum Operation {
     Atomic { address: u64, key: u32, atomic: Atomic },
     /// The answer to an atomic request, with the word's `original` value.
     AtomicAcknowledge { aeth: Aeth, original: u64 },
+    /// A WRITE of one aligned word that lands in one piece. An empty READ response answers it.
+    AtomicWrite(Reth),
     /// A UD message from `source_qp`.
     Datagram { qkey: u32, source_qp: u32, immediate: Option<u32> },
     /// A RoCE v2 congestion notification, which asks the destination QP to slow down.
@@ -194,6 +207,7 @@ impl Fields<'_> {
                 };
                 Operation::Atomic { address, key, atomic }
             }
+            0x1D => Operation::AtomicWrite(self.reth()?),
             0x64 | 0x65 => Operation::Datagram {
                 qkey: self.u32()?,
                 source_qp: self.u32()? & 0xFF_FFFF,
@@ -229,6 +243,11 @@ impl Extensions<'_> {
         self.put(value.to_be_bytes())
     }
 
+    #[inline]
+    fn reth(&mut self, reth: Reth) {
+        self.u64(reth.address).u32(reth.key).u32(reth.len);
+    }
+
     /// Appends `word` if there is one, and tells whether there was.
     #[inline]
     fn optional(&mut self, word: Option<u32>) -> u8 {
@@ -256,14 +275,18 @@ impl Extensions<'_> {
             Operation::Send { first, last, .. } => service + position(first, last),
             Operation::Write { target, last, immediate } => {
                 if let Some(reth) = target {
-                    self.u64(reth.address).u32(reth.key).u32(reth.len);
+                    self.reth(reth);
                 }
                 let immediate = self.optional(immediate.filter(|_| last));
                 service + 0x06 + position(target.is_some(), last) + immediate
             }
             Operation::Read(reth) => {
-                self.u64(reth.address).u32(reth.key).u32(reth.len);
+                self.reth(reth);
                 0x0C
+            }
+            Operation::AtomicWrite(reth) => {
+                self.reth(reth);
+                0x1D
             }
             Operation::ReadResponse { first, last, aeth } => {
                 self.optional((first || last).then(|| aeth.to_bits()));

@@ -69,6 +69,15 @@ pub struct Tuning {
 }
 
 impl Tuning {
+    /// More than this in flight gains nothing, and only pushes packets out of the cache.
+    pub const LARGEST: Self = Self { window: 256, budget: 320, congestion_control: true };
+
+    /// What fits a socket that holds this many packets.
+    pub fn fitting(packets: u64, congestion_control: bool) -> Self {
+        let budget = packets.clamp(8, Self::LARGEST.budget);
+        Self { window: Self::LARGEST.window.min(budget * 4 / 5), budget, congestion_control }
+    }
+
     /// How many packets one READ request asks for.
     fn read_piece(&self) -> u64 {
         (self.window / 2).clamp(1, 32)

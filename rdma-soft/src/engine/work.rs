@@ -73,6 +73,7 @@ pub enum Action {
     Write { address: u64, key: u32, immediate: Option<u32> },
     Read { address: u64, key: u32 },
     Atomic { address: u64, key: u32, atomic: Atomic },
+    AtomicWrite { address: u64, key: u32, word: [u8; 8] },
     Datagram { path: Path, qp: u32, qkey: u32, immediate: Option<u32> },
     Bind(Bind),
     Invalidate(u32),
@@ -86,7 +87,7 @@ impl Action {
 
     /// Whether only its own response, and no ACK, can finish it.
     pub fn fetches(&self) -> bool {
-        matches!(self, Self::Read { .. } | Self::Atomic { .. })
+        matches!(self, Self::Read { .. } | Self::Atomic { .. } | Self::AtomicWrite { .. })
     }
 
     pub fn kind(&self) -> Kind {
@@ -96,6 +97,7 @@ impl Action {
             Self::Read { .. } => Kind::Read,
             Self::Atomic { atomic: Atomic::CompareSwap { .. }, .. } => Kind::CompareSwap,
             Self::Atomic { atomic: Atomic::FetchAdd(_), .. } => Kind::FetchAdd,
+            Self::AtomicWrite { .. } => Kind::AtomicWrite,
             Self::Bind(_) => Kind::Bind,
             Self::Invalidate(_) => Kind::Invalidate,
         }
@@ -134,6 +136,7 @@ pub enum Kind {
     Read,
     CompareSwap,
     FetchAdd,
+    AtomicWrite,
     Bind,
     Invalidate,
     Receive,

@@ -79,8 +79,7 @@ impl UdpLink {
         let buffer = self.addresses.sockets().map(|socket| socket.receive_buffer()).min();
         // A packet on its own is charged for a whole allocation of twice its size.
         let charge = if self.offload { PACKET_CHARGE } else { 2 * PACKET_CHARGE };
-        let budget = (buffer.unwrap_or(0) / charge).clamp(8, 320) as u64;
-        Tuning { window: budget * 4 / 5, budget, congestion_control }
+        Tuning::fitting((buffer.unwrap_or(0) / charge) as u64, congestion_control)
     }
 
     pub fn set_faults(&mut self, faults: &Faults) {

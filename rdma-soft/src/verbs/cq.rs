@@ -141,6 +141,7 @@ pub fn translate(completion: &Completion) -> ibv_wc {
             Kind::Read => IBV_WC_RDMA_READ,
             Kind::CompareSwap => IBV_WC_COMP_SWAP,
             Kind::FetchAdd => IBV_WC_FETCH_ADD,
+            Kind::AtomicWrite => IBV_WC_ATOMIC_WRITE,
             Kind::Bind => IBV_WC_BIND_MW,
             Kind::Invalidate => IBV_WC_LOCAL_INV,
             Kind::Receive => IBV_WC_RECV,

@@ -11,7 +11,7 @@ use super::Object;
 use super::failure::or_errno;
 use super::post::{action, inline, list, segments};
 use super::qp::Qp;
-use crate::engine::{Data, Refusal, Segments, SendRequest};
+use crate::engine::{Action, Data, Refusal, Segments, SendRequest};
 
 #[derive(Default)]
 pub struct Batch {
@@ -26,7 +26,9 @@ pub fn operations(transport: Transport) -> u32 {
     let ud = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
     let writes = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
     let uc = ud | writes | IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV;
-    let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+    let atomics = IBV_QP_EX_WITH_ATOMIC_WRITE
+        | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
+        | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
     match transport {
         Transport::Ud => ud,
         Transport::Uc => uc,
@@ -101,6 +103,21 @@ builders! {
     }
     fn bind(window: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info) = IBV_WR_BIND_MW {
         anon2.bind_mw.mw = window; anon2.bind_mw.rkey = key; anon2.bind_mw.bind_info = *info;
+    }
+}
+
+unsafe extern "C" fn atomic_write(
+    raw: *mut ibv_qp_ex,
+    key: u32,
+    address: u64,
+    word: *const c_void,
+) {
+    // SAFETY: the verb's contract.
+    unsafe {
+        let (qp, batch) = close(raw);
+        let action = Action::AtomicWrite { address, key, word: word.cast::<[u8; 8]>().read() };
+        let nothing = Data::Registered(Segments::new());
+        batch.closed.push(qp.request((*raw).wr_id, (*raw).wr_flags, action, nothing));
     }
 }
 
@@ -209,6 +226,7 @@ pub fn methods() -> ibv_qp_ex {
         wr_start: Some(start),
         wr_complete: Some(complete),
         wr_abort: Some(abort),
+        wr_atomic_write: Some(atomic_write),
         ..Default::default()
     }
 }

@@ -99,6 +99,7 @@ impl Qp {
             Action::Datagram { .. } => transport == Transport::Ud,
             Action::Send(Extra::Invalidate(_)) | Action::Read { .. } => transport == Transport::Rc,
             Action::Atomic { .. } => transport == Transport::Rc && request.data.len() >= 8,
+            Action::AtomicWrite { .. } => transport == Transport::Rc,
             _ => transport != Transport::Ud,
         };
         let into_inline = request.action.fetches() && matches!(request.data, Data::Inline(_));
@@ -123,7 +124,7 @@ impl Qp {
         let (transport, mtu) = (self.config.transport, self.attributes.mtu);
         let max_len = if transport == Transport::Ud { mtu.bytes() as u32 } else { MAX_MESSAGE_LEN };
         let (len, fault) = match request.action {
-            Action::Atomic { .. } => (8, None),
+            Action::Atomic { .. } | Action::AtomicWrite { .. } => (8, None),
             _ if request.action.is_local() => (0, None),
             _ if len > max_len.into() => (0, Some(Status::LocalLength)),
             _ => (len as u32, None),
@@ -263,6 +264,12 @@ impl Qp {
             }
             Action::Atomic { address, key, atomic } => {
                 (Operation::Atomic { address, key, atomic }, false)
+            }
+            Action::AtomicWrite { address, key, word } => {
+                let operation = Operation::AtomicWrite(Reth { address, key, len });
+                common.outbox.push(path, &self.header(operation, sequence), &word);
+                self.requester.queue[index].begun = true;
+                return true;
             }
             Action::Datagram { path: ref to, qp, qkey, immediate } => {
                 (path, dest_qp) = (to, qp);

@@ -166,6 +166,9 @@ impl Qp {
         let word;
         let data = match (operation, entry.request.action) {
             (Operation::ReadResponse { .. }, Action::Read { .. }) => Some(payload),
+            (Operation::ReadResponse { .. }, Action::AtomicWrite { .. }) => {
+                return self.advance(common, acked + 1);
+            }
             (Operation::AtomicAcknowledge { original, .. }, Action::Atomic { .. }) => {
                 word = original.to_ne_bytes();
                 Some(&word[..])
@@ -203,13 +206,13 @@ impl Qp {
         let mut sent_at = recovery.timed.take_if(|timed| timed.0 < acked).map(|timed| timed.1);
         let mut rest_is_lost = false;
         match recovery.mode {
-            // An answer that reaches beyond the probe shows that the peer was only slow.
-            Mode::Probing { end, since } if acked <= end => {
-                sent_at = (acked == end).then_some(since);
+            // The rest of a READ's response is on its way.
+            Mode::Probing { end, .. } if acked < end => sent_at = None,
+            Mode::Probing { end, since } => {
+                // An answer that reaches beyond the probe shows that later packets did arrive.
                 rest_is_lost = acked == end && acked < requester.next;
-                if acked == end {
-                    recovery.mode = Mode::Flowing;
-                }
+                // Timing the first sending would count the wait for a lost one as a round trip.
+                (recovery.mode, recovery.timed, sent_at) = (Mode::Flowing, None, Some(since));
             }
             _ => recovery.mode = Mode::Flowing,
         }
@@ -286,7 +289,9 @@ impl Qp {
         }
         let acked = self.requester.acked;
         let end = self.packet_end(common, 0, acked);
-        self.requester.recovery.mode = Mode::Probing { end, since: now };
+        let mode = &mut self.requester.recovery.mode;
+        let since = if let Mode::Probing { since, .. } = *mode { since } else { now };
+        *mode = Mode::Probing { end, since };
         self.emit(common, 0, acked, true);
         self.retire(common);
     }

@@ -71,6 +71,11 @@ impl Qp {
                 let original = self.update(common, Segment { address, len: 8, key }, atomic)?;
                 return Ok(Some(Answer::Atomic { original }));
             }
+            (Operation::AtomicWrite(target), Incoming::Nothing) if target.len == 8 => {
+                require(target.address.is_multiple_of(8))?;
+                self.receive_write(common, target, 0, payload, true, None)?;
+                return Ok(Some(Answer::EMPTY));
+            }
             _ => return Err(Rejection::Invalid),
         }
         Ok(None)

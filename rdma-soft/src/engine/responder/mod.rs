@@ -24,6 +24,11 @@ enum Answer {
     },
 }
 
+impl Answer {
+    /// The answer to an atomic WRITE.
+    const EMPTY: Self = Self::Read { rest: Reth { address: 0, key: 0, len: 0 }, first: true };
+}
+
 /// A READ or atomic response that has yet to send the packets `next..end`.
 #[derive(Debug)]
 struct Reply {
@@ -190,6 +195,7 @@ impl Qp {
                 let Some(&(_, original)) = saved else { return };
                 (Answer::Atomic { original }, 1)
             }
+            Operation::AtomicWrite(_) => (Answer::EMPTY, 1),
             Operation::Read(_) => return,
             _ => return self.responder.acknowledge(),
         };

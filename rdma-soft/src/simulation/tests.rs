@@ -1,0 +1,130 @@
+use std::time::Duration;
+
+use rdma_wire::{Extra, Header, Mtu, Operation, Psn};
+
+use super::workload::{self, Pair};
+use super::*;
+use crate::{Faults, Status};
+
+#[test]
+fn ten_thousand_bad_networks_deliver_exact_data() {
+    let troubled = (0..10_000).filter(|&seed| workload::run(seed) > 0).count();
+    assert!(troubled > 8000, "only {troubled} runs had anything to recover from");
+}
+
+#[test]
+fn random_packets_and_requests_break_nothing() {
+    let mut script = [0; 4096];
+    for seed in 0..1000 {
+        fastrand::Rng::with_seed(seed).fill(&mut script);
+        fuzz_engine(&script);
+    }
+}
+
+/// Posts one request of 16 packets, on a cable that carries only what `passes`. Returns how it
+/// ended, and when.
+fn attempt(
+    action: fn(u32) -> Action,
+    attributes: Attributes,
+    mut passes: impl FnMut(&Header) -> bool,
+) -> (Result<(), Status>, Time) {
+    let heaps = [(); 2].map(|()| Heap::new(vec![0; 4096]));
+    let mut pair = Pair::new(Tuning::LARGEST, heaps, Faults::default());
+    let [qp, _] = pair.connect(attributes);
+    let request = request(0, action(pair.hosts[1].key), pair.hosts[0].segment(0, 4096));
+    pair.hosts[0].post(qp, request).unwrap();
+    loop {
+        let moving = pair.step(|datagram| passes(&Header::parse(&datagram.packet).unwrap().0));
+        if let Some(completion) = pair.hosts[0].poll() {
+            return (completion.result, completion.time);
+        }
+        assert!(moving, "the request never completes");
+    }
+}
+
+fn usual() -> Attributes {
+    attributes(Mtu::MIN, Psn::new(0))
+}
+
+fn write(key: u32) -> Action {
+    Action::Write { address: BASE, key, immediate: None }
+}
+
+#[test]
+fn no_single_loss_waits_for_the_time_out() {
+    for action in [write, |key| Action::Read { address: BASE, key }] {
+        // Sixteen packets one way, and one the other.
+        for lost in 0..17 {
+            let mut count = 0..;
+            let (result, time) = attempt(action, usual(), |_| count.next() != Some(lost));
+            assert_eq!(result, Ok(()));
+            assert!(time < 25 * MILLISECOND, "packet {lost} took {time} ns of a 67 ms time-out");
+            assert!(!(1..15).contains(&lost) || time < 50 * MICROSECOND, "a gap shows at once");
+        }
+    }
+}
+
+#[test]
+fn a_dead_peer_takes_the_configured_time() {
+    for (timeout, retries) in [(14, 7), (12, 0), (18, 2)] {
+        let outcome = attempt(write, Attributes { timeout, retries, ..usual() }, |_| false);
+        assert_eq!(
+            outcome,
+            (Err(Status::RetryExceeded), (u64::from(retries) + 1) * (4096 << timeout))
+        );
+    }
+}
+
+#[test]
+fn a_missing_receive_is_retried_as_often_as_configured() {
+    let mut attempts = 0;
+    let (result, time) = attempt(
+        |_| Action::Send(Extra::None),
+        Attributes { rnr_retries: 3, ..usual() },
+        |header| {
+            attempts += u32::from(matches!(header.operation, Operation::Send { first: true, .. }));
+            true
+        },
+    );
+    assert_eq!((result, attempts), (Err(Status::RnrRetryExceeded), 4));
+    assert!((3 * 640..3 * 700).contains(&(time / MICROSECOND)), "{time} ns");
+}
+
+#[test]
+fn a_dead_queue_pair_does_not_hold_up_others_to_its_host() {
+    let tuning = Tuning { window: 16, budget: 16, congestion_control: true };
+    let mut pair = Pair::new(tuning, [(); 2].map(|()| Heap::new(vec![0; 4096])), Faults::default());
+    let connections = [(); 2].map(|()| pair.connect(Attributes { timeout: 0, ..usual() }));
+    pair.hosts[1].engine.destroy_qp(connections[0][1]);
+    for [qp, _] in connections {
+        let request = request(0, write(pair.hosts[1].key), pair.hosts[0].segment(0, 4096));
+        pair.hosts[0].post(qp, request).unwrap();
+    }
+    while pair.now < 25 * MILLISECOND && pair.step(|_| true) {}
+    assert_eq!(
+        pair.hosts[0].poll().map(|it| (it.qp, it.result)),
+        Some((connections[1][0], Ok(())))
+    );
+}
+
+const INCAST: Duration = Duration::from_millis(100);
+
+#[test]
+fn congestion_control_shares_a_lossy_bottleneck() {
+    let figures = incast(Overflow::Drop, true, INCAST, 1);
+    assert!(
+        figures.utilization >= 0.85 && figures.fairness >= 0.95 && figures.drops == 0,
+        "{figures:?}"
+    );
+}
+
+#[test]
+fn congestion_control_spares_a_bystander_the_pauses() {
+    let figures = incast(Overflow::Pause, true, INCAST, 1);
+    assert!(
+        figures.utilization >= 0.85 && figures.fairness >= 0.95 && figures.bystander > 0.7,
+        "{figures:?}"
+    );
+    let without = incast(Overflow::Pause, false, INCAST / 10, 1);
+    assert!(without.pauses > 0 && without.bystander < 0.3, "{without:?}");
+}

@@ -1,0 +1,226 @@
+//! Two hosts on a bad cable, and a random mix of requests whose outcome is known in advance.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rdma_wire::{Atomic, Extra, Mtu, Psn};
+
+use super::{BASE, Heap, Host, attributes, request};
+use crate::engine::*;
+use crate::impairment::{Datagram, Impairment};
+use crate::{Faults, lock};
+
+/// Two hosts and the cable between them.
+pub struct Pair {
+    pub hosts: [Host; 2],
+    pub now: Time,
+    cable: Impairment,
+    /// The ICRC is slow without optimization, so it is only used where there is damage to find.
+    sealed: bool,
+}
+
+impl Pair {
+    pub fn new(tuning: Tuning, heaps: [Heap; 2], faults: Faults) -> Self {
+        let mut number = 0;
+        let hosts = heaps.map(|heap| {
+            number += 1;
+            Host::new(number, tuning, heap)
+        });
+        let sealed = faults.corrupt > 0.0;
+        Self {
+            hosts,
+            now: 0,
+            cable: Impairment::new(faults.delay(Duration::from_micros(5))),
+            sealed,
+        }
+    }
+
+    pub fn connect(&mut self, attributes: Attributes) -> [u32; 2] {
+        let [a, b] = &mut self.hosts;
+        a.connect(b, attributes).into()
+    }
+
+    /// Sends what is ready and `passes`, moves on to the next thing to happen, and delivers what is
+    /// due. Returns false if nothing more can happen.
+    pub fn step(&mut self, mut passes: impl FnMut(&Datagram) -> bool) -> bool {
+        for host in &mut self.hosts {
+            host.emit(|mut datagram| {
+                if self.sealed {
+                    datagram.envelope.seal(&mut datagram.packet);
+                }
+                if passes(&datagram) {
+                    self.cable.push(self.now, datagram);
+                }
+            });
+        }
+        let [a, b] = &mut self.hosts;
+        let next = self.cable.deadline().min(a.engine.deadline()).min(b.engine.deadline());
+        if next == NEVER {
+            return false;
+        }
+        self.now = self.now.max(next);
+        a.engine.set_time(self.now);
+        b.engine.set_time(self.now);
+        while let Some(Datagram { envelope, packet }) = self.cable.pop(self.now) {
+            if !self.sealed || envelope.verify(&packet).is_some() {
+                let to = if envelope.destination.ip() == a.address { &mut *a } else { &mut *b };
+                to.engine.receive(&envelope, &packet);
+            }
+        }
+        true
+    }
+}
+
+const MAX_LEN: usize = 2000;
+const REQUESTS: usize = 10;
+/// Each direction of each connection has an area for one-sided requests, which overlap there, and
+/// a slot for each request's local side and for each receive.
+const AREA: usize = 2 * MAX_LEN;
+const LANE: usize = AREA + 2 * REQUESTS * MAX_LEN;
+
+/// One direction of one connection.
+struct Lane {
+    from: usize,
+    qps: [u32; 2],
+    unposted: VecDeque<SendRequest>,
+    unposted_receives: VecDeque<ReceiveRequest>,
+    /// The completions still to come, in order.
+    sends: VecDeque<u64>,
+    receives: VecDeque<(u64, u32, Extra)>,
+}
+
+/// Plans a lane's requests, and applies them to `model`, the two hosts' memories.
+fn plan(
+    random: &mut fastrand::Rng,
+    pair: &Pair,
+    lane: &mut Lane,
+    start: usize,
+    model: &mut [Vec<u8>; 2],
+) {
+    let (local, remote) = (&pair.hosts[lane.from], &pair.hosts[1 - lane.from]);
+    let [ours, theirs] = model.get_disjoint_mut([lane.from, 1 - lane.from]).unwrap();
+    let mut unfenced_read = false;
+    for index in 0..REQUESTS {
+        let (id, slot) = ((start + index) as u64, start + AREA + 2 * index * MAX_LEN);
+        let (at, inbox) = (start + 8 * random.usize(..MAX_LEN / 8), slot + MAX_LEN);
+        let (address, key) = (BASE + at as u64, remote.key);
+        let mut len =
+            [0, 256, 512, random.usize(..256), random.usize(..MAX_LEN), MAX_LEN][random.usize(..6)];
+        let immediate = random.bool().then(|| random.u32(..));
+        let extra = immediate.map_or(Extra::None, Extra::Immediate);
+        let action = match random.u8(..9) {
+            0..2 => {
+                theirs[inbox..][..len].copy_from_slice(&ours[slot..][..len]);
+                Action::Send(extra)
+            }
+            2..4 => {
+                theirs[at..][..len].copy_from_slice(&ours[slot..][..len]);
+                Action::Write { address, key, immediate }
+            }
+            4..6 => {
+                ours[slot..][..len].copy_from_slice(&theirs[at..][..len]);
+                Action::Read { address, key }
+            }
+            6 => {
+                let word = random.u64(..).to_ne_bytes();
+                theirs[at..][..8].copy_from_slice(&word);
+                Action::AtomicWrite { address, key, word }
+            }
+            choice => {
+                let original = u64::from_ne_bytes(*theirs[at..].first_chunk().unwrap());
+                let swap = Atomic::CompareSwap { compare: original, swap: random.u64(..) };
+                let atomic = if choice == 7 { Atomic::FetchAdd(1) } else { swap };
+                len = 8;
+                ours[slot..][..8].copy_from_slice(&original.to_ne_bytes());
+                theirs[at..][..8].copy_from_slice(&atomic.apply(original).unwrap().to_ne_bytes());
+                Action::Atomic { address, key, atomic }
+            }
+        };
+        if let Action::Send(_) | Action::Write { immediate: Some(_), .. } = action {
+            let segments = [remote.segment(inbox, 100), remote.segment(inbox + 100, MAX_LEN - 100)];
+            lane.unposted_receives.push_back(ReceiveRequest { id, segments: segments.into() });
+            lane.receives.push_back((id, len as u32, extra));
+        }
+        // A READ that is repeated may see later changes, unless they wait for it.
+        let reads = matches!(action, Action::Read { .. });
+        let fenced = unfenced_read && !reads && !matches!(action, Action::Send(_));
+        unfenced_read = reads || unfenced_read && !fenced;
+        let signalled = index == REQUESTS - 1 || random.bool();
+        lane.sends.extend(signalled.then_some(id));
+        lane.unposted.push_back(SendRequest {
+            signalled,
+            fenced,
+            ..request(id, action, local.segment(slot, len))
+        });
+    }
+}
+
+/// Runs one seed, checks every completion and every byte, and returns how often it had to resend.
+pub fn run(seed: u64) -> u64 {
+    let random = &mut fastrand::Rng::with_seed(seed);
+    let mut odds = || [0.0, 0.1 * random.f64(), 0.1][random.usize(..3)];
+    let faults =
+        Faults::default().seed(seed).loss(odds()).reorder(odds()).duplicate(odds()).mark(odds());
+    let faults = faults.corrupt(if seed.is_multiple_of(10) { 0.05 } else { 0.0 });
+    let window = [2, 7, 16, 256][random.usize(..4)];
+    let tuning = Tuning { window, budget: window * 5 / 4, congestion_control: true };
+    let connections = random.usize(1..=2);
+
+    let noise: Vec<u8> = (0..1009).map(|_| random.u8(..)).collect();
+    let mut model =
+        [0, 500].map(|skip| noise.repeat(2 * connections * LANE / 1000 + 1).split_off(skip));
+    let heaps = model.clone().map(Heap::new);
+    let mut pair = Pair::new(tuning, heaps.clone(), faults);
+    let mut lanes = Vec::new();
+    for _ in 0..connections {
+        // Half of the connections wrap their PSNs around.
+        let first =
+            Psn::new(if random.bool() { random.u32(..) } else { random.u32(..30).wrapping_neg() });
+        let (mtu, depth) = (Mtu::from_code(random.u8(1..=2)).unwrap(), random.u8(1..=4));
+        let qps = pair.connect(Attributes {
+            initiator_depth: depth,
+            responder_depth: depth,
+            ..attributes(mtu, first)
+        });
+        for from in 0..2 {
+            let (unposted, unposted_receives, sends, receives) = Default::default();
+            let mut lane = Lane { from, qps, unposted, unposted_receives, sends, receives };
+            plan(random, &pair, &mut lane, lanes.len() * LANE, &mut model);
+            lanes.push(lane);
+        }
+    }
+
+    let mut moving = true;
+    while moving || lanes.iter().any(|lane| !lane.unposted.is_empty()) {
+        assert!(pair.now < 60_000 * MILLISECOND, "seed {seed} does not end");
+        for lane in &mut lanes {
+            let (from, to) = (lane.from, 1 - lane.from);
+            for request in lane.unposted.drain(..random.usize(..=lane.unposted.len())) {
+                assert_eq!(pair.hosts[from].post(lane.qps[from], request), Ok(()), "seed {seed}");
+            }
+            let receive = random.bool().then(|| lane.unposted_receives.pop_front()).flatten();
+            assert_eq!(pair.hosts[to].engine.post_receive(lane.qps[to], receive.map(Ok)), Ok(()));
+        }
+        moving = pair.step(|_| true);
+        for host in &mut pair.hosts {
+            while let Some(Completion { id, result, kind, len, extra, .. }) = host.poll() {
+                assert_eq!(result, Ok(()), "seed {seed}");
+                let lane = &mut lanes[id as usize / LANE];
+                if let Kind::Receive | Kind::Written = kind {
+                    assert_eq!(lane.receives.pop_front(), Some((id, len, extra)), "seed {seed}");
+                } else {
+                    assert_eq!(lane.sends.pop_front(), Some(id), "seed {seed}");
+                }
+            }
+        }
+    }
+    assert!(
+        lanes.iter().all(|lane| lane.sends.is_empty() && lane.receives.is_empty()),
+        "seed {seed} stalled"
+    );
+    assert!(
+        heaps.iter().zip(&model).all(|(heap, model)| *lock(&heap.bytes) == *model),
+        "seed {seed} has wrong data"
+    );
+    pair.hosts.iter().map(|host| host.engine.common.counters.completer_retry_err).sum()
+}
