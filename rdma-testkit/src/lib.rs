@@ -1,0 +1,45 @@
+//! The harness for device suites: tests that run unchanged on every RDMA device.
+//!
+//! A suite is a test target named `suite`, with `harness = false`. It opens the device that
+//! `RDMA_DEVICE` names, or else the embedded one.
+//!
+//! ```no_run
+//! use rdma::Feature;
+//! use rdma_testkit::{Fixture, Outcome, Suite, test};
+//!
+//! fn has_a_port(fixture: &Fixture) -> Outcome {
+//!     assert!(!fixture.context().ports()?.is_empty());
+//!     Ok(())
+//! }
+//!
+//! fn main() -> std::process::ExitCode {
+//!     // Usually `include_str!("skips.txt")`.
+//!     let skips = "[siw]\nhas_a_port\n";
+//!     Suite::new(skips).tests([test!(has_a_port).needs(Feature::Atomics)]).run()
+//! }
+//! ```
+//!
+//! A test cannot skip itself. It is skipped when the device lacks something that it
+//! [needs](Test::needs), and the suite fails unless those tests are exactly the ones listed for the
+//! device.
+
+#![forbid(unsafe_code)]
+
+mod fixture;
+mod peer;
+mod skips;
+mod suite;
+mod test;
+
+use std::time::Duration;
+
+pub use fixture::Fixture;
+pub use peer::{Channel, Peer};
+pub use suite::Suite;
+pub use test::Test;
+
+/// How long to wait for something that must happen. It is ample for an emulated, loaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What a test or a peer returns. `?` works on any error.
+pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
