@@ -1,0 +1,97 @@
+//! perftest's options that this tool lacks. The parser knows them, so that each is refused by name
+//! and an abbreviation means what it means to perftest.
+
+use anyhow::{Result, bail};
+use clap::{Arg, ArgMatches};
+
+/// What is lacking, and the options that ask for it.
+const LACKING: &[(&str, &[&str])] = &[
+    (
+        "GPU and accelerator memory",
+        &[
+            "use_cuda",
+            "use_cuda_bus_id",
+            "use_cuda_dmabuf",
+            "use_cuda_pcie_mapping",
+            "cuda_mem_type",
+            "use_data_direct",
+            "gpu_touch",
+            "use_rocm",
+            "use_rocm_dmabuf",
+            "use_neuron",
+            "use_neuron_dmabuf",
+            "use_hl",
+            "use_mlu",
+            "use_mlu_dmabuf",
+            "use_opencl",
+            "opencl_platform_id",
+            "use_ib_dm",
+        ],
+    ),
+    ("buffers in a mapped file", &["mmap", "mmap-offset"]),
+    ("on-demand paging", &["odp"]),
+    ("multicast tests", &["mcg", "MGID"]),
+    ("dual-port tests", &["dualport", "report-per-port"]),
+    ("DC queue pairs", &["log_dci_streams", "log_active_dci_streams"]),
+    (
+        "encryption and signature offloads",
+        &[
+            "aes_xts",
+            "encrypt_on_tx",
+            "sig_before",
+            "aes_block_size",
+            "data_enc_keys_number",
+            "kek_path",
+            "credentials_path",
+            "data_enc_key_app_path",
+            "sig_offload",
+        ],
+    ),
+    (
+        "vendor extensions",
+        &[
+            "inline_recv",
+            "use-null-mr",
+            "disable_dynamic_polling",
+            "no_enhanced_reorder",
+            "no_ddp",
+            "congest_type",
+            "tph_mem",
+            "ph",
+            "unsolicited_write",
+        ],
+    ),
+    ("packet pacing", &["typical_pkt_size"]),
+    ("overriding what the link and the peer report", &["dlid", "force-link", "dont_xchg_versions"]),
+    (
+        "perftest's data validation (between two ends of rdma-bench, use --verify)",
+        &["data_validation", "payload_file_path"],
+    ),
+    ("choosing the polling or locking scheme", &["cqe_poll", "no_lock"]),
+    ("perftest's pinning options (use --pin)", &["pin_cores", "numa_node", "disable_numa"]),
+    (
+        "raw Ethernet tests",
+        &["flows", "flows_burst", "reply_every", "promiscuous", "raw_ipv6", "raw_mcast"],
+    ),
+];
+
+pub fn arguments() -> impl Iterator<Item = Arg> {
+    LACKING.iter().flat_map(|(_, names)| *names).map(|&name| {
+        let short = match name {
+            "mcg" => Some('g'),
+            "MGID" => Some('M'),
+            "dualport" => Some('O'),
+            _ => None,
+        };
+        Arg::new(name).long(name).short(short).num_args(0..=1).default_missing_value("").hide(true)
+    })
+}
+
+pub fn check(matches: &ArgMatches) -> Result<()> {
+    for (feature, names) in LACKING {
+        if let Some(name) = names.iter().find(|name| matches.contains_id(name)) {
+            bail!("--{name} is not supported: rdma-bench lacks {feature}");
+        }
+    }
+    Ok(())
+}

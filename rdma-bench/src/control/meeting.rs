@@ -1,0 +1,120 @@
+//! Opening the control connection, over TCP or through the RDMA connection manager.
+
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Control, GLANCE, managed, tcp};
+use crate::adapter::Adapter;
+use crate::host::interrupt;
+use crate::options::{Meeting, Peer};
+use crate::terminal::note;
+
+pub struct Listener {
+    socket: Socket,
+    port: u16,
+}
+
+enum Socket {
+    Tcp(tcp::Listener),
+    Managed(managed::Listener),
+}
+
+impl Listener {
+    pub fn bind(meeting: &Meeting, adapter: &Adapter) -> Result<Self> {
+        let (source, port) = match meeting.peer {
+            Peer::Parent if meeting.over_rdma => {
+                (Some(adapter.own_address(meeting.prefer_ipv6)?), 0)
+            }
+            Peer::Parent => (Some(Ipv4Addr::LOCALHOST.into()), 0),
+            _ => (meeting.source, meeting.port),
+        };
+        if meeting.over_rdma {
+            let listener = managed::Listener::bind(source, port, meeting.prefer_ipv6, adapter)?;
+            Ok(Self { port: listener.address().port(), socket: Socket::Managed(listener) })
+        } else {
+            let listener = tcp::Listener::bind(source, port)?;
+            Ok(Self { port: listener.address()?.port(), socket: Socket::Tcp(listener) })
+        }
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// A client, if one comes within a glance.
+    pub fn accept(&self, timeout: Duration, adapter: &Adapter) -> Result<Option<Control>> {
+        let link = match &self.socket {
+            Socket::Tcp(listener) => listener.accept(timeout)?,
+            Socket::Managed(listener) => listener.accept(timeout, adapter)?,
+        };
+        Ok(link.map(|link| Control::new(link, false, timeout)))
+    }
+
+    /// The connection manager's listener, on which the queue pairs under test arrive too.
+    pub fn managed(&self) -> Option<&managed::Listener> {
+        match &self.socket {
+            Socket::Tcp(_) => None,
+            Socket::Managed(listener) => Some(listener),
+        }
+    }
+}
+
+pub fn connect(host: &str, meeting: &Meeting, adapter: &Adapter) -> Result<Control> {
+    let link = keep_trying(&resolve(host, meeting)?, meeting.timeout, |address, wait| {
+        if meeting.over_rdma {
+            managed::connect(address, wait, meeting, adapter)
+        } else {
+            tcp::connect(address, wait, meeting)
+        }
+    })?;
+    Ok(Control::new(link, true, meeting.timeout))
+}
+
+/// The addresses of `host`, those of the preferred family first.
+fn resolve(host: &str, meeting: &Meeting) -> Result<Vec<SocketAddr>> {
+    let name = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+    let found = (name, meeting.port).to_socket_addrs().with_context(|| {
+        let hint = if name.matches(':').count() == 1 { " (give the port with -p)" } else { "" };
+        format!("cannot find the host {host:?}{hint}")
+    })?;
+    let same_family =
+        |address: &SocketAddr| meeting.source.is_none_or(|ip| ip.is_ipv6() == address.is_ipv6());
+    let mut addresses: Vec<_> = found.filter(same_family).collect();
+    ensure!(!addresses.is_empty(), "{host} has no address in the family of --source_ip");
+    addresses.sort_by_key(|address| address.is_ipv6() != meeting.prefer_ipv6);
+    Ok(addresses)
+}
+
+/// Repeats `attempt` on each address in turn until the timeout, so that a client may start first.
+/// An attempt gives `Ok(Err(_))` if a later one may fare better.
+fn keep_trying<T>(
+    addresses: &[SocketAddr],
+    timeout: Duration,
+    mut attempt: impl FnMut(SocketAddr, Duration) -> Result<Result<T>>,
+) -> Result<T> {
+    let start = Instant::now();
+    let mut announced = false;
+    loop {
+        for &address in addresses {
+            interrupt::check()?;
+            let wait =
+                timeout.saturating_sub(start.elapsed()).clamp(GLANCE, Duration::from_secs(3));
+            match attempt(address, wait)? {
+                Ok(connection) => return Ok(connection),
+                Err(error) if start.elapsed() >= timeout => {
+                    return Err(error.context(format!(
+                        "no server answered at {address} in {timeout:.1?}; start the same test there, or `rdma-bench serve`"
+                    )));
+                }
+                Err(_) => {}
+            }
+        }
+        if !announced && start.elapsed() > Duration::from_secs(1) {
+            note(format_args!("waiting up to {timeout:.0?} for a server at {}", addresses[0]));
+            announced = true;
+        }
+        std::thread::sleep(GLANCE);
+    }
+}

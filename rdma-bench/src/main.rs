@@ -1,0 +1,93 @@
+//! RDMA bandwidth and latency tests that interoperate with perftest, in safe Rust.
+//!
+//! A test passes through these modules in turn:
+//!
+//! - `cli` turns the command line into `options`, among them the `plan` that both ends share.
+//! - `run` opens the `adapter`, meets the peer on a `control` connection, and agrees on the plan.
+//! - `session` takes the steps of perftest's protocol around the loops in `traffic`.
+//! - `supervise` drives any such loop, and `report` prints and saves what it measured.
+//!
+//! A new kind of test is a variant of `plan::Test`, an implementation of `supervise::Workload`,
+//! and a branch in `run::conduct`. It then has the flags, tables, `--loopback` and `serve`.
+
+#![forbid(unsafe_code)]
+
+mod adapter;
+mod cli;
+mod compare;
+mod control;
+mod devices;
+mod host;
+mod loopback;
+mod options;
+mod plan;
+mod report;
+mod run;
+mod serve;
+mod session;
+mod stats;
+mod supervise;
+mod terminal;
+mod traffic;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::error::ErrorKind;
+
+use crate::cli::Job;
+use crate::host::interrupt::Interrupted;
+use crate::terminal::note;
+
+const FAILED: u8 = 1;
+const USAGE: u8 = 2;
+const REGRESSED: u8 = 3;
+const INTERRUPTED: u8 = 130;
+
+fn main() -> ExitCode {
+    let arguments: Vec<OsString> = std::env::args_os().collect();
+    let as_perftest = arguments.first().and_then(cli::linked_test).is_some();
+    let status = match cli::parse(&arguments) {
+        Ok(job) => work(job).map_or_else(|error| failure(&error), |()| 0),
+        Err(error) => usage(&error, as_perftest),
+    };
+    ExitCode::from(status)
+}
+
+fn work(job: Job) -> Result<()> {
+    match job {
+        Job::Test(options) => run::test(&options),
+        Job::Serve(place, meeting, limits) => serve::run(&place, &meeting, &limits),
+        Job::Devices => devices::run(),
+        Job::Compare(flags) => compare::run(&flags),
+        Job::Completions(shell) => report::print(cli::completions(shell)),
+        Job::Manual => report::print(cli::manual()?),
+    }
+}
+
+fn failure(error: &anyhow::Error) -> u8 {
+    if error.downcast_ref() == Some(&Interrupted::Here) {
+        note("interrupted");
+        return INTERRUPTED;
+    }
+    note(format_args!("error: {error:#}"));
+    if error.is::<compare::Regression>() { REGRESSED } else { FAILED }
+}
+
+/// perftest exits with 1 whenever it does not run a test, even after `--help`.
+fn usage(error: &anyhow::Error, as_perftest: bool) -> u8 {
+    match error.downcast_ref::<clap::Error>() {
+        Some(error) if as_perftest && error.kind() == ErrorKind::DisplayVersion => {
+            let _ = report::print("Version: 6.06\n");
+            note(concat!("rdma-bench ", env!("CARGO_PKG_VERSION")));
+        }
+        Some(error) => drop(error.print()),
+        None => note(format_args!("error: {error:#}")),
+    }
+    match error.downcast_ref::<clap::Error>() {
+        _ if as_perftest => FAILED,
+        Some(error) if !error.use_stderr() => 0,
+        _ => USAGE,
+    }
+}

@@ -1,0 +1,112 @@
+//! The settings of one invocation, with every default filled in.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::ValueEnum;
+
+use crate::control::Announce;
+use crate::host::affinity::Cpus;
+use crate::plan::{Plan, Tuning};
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub plan: Plan,
+    pub tuning: Tuning,
+    pub place: Place,
+    pub meeting: Meeting,
+    pub output: Output,
+}
+
+/// Where on this host the test runs.
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub device: Option<String>,
+    pub port: Option<u8>,
+    pub gid_index: Option<u8>,
+    pub completion_vector: u32,
+    pub cpus: Option<Cpus>,
+    /// How long to keep the queue pairs after the test.
+    pub linger: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Peer {
+    /// Connect to this host.
+    Host(String),
+    /// Wait for one client.
+    Client,
+    /// Start the server as a child process, and connect to it.
+    Child,
+    /// Be that child.
+    Parent,
+}
+
+/// How the two ends find each other.
+#[derive(Clone, Debug)]
+pub struct Meeting {
+    pub peer: Peer,
+    pub port: u16,
+    pub source: Option<IpAddr>,
+    pub prefer_ipv6: bool,
+    /// Control messages travel over an RDMA connection, not TCP.
+    pub over_rdma: bool,
+    pub announce: Announce,
+    /// How long the peer may stay silent, or the traffic stand still.
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Figure {
+    Bandwidth,
+    MessageRate,
+    Latency,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Listing {
+    Sorted,
+    Unsorted,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Destination {
+    Stdout,
+    File(PathBuf),
+}
+
+/// What goes to standard output.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Style {
+    #[default]
+    Table,
+    /// One number for each size.
+    Only(Figure),
+    Nothing,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Output {
+    pub style: Style,
+    /// Called by a perftest tool's name: standard output must be that tool's.
+    pub as_perftest: bool,
+    /// Leave out the notes on standard error: another process reports this test.
+    pub quiet: bool,
+    pub gigabits: bool,
+    pub peak: bool,
+    pub cycles: bool,
+    pub both_directions: bool,
+    pub cpu_usage: bool,
+    pub samples: Option<Listing>,
+    pub counters: Vec<String>,
+    pub perftest_json: Option<PathBuf>,
+    pub json: Option<Destination>,
+    pub csv: Option<Destination>,
+    pub plot: Option<PathBuf>,
+    /// In the unit of the table.
+    pub least_bandwidth: Option<f64>,
+    /// In millions of messages a second.
+    pub least_message_rate: Option<f64>,
+}

@@ -1,0 +1,457 @@
+//! What to run: the [`Plan`] that both ends share, and the [`Tuning`] that each may choose alone.
+
+use std::fmt;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+/// The largest size of `--all`.
+pub const LARGEST_SWEPT_SIZE: u32 = 8 << 20;
+pub const MAX_SIZE: u32 = i32::MAX as u32;
+pub const MAX_ITERATIONS: u64 = 100_000_000;
+pub const MAX_QUEUE_PAIRS: u32 = 16_384;
+pub const MAX_DEPTH: u32 = 32_768;
+pub const MAX_SECONDS: u32 = 31 * 24 * 3600;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Test {
+    WriteBw,
+    ReadBw,
+    SendBw,
+    AtomicBw,
+    WriteLat,
+    ReadLat,
+    SendLat,
+    AtomicLat,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    Write,
+    Read,
+    Send,
+    Atomic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Metric {
+    Bandwidth,
+    Latency,
+}
+
+impl Test {
+    pub const ALL: [Self; 8] = [
+        Self::WriteBw,
+        Self::ReadBw,
+        Self::SendBw,
+        Self::AtomicBw,
+        Self::WriteLat,
+        Self::ReadLat,
+        Self::SendLat,
+        Self::AtomicLat,
+    ];
+
+    fn facts(self) -> (&'static str, Verb, Metric, &'static str) {
+        use {Metric::*, Verb::*};
+        match self {
+            Self::WriteBw => ("write-bw", Write, Bandwidth, "Bandwidth of RDMA WRITE"),
+            Self::ReadBw => ("read-bw", Read, Bandwidth, "Bandwidth of RDMA READ"),
+            Self::SendBw => ("send-bw", Send, Bandwidth, "Bandwidth of SEND and RECV"),
+            Self::AtomicBw => ("atomic-bw", Atomic, Bandwidth, "Rate of atomic operations"),
+            Self::WriteLat => ("write-lat", Write, Latency, "One-way latency of RDMA WRITE"),
+            Self::ReadLat => ("read-lat", Read, Latency, "Round-trip latency of RDMA READ"),
+            Self::SendLat => ("send-lat", Send, Latency, "One-way latency of SEND and RECV"),
+            Self::AtomicLat => {
+                ("atomic-lat", Atomic, Latency, "Round-trip latency of atomic operations")
+            }
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.facts().0
+    }
+
+    pub fn verb(self) -> Verb {
+        self.facts().1
+    }
+
+    pub fn metric(self) -> Metric {
+        self.facts().2
+    }
+
+    pub fn about(self) -> &'static str {
+        self.facts().3
+    }
+
+    /// The perftest program that runs this test.
+    pub fn perftest_name(self) -> String {
+        format!("ib_{}", self.name().replace('-', "_"))
+    }
+
+    /// Whether the operation brings data back, and so counts against the outstanding reads.
+    pub fn fetches(self) -> bool {
+        matches!(self.verb(), Verb::Read | Verb::Atomic)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "UPPERCASE")]
+#[value(rename_all = "UPPER")]
+pub enum Connection {
+    Rc,
+    Uc,
+    Ud,
+}
+
+impl fmt::Display for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Rc => "RC",
+            Self::Uc => "UC",
+            Self::Ud => "UD",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[value(rename_all = "SCREAMING_SNAKE")]
+pub enum Atomic {
+    CmpAndSwap,
+    FetchAndAdd,
+}
+
+impl fmt::Display for Atomic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::CmpAndSwap => "CMP_AND_SWAP",
+            Self::FetchAndAdd => "FETCH_AND_ADD",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sizes {
+    Bytes(u32),
+    All,
+}
+
+impl Sizes {
+    pub fn largest(self) -> u32 {
+        match self {
+            Self::Bytes(size) => size,
+            Self::All => LARGEST_SWEPT_SIZE,
+        }
+    }
+
+    /// The sizes to run, none above `limit`.
+    pub fn up_to(self, limit: u32) -> Vec<u32> {
+        match self {
+            Self::Bytes(size) => vec![size.min(limit)],
+            Self::All => {
+                (1..=LARGEST_SWEPT_SIZE.min(limit).ilog2()).map(|power| 1 << power).collect()
+            }
+        }
+    }
+}
+
+/// How long each size runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Length {
+    /// So many messages on each queue pair.
+    Iterations(u64),
+    /// Only the time between the two margins counts.
+    Timed { seconds: u32, margin: u32 },
+    /// Until interrupted, with a row every so many seconds.
+    Endless { seconds: u32 },
+}
+
+impl Length {
+    pub fn iterations(self) -> Option<u64> {
+        match self {
+            Self::Iterations(count) => Some(count),
+            _ => None,
+        }
+    }
+
+    pub fn is_timed(self) -> bool {
+        matches!(self, Self::Timed { .. })
+    }
+
+    pub fn is_endless(self) -> bool {
+        matches!(self, Self::Endless { .. })
+    }
+}
+
+/// The settings that must be the same at both ends.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub test: Test,
+    pub connection: Connection,
+    pub sizes: Sizes,
+    pub length: Length,
+    pub queue_pairs: u32,
+    pub bidirectional: bool,
+    pub reversed: bool,
+    pub atomic: Atomic,
+    pub immediate: bool,
+    /// The connection manager connects the queue pairs under test.
+    pub managed: bool,
+    pub verify: bool,
+}
+
+impl Plan {
+    /// Whether each message uses up a receive request at its target.
+    pub fn consumes_receives(&self) -> bool {
+        self.test.verb() == Verb::Send || self.immediate
+    }
+
+    /// Whether the run is short enough to keep the times of every message, as the peak needs.
+    /// perftest draws the line at 20,000 iterations.
+    pub fn has_peak(&self) -> bool {
+        let fits = |count| count <= 20_000 && count * u64::from(self.queue_pairs) <= 1 << 22;
+        self.length.iterations().is_some_and(fits) && !self.verify
+    }
+
+    /// Refuses a plan that cannot run. It may have come from a peer.
+    pub fn check(&self) -> Result<()> {
+        let (test, verb) = (self.test.name(), self.test.verb());
+        let carried = match self.connection {
+            Connection::Rc => true,
+            Connection::Uc => matches!(verb, Verb::Write | Verb::Send),
+            Connection::Ud => verb == Verb::Send,
+        };
+        ensure!(
+            carried,
+            "{test} cannot run on {}, which lacks that operation; use -c RC",
+            self.connection
+        );
+        ensure!(
+            !(self.managed && self.connection == Connection::Uc),
+            "the connection manager has no UC; leave out -R, or use -z"
+        );
+        ensure!(
+            (1..=MAX_SIZE).contains(&self.sizes.largest()),
+            "-s must be from 1 to {MAX_SIZE} bytes"
+        );
+        ensure!(
+            verb != Verb::Atomic || self.sizes == Sizes::Bytes(8),
+            "atomic operations are always 8 bytes; leave out -s and -a"
+        );
+        ensure!(
+            (1..=MAX_QUEUE_PAIRS).contains(&self.queue_pairs),
+            "-q must be from 1 to {MAX_QUEUE_PAIRS}"
+        );
+        ensure!(
+            !self.immediate || verb == Verb::Write,
+            "--write_with_imm is for write-bw and write-lat"
+        );
+        if self.test.metric() == Metric::Latency {
+            ensure!(self.queue_pairs == 1, "-q is for bandwidth tests; {test} uses one queue pair");
+            ensure!(!self.bidirectional, "-b is for bandwidth tests");
+        }
+        self.check_length()
+    }
+
+    fn check_length(&self) -> Result<()> {
+        let seconds = match self.length {
+            Length::Iterations(count) => {
+                ensure!(
+                    (5..=MAX_ITERATIONS).contains(&count),
+                    "-n must be from 5 to {MAX_ITERATIONS}"
+                );
+                return Ok(());
+            }
+            Length::Timed { seconds, margin } if seconds > 0 && margin >= seconds.div_ceil(2) => {
+                bail!(
+                    "two margins of {margin} s leave nothing of {seconds} s to measure; lower -f or raise -D"
+                )
+            }
+            Length::Endless { .. } if self.verify => {
+                bail!("--verify needs a run that ends; use -n or -D")
+            }
+            Length::Timed { seconds, .. } | Length::Endless { seconds } => seconds,
+        };
+        ensure!((1..=MAX_SECONDS).contains(&seconds), "-D must be from 1 to {MAX_SECONDS} seconds");
+        ensure!(
+            self.sizes != Sizes::All,
+            "-a needs a counted run; use -n, not -D or --run_infinitely"
+        );
+        Ok(())
+    }
+
+    /// Each setting by the name that the user knows it by.
+    fn settings(&self) -> [(&'static str, String); 11] {
+        let switch = |on| String::from(if on { "on" } else { "off" });
+        let sizes = match self.sizes {
+            Sizes::Bytes(size) => format!("{size} bytes"),
+            Sizes::All => "all sizes".into(),
+        };
+        let length = match self.length {
+            Length::Iterations(count) => format!("{count} iterations"),
+            Length::Timed { seconds, .. } => format!("{seconds} seconds"),
+            Length::Endless { .. } => "endless".into(),
+        };
+        [
+            ("test", self.test.name().into()),
+            ("connection (-c)", self.connection.to_string()),
+            ("size (-s, -a)", sizes),
+            ("length (-n, -D, --run_infinitely)", length),
+            ("queue pairs (-q)", self.queue_pairs.to_string()),
+            ("--bidirectional", switch(self.bidirectional)),
+            ("--reversed", switch(self.reversed)),
+            ("atomic operation (-A)", self.atomic.to_string()),
+            ("--write_with_imm", switch(self.immediate)),
+            ("--rdma_cm", switch(self.managed)),
+            ("--verify", switch(self.verify)),
+        ]
+    }
+
+    /// Fails, listing every difference, unless the peer means to run the same test.
+    pub fn agree_with(&self, peer: &Self) -> Result<()> {
+        let pairs = self.settings().into_iter().zip(peer.settings());
+        agree(pairs.map(|((name, here), (_, there))| (name, here, there)))
+    }
+
+    /// A generous bound on the whole test, for waiting on a peer that sends no sign of life:
+    /// a millisecond for each message, and a second for each mebibyte.
+    pub fn longest_run(&self) -> Option<Duration> {
+        match self.length {
+            Length::Iterations(count) => {
+                let messages = (count * u64::from(self.queue_pairs)) as f64;
+                let each = |&size: &u32| 1e-3 + f64::from(size) / f64::from(1 << 20);
+                let seconds = messages * self.sizes.up_to(MAX_SIZE).iter().map(each).sum::<f64>();
+                Some(Duration::from_secs_f64(seconds.min(MAX_SECONDS.into())))
+            }
+            Length::Timed { seconds, .. } => Some(Duration::from_secs(seconds.into())),
+            Length::Endless { .. } => None,
+        }
+    }
+}
+
+/// Fails if any setting, given as name, our value and the peer's, differs between the ends.
+pub fn agree(settings: impl IntoIterator<Item = (&'static str, String, String)>) -> Result<()> {
+    let differences: Vec<_> = settings
+        .into_iter()
+        .filter(|(_, here, there)| here != there)
+        .map(|(name, here, there)| format!("\n  {name}: {here} here, {there} at the peer"))
+        .collect();
+    ensure!(
+        differences.is_empty(),
+        "the two ends disagree on the test:{}\ngive both the same options",
+        differences.concat()
+    );
+    Ok(())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rate {
+    BytesPerSecond(f64),
+    MessagesPerSecond(f64),
+}
+
+impl Rate {
+    pub fn messages_per_second(self, size: u32) -> f64 {
+        match self {
+            Self::BytesPerSecond(bytes) => bytes / f64::from(size),
+            Self::MessagesPerSecond(messages) => messages,
+        }
+    }
+}
+
+/// The settings that the two ends need not share. `serve` takes them from its client.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tuning {
+    pub tx_depth: u32,
+    pub rx_depth: u32,
+    pub cq_moderation: u32,
+    pub post_list: u32,
+    pub receive_post_list: u32,
+    pub inline_size: Option<u32>,
+    pub outstanding_reads: Option<u8>,
+    pub shared_receive_queue: bool,
+    pub events: bool,
+    pub classic_post: bool,
+    pub warm_up: bool,
+    pub rate_limit: Option<Rate>,
+    pub burst_size: u32,
+    pub latency_gap_us: u32,
+    pub mtu: Option<u32>,
+    pub ipv6_gid: bool,
+    pub service_level: u8,
+    pub traffic_class: u8,
+    pub type_of_service: Option<u8>,
+    pub flow_label: u32,
+    pub hop_limit: u8,
+    pub pkey_index: u16,
+    pub ack_timeout: u8,
+    pub retry_count: u8,
+    pub huge_pages: bool,
+    pub relaxed_ordering: bool,
+    pub region_per_queue_pair: bool,
+}
+
+impl Tuning {
+    /// Refuses settings that cannot run, or that do not fit `plan`. They may have come from a peer.
+    pub fn check(&self, plan: &Plan) -> Result<()> {
+        let ranges = [
+            ("-t", self.tx_depth, 1, MAX_DEPTH),
+            ("-r", self.rx_depth, 1, MAX_DEPTH),
+            ("-l, which cannot exceed -t or -n,", self.post_list, 1, self.tx_depth),
+            (
+                "--recv_post_list, which cannot exceed -r or -n,",
+                self.receive_post_list,
+                1,
+                self.rx_depth,
+            ),
+            ("-Q", self.cq_moderation, 1, self.tx_depth),
+            ("-I", self.inline_size.unwrap_or(0), 0, 1024),
+            ("-o", self.outstanding_reads.unwrap_or(1).into(), 1, 255),
+            ("--burst_size", self.burst_size, 1, u32::MAX),
+            ("--latency_gap", self.latency_gap_us, 0, 1_000_000),
+            ("-m", self.mtu.unwrap_or(256), 256, 4096),
+            ("-S", self.service_level.into(), 0, 15),
+            ("--flow_label", self.flow_label, 0, 0xf_ffff),
+            ("-u", self.ack_timeout.into(), 0, 31),
+            ("--retry_count", self.retry_count.into(), 0, 7),
+        ];
+        for (flag, value, least, most) in ranges {
+            ensure!(
+                (least..=most).contains(&value),
+                "{flag} must be from {least} to {most}, not {value}"
+            );
+        }
+        ensure!(
+            self.post_list == 1 || self.post_list.is_multiple_of(self.cq_moderation),
+            "-l {} must be a multiple of -Q {}",
+            self.post_list,
+            self.cq_moderation
+        );
+        if let Some(rate) = self.rate_limit {
+            let rate = rate.messages_per_second(plan.sizes.largest());
+            ensure!(
+                rate.is_finite() && rate >= 0.01,
+                "--rate_limit must allow a message every 100 seconds"
+            );
+        }
+        ensure!(
+            self.type_of_service.is_none() || plan.managed,
+            "-T applies to queue pairs that the connection manager connects; add -R, or use --tclass"
+        );
+        ensure!(
+            !self.shared_receive_queue || plan.consumes_receives(),
+            "--use-srq needs a test that receives: send-bw, send-lat, or --write_with_imm"
+        );
+        ensure!(
+            !self.events || plan.test != Test::WriteLat || plan.immediate,
+            "-e cannot wake write-lat, since a plain WRITE raises no event at its target; add --write_with_imm"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,166 @@
+//! `rdma-bench serve`: stays up, and runs the test that each client asks for.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+
+use crate::adapter::Adapter;
+use crate::control::{Control, GLANCE, Hello, Listener};
+use crate::host::interrupt;
+use crate::options::{Meeting, Options, Output, Place, Style};
+use crate::run::{self, Met};
+use crate::terminal::{note, size_label};
+use crate::traffic;
+
+/// More connections than this are closed unanswered, until some have ended.
+const MOST_CLIENTS: usize = 32;
+/// How long a client waits for the test before its own to be cleared away.
+const TURN_WAIT: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub struct Limits {
+    pub size: u64,
+    pub queue_pairs: u32,
+    pub memory: u64,
+}
+
+impl Limits {
+    fn check(&self, Hello { plan, tuning }: &Hello) -> Result<()> {
+        plan.check()?;
+        tuning.check(plan)?;
+        let (size, memory) = (
+            plan.sizes.largest().into(),
+            traffic::footprint(plan, tuning, rustix::param::page_size()),
+        );
+        ensure!(
+            size <= self.size,
+            "this server takes messages of up to {}, not {} (its --max-size)",
+            size_label(self.size),
+            size_label(size)
+        );
+        ensure!(
+            plan.queue_pairs <= self.queue_pairs,
+            "this server allows {} queue pairs, not {} (its --max-qps)",
+            self.queue_pairs,
+            plan.queue_pairs
+        );
+        ensure!(
+            memory <= self.memory,
+            "this server gives a test {} of memory, and this one needs {} MiB (its --max-memory)",
+            size_label(self.memory),
+            memory.div_ceil(1 << 20)
+        );
+        Ok(())
+    }
+}
+
+struct Server<'a> {
+    place: &'a Place,
+    meeting: &'a Meeting,
+    limits: &'a Limits,
+    adapter: Adapter,
+    listener: Listener,
+    /// Held during a test: two at once would spoil each other's figures.
+    turn: Mutex<()>,
+}
+
+pub fn run(place: &Place, meeting: &Meeting, limits: &Limits) -> Result<()> {
+    interrupt::install()?;
+    let adapter = Adapter::open(place, false)?;
+    adapter.pin(place)?;
+    let listener = Listener::bind(meeting, &adapter)?;
+    note(format_args!(
+        "serving {} on port {}, for up to {} a message, {} queue pairs and {} of memory",
+        adapter.name(),
+        listener.port(),
+        size_label(limits.size),
+        limits.queue_pairs,
+        size_label(limits.memory)
+    ));
+    let (server, clients) = (
+        &Server { place, meeting, limits, adapter, listener, turn: Mutex::new(()) },
+        &AtomicUsize::new(0),
+    );
+    thread::scope(|scope| {
+        while interrupt::check().is_ok() {
+            match server.listener.accept(meeting.timeout, &server.adapter) {
+                // A test's own queue pairs arrive on this listener, so it must be left alone.
+                Ok(Some(control)) if meeting.over_rdma => server.attend(control),
+                Ok(Some(control)) if clients.load(Ordering::Relaxed) < MOST_CLIENTS => {
+                    clients.fetch_add(1, Ordering::Relaxed);
+                    scope.spawn(move || {
+                        server.attend(control);
+                        clients.fetch_sub(1, Ordering::Relaxed);
+                    });
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    note(format_args!("{error:#}"));
+                    thread::sleep(GLANCE);
+                }
+            }
+        }
+    });
+    Ok(())
+}
+
+impl Server<'_> {
+    fn attend(&self, control: Control) {
+        let client = control.peer_address();
+        match self.run_test(control) {
+            Ok(test) => note(format_args!("{client}: {test} done")),
+            Err(error) => note(format_args!("{client}: {error:#}")),
+        }
+    }
+
+    fn run_test(&self, mut control: Control) -> Result<&'static str> {
+        let version = control.greet(self.meeting.announce)?;
+        ensure!(
+            control.peer_is_ours(),
+            "perftest {version} does not say which test it wants; start that test here in place of `serve`"
+        );
+        let (options, _turn) =
+            self.admit(&mut control).inspect_err(|error| control.give_up(error))?;
+        run::conduct(
+            Met { control, version, listener: Some(&self.listener) },
+            &options,
+            &self.adapter,
+        )?;
+        Ok(options.plan.test.name())
+    }
+
+    fn admit(&self, control: &mut Control) -> Result<(Options, MutexGuard<'_, ()>)> {
+        let hello = control.receive_hello()?;
+        self.limits.check(&hello)?;
+        let output =
+            Output { style: Style::Nothing, peak: hello.plan.has_peak(), ..Output::default() };
+        let Hello { plan, tuning } = hello.clone();
+        let options = Options {
+            plan,
+            tuning,
+            place: self.place.clone(),
+            meeting: self.meeting.clone(),
+            output,
+        };
+        self.adapter.check(&options)?;
+        let start = Instant::now();
+        let turn = loop {
+            match self.turn.try_lock() {
+                Ok(turn) => break turn,
+                Err(TryLockError::Poisoned(turn)) => break turn.into_inner(),
+                Err(TryLockError::WouldBlock) if start.elapsed() > TURN_WAIT => {
+                    bail!("this server is busy with another client's test; try again later")
+                }
+                Err(TryLockError::WouldBlock) => {
+                    control.show_life();
+                    thread::sleep(GLANCE);
+                }
+            }
+        };
+        control.send_hello(&hello)?;
+        Ok((options, turn))
+    }
+}

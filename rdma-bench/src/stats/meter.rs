@@ -1,0 +1,96 @@
+//! The clock readings of a bandwidth test.
+
+use super::peak::shortest_time_per_message;
+use super::{Measurement, Ticks};
+
+#[derive(Debug)]
+pub struct Meter {
+    messages: u64,
+    start: Ticks,
+    last: Ticks,
+    /// A receiver's time starts at its first completions, which therefore took none of it.
+    untimed: u64,
+    awaiting_first: Option<Ticks>,
+    /// When each message was posted and completed, if the peak is wanted.
+    times: Option<(Vec<Ticks>, Vec<Ticks>)>,
+}
+
+impl Meter {
+    /// For an end that posts its first message at `now`. `peak` is the number of messages to come.
+    pub fn sender(now: Ticks, peak: Option<u64>) -> Self {
+        // Filled, so that no page fault falls inside the measurement.
+        let touched = |count| {
+            let mut times = vec![1; count as usize];
+            times.clear();
+            times
+        };
+        let times = peak.map(|count| (touched(count), touched(count)));
+        Self { messages: 0, start: now, last: now, untimed: 0, awaiting_first: None, times }
+    }
+
+    /// For an end that cannot know when the peer began.
+    pub fn receiver(now: Ticks) -> Self {
+        Self { awaiting_first: Some(now), ..Self::sender(now, None) }
+    }
+
+    pub fn start(&mut self, now: Ticks) {
+        (self.start, self.last) = (now, now);
+    }
+
+    #[inline]
+    pub fn posted(&mut self, count: u32, now: impl FnOnce() -> Ticks) {
+        if let Some((posted, _)) = &mut self.times {
+            posted.resize(posted.len() + count as usize, now());
+        }
+    }
+
+    #[inline]
+    pub fn completed(&mut self, count: u64, now: Ticks) {
+        if self.messages == 0 && self.awaiting_first.is_some() {
+            (self.start, self.untimed) = (now, count);
+        }
+        self.messages += count;
+        self.last = now;
+        if let Some((_, completed)) = &mut self.times {
+            completed.resize(completed.len() + count as usize, now);
+        }
+    }
+
+    /// Takes what was measured. The next stretch starts at the last completion of this one.
+    pub fn take(&mut self) -> Measurement {
+        let ticks = match self.awaiting_first {
+            // All came in one poll: the wait for it is the only time there is.
+            Some(since) if self.messages == self.untimed => self.last.saturating_sub(since) as f64,
+            _ => {
+                self.last.saturating_sub(self.start) as f64 * self.messages as f64
+                    / (self.messages - self.untimed).max(1) as f64
+            }
+        };
+        let peak_ticks = self
+            .times
+            .take()
+            .and_then(|(posted, completed)| shortest_time_per_message(&posted, &completed));
+        let measured =
+            Measurement { messages: self.messages, ticks, peak_ticks, ..Measurement::default() };
+        if self.messages > 0 {
+            *self = Self::sender(self.last, None);
+        }
+        measured
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_receiver_does_not_count_its_first_batch_as_instant() {
+        let mut meter = Meter::receiver(0);
+        meter.completed(10, 5000);
+        meter.completed(10, 5100);
+        let first = meter.take();
+        assert_eq!((first.messages, first.ticks), (20, 200.0));
+        meter.completed(5, 5150);
+        assert_eq!(meter.take().ticks, 50.0);
+    }
+}

@@ -1,0 +1,144 @@
+//! A connected queue pair of whichever type the user chose.
+
+use anyhow::{Result, bail};
+use rdma::{
+    AddressHandle, Memory, OpaqueSlice, Payload, QueuePair, Rc, RemoteRegion, Request,
+    SharedReceiveQueue, Uc, Ud,
+};
+
+use crate::plan::{Atomic, Plan, Verb};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    Send,
+    Write,
+    WriteWithImmediate,
+    Read,
+    FetchAdd,
+    CompareSwap,
+}
+
+impl Action {
+    pub fn of(plan: &Plan) -> Self {
+        match (plan.test.verb(), plan.atomic) {
+            (Verb::Send, _) => Self::Send,
+            (Verb::Write, _) if plan.immediate => Self::WriteWithImmediate,
+            (Verb::Write, _) => Self::Write,
+            (Verb::Read, _) => Self::Read,
+            (Verb::Atomic, Atomic::FetchAndAdd) => Self::FetchAdd,
+            (Verb::Atomic, Atomic::CmpAndSwap) => Self::CompareSwap,
+        }
+    }
+
+    pub fn is_atomic(self) -> bool {
+        matches!(self, Self::FetchAdd | Self::CompareSwap)
+    }
+
+    pub fn fetches(self) -> bool {
+        self.is_atomic() || self == Self::Read
+    }
+}
+
+/// The local side of a request.
+#[derive(Debug)]
+pub enum Local<'a> {
+    Registered(OpaqueSlice),
+    Inline(&'a [u8]),
+}
+
+impl<'a> From<Local<'a>> for Payload<'a> {
+    #[inline(always)]
+    fn from(local: Local<'a>) -> Self {
+        match local {
+            Local::Registered(slice) => slice.into(),
+            Local::Inline(bytes) => bytes.into(),
+        }
+    }
+}
+
+/// All of a request but its local side.
+#[derive(Clone, Copy)]
+pub struct Order {
+    pub action: Action,
+    pub remote: RemoteRegion,
+    pub tag: u64,
+    pub signaled: bool,
+    /// What a compare-and-swap expects, and what it stores.
+    pub operands: (u64, u64),
+    /// More requests follow in the same call to the device.
+    pub more: bool,
+}
+
+pub enum Pair {
+    Rc(QueuePair<Rc>),
+    Uc(QueuePair<Uc>),
+    Ud(QueuePair<Ud>, AddressHandle),
+}
+
+pub enum Shared {
+    Rc(SharedReceiveQueue<Rc>),
+    Uc(SharedReceiveQueue<Uc>),
+    Ud(SharedReceiveQueue<Ud>),
+}
+
+impl Shared {
+    #[inline]
+    pub fn post_receive(&mut self, memory: Memory, tag: u64) -> Result<()> {
+        match self {
+            Self::Rc(queue) => queue.post_receive(memory, tag),
+            Self::Uc(queue) => queue.post_receive(memory, tag),
+            Self::Ud(queue) => queue.post_receive(memory, tag),
+        }?;
+        Ok(())
+    }
+}
+
+impl Pair {
+    /// Posting also submits whatever was staged before.
+    #[inline(always)]
+    pub fn post(&mut self, local: Local<'_>, order: Order) -> Result<()> {
+        let Order { action, remote, tag, signaled, operands: (expected, new), more } = order;
+        macro_rules! post {
+            ($pair:ident, $request:expr) => {{
+                let request = $request.tag(tag).signaled(signaled);
+                if more { $pair.stage(request) } else { $pair.post(request) }
+            }};
+        }
+        match (self, action, local) {
+            (Self::Rc(pair), Action::Write, local) => post!(pair, Request::write(local, remote)),
+            (Self::Rc(pair), Action::Send, local) => post!(pair, Request::send(local)),
+            (Self::Rc(pair), Action::WriteWithImmediate, local) => {
+                post!(pair, Request::write(local, remote).immediate(0))
+            }
+            (Self::Rc(pair), Action::Read, Local::Registered(into)) => {
+                post!(pair, Request::read(into, remote))
+            }
+            (Self::Rc(pair), Action::FetchAdd, Local::Registered(old)) => {
+                post!(pair, Request::fetch_add(old, remote, 1))
+            }
+            (Self::Rc(pair), Action::CompareSwap, Local::Registered(old)) => {
+                post!(pair, Request::compare_swap(old, remote, expected, new))
+            }
+            (Self::Uc(pair), Action::Write, local) => post!(pair, Request::write(local, remote)),
+            (Self::Uc(pair), Action::Send, local) => post!(pair, Request::send(local)),
+            (Self::Uc(pair), Action::WriteWithImmediate, local) => {
+                post!(pair, Request::write(local, remote).immediate(0))
+            }
+            (Self::Ud(pair, peer), Action::Send, local) => {
+                post!(pair, Request::send(local).to(peer))
+            }
+            _ => bail!("this type of queue pair cannot carry {action:?}"),
+        }?;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn post_receive(&mut self, memory: Memory, tag: u64) -> Result<()> {
+        match self {
+            Self::Rc(pair) => pair.post_receive(memory, tag),
+            Self::Uc(pair) => pair.post_receive(memory, tag),
+            Self::Ud(pair, _) => pair.post_receive(memory, tag),
+        }?;
+        Ok(())
+    }
+}

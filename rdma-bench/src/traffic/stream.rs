@@ -1,0 +1,370 @@
+//! The loop of the bandwidth tests: keep every send queue full, and every receive queue too.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::layout::Cycle;
+use super::pair::{Action, Order};
+use super::rig::{Rig, Source, is_receive};
+use super::verify::{Checker, Message};
+use crate::options::Options;
+use crate::plan::{Connection, Tuning};
+use crate::stats::{Clock, Measurement, Meter, Ticks};
+use crate::supervise::{Activity, Workload};
+
+/// The tag of a WRITE that grants credit.
+const CREDIT: u64 = 1;
+/// How many of those may be in flight, beyond the send queue's depth.
+pub(super) const CREDIT_DEPTH: u32 = 4;
+
+/// How many messages each queue pair sends and receives. `u64::MAX` stands for no end.
+#[derive(Clone, Copy, Debug)]
+pub struct Quota {
+    pub sends: u64,
+    pub receives: u64,
+}
+
+/// What `--verify` needs to check the receives of one round.
+pub(super) struct Round<'a> {
+    pub checker: &'a mut Checker,
+    pub leads: bool,
+    /// The number of the round's first message.
+    pub first: u64,
+}
+
+#[derive(Clone, Default)]
+struct Progress {
+    posted: u64,
+    received: u64,
+    offset: usize,
+    unsignaled: u32,
+    credits_in_flight: u32,
+    owes_credit: bool,
+}
+
+/// Releases a burst of messages at fixed intervals.
+struct Pacer {
+    burst: i64,
+    interval: Ticks,
+    due: Ticks,
+    allowance: i64,
+}
+
+impl Pacer {
+    fn allows(&mut self, now: Ticks) -> bool {
+        if self.allowance <= 0 && now >= self.due {
+            self.allowance += self.burst;
+            // After a stall it catches up by one interval at most.
+            self.due = self.due.max(now.saturating_sub(self.interval)) + self.interval;
+        }
+        self.allowance > 0
+    }
+}
+
+pub struct Stream<'a> {
+    rig: &'a mut Rig,
+    clock: &'a Clock,
+    tuning: &'a Tuning,
+    size: usize,
+    cycle: Cycle,
+    inline: Option<Vec<u8>>,
+    quota: Quota,
+    progress: Vec<Progress>,
+    /// The lane to serve next.
+    turn: usize,
+    /// Over all lanes: what has completed, and what will.
+    sent: (u64, u64),
+    received: (u64, u64),
+    counts_receives: bool,
+    reliable: bool,
+    pacer: Option<Pacer>,
+    meter: Meter,
+    round: Option<Round<'a>>,
+}
+
+impl<'a> Stream<'a> {
+    /// The clock starts when this returns.
+    pub fn new(
+        rig: &'a mut Rig,
+        options: &'a Options,
+        clock: &'a Clock,
+        size: u32,
+        quota: Quota,
+    ) -> Self {
+        let Options { plan, tuning, .. } = options;
+        let lanes = rig.lanes.len();
+        let (sends, receives) =
+            (quota.sends.saturating_mul(lanes as u64), quota.receives.saturating_mul(lanes as u64));
+        let peak = Some(sends).filter(|_| options.output.peak);
+        let mut meter =
+            if sends > 0 { Meter::sender(0, peak) } else { Meter::receiver(clock.now()) };
+        let pacer = tuning.rate_limit.map(|rate| {
+            let interval = Duration::from_secs_f64(
+                f64::from(tuning.burst_size) / rate.messages_per_second(size),
+            );
+            Pacer {
+                burst: tuning.burst_size.into(),
+                interval: clock.ticks(interval),
+                due: clock.now(),
+                allowance: 0,
+            }
+        });
+        let inline = (size <= rig.inline_size).then(|| vec![0x5a; size as usize]);
+        let progress = vec![Progress::default(); lanes];
+        meter.start(clock.now());
+        Self {
+            cycle: rig.layout.cycle(size),
+            rig,
+            clock,
+            tuning,
+            size: size as usize,
+            inline,
+            quota,
+            progress,
+            turn: 0,
+            sent: (0, sends),
+            received: (0, receives),
+            // With no report to add up afterwards, perftest counts both directions as it goes.
+            counts_receives: sends == 0 || plan.length.iterations().is_none() && !plan.verify,
+            reliable: plan.connection == Connection::Rc,
+            pacer,
+            meter,
+            round: None,
+        }
+    }
+
+    pub(super) fn checking(self, round: Round<'a>) -> Self {
+        Self { round: Some(round), ..self }
+    }
+
+    /// How many messages never arrived.
+    pub fn missing(&self) -> u64 {
+        self.received.1 - self.received.0
+    }
+
+    /// Posts what the queues, the credit and the rate limit allow.
+    #[inline]
+    fn fill(&mut self) -> Result<()> {
+        for _ in 0..self.progress.len() {
+            let index = self.turn;
+            if self.pacer.as_mut().is_some_and(|pacer| !pacer.allows(self.clock.now())) {
+                break;
+            }
+            self.turn = if index + 1 == self.progress.len() { 0 } else { index + 1 };
+            let limit = if self.rig.needs_credit {
+                self.credit(index)?.min(self.quota.sends)
+            } else {
+                self.quota.sends
+            };
+            loop {
+                let posted = self.progress[index].posted;
+                let count = (self.quota.sends - posted).min(self.tuning.post_list.into()) as u32;
+                if count == 0
+                    || posted + u64::from(count) > limit
+                    || self.rig.lanes[index].in_flight + count > self.tuning.tx_depth
+                {
+                    break;
+                }
+                self.post_list(index, count)?;
+                // Under a rate limit the lanes take turns, or the first would use it all.
+                if let Some(pacer) = &mut self.pacer {
+                    pacer.allowance -= i64::from(count);
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn post_list(&mut self, index: usize, count: u32) -> Result<()> {
+        let (lane, progress, action) =
+            (&mut self.rig.lanes[index], &mut self.progress[index], self.rig.action);
+        let ends_burst = self.pacer.as_ref().is_some_and(|pacer| pacer.allowance <= count.into());
+        self.meter.posted(count, || self.clock.now());
+        for left in (0..count).rev() {
+            let (offset, number) = (progress.offset, progress.posted);
+            progress.offset = self.cycle.after(offset);
+            progress.posted += 1;
+            progress.unsignaled += 1;
+            let signaled = progress.unsignaled >= self.tuning.cq_moderation
+                || progress.posted == self.quota.sends
+                || ends_burst;
+            if signaled {
+                progress.unsignaled = 0;
+            }
+            let remote = lane.remote.slice(offset..)?;
+            let mut order =
+                Order { action, remote, tag: 0, signaled, operands: (0, 0), more: left > 0 };
+            if let Some(round) = &self.round {
+                if let Some(bytes) = &mut self.inline {
+                    lane.region.read(lane.base + offset, bytes)?;
+                }
+                if action.is_atomic() {
+                    (order.remote, order.operands) =
+                        (lane.remote, (round.first + number, round.first + number + 1));
+                }
+            }
+            lane.post(
+                self.inline.as_deref().map_or(Source::Area(offset, self.size), Source::Inline),
+                order,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Takes one batch of completions. Returns how many were sends, and how many receives.
+    #[inline]
+    fn reap(&mut self) -> Result<(u64, u64)> {
+        let Rig { lanes, completions, shared, action, needs_credit, .. } = &mut *self.rig;
+        let (mut sent, mut received) = (0, 0);
+        for completion in completions.poll()? {
+            completion.result()?;
+            let (index, tag) = (completion.label() as usize, completion.tag());
+            if is_receive(&completion) {
+                // A shared queue's receives lie in the memory of the first lane.
+                let owner = &mut lanes[if shared.is_some() { 0 } else { index }];
+                if let Some(round) = &mut self.round {
+                    let len = completion.received_len();
+                    ensure!(
+                        len == self.size,
+                        "--verify: a message of {} bytes arrived with {len}",
+                        self.size
+                    );
+                    let message = Message {
+                        from_leader: !round.leads,
+                        lane: index,
+                        number: round.first + self.progress[index].received,
+                    };
+                    if *action == Action::Send {
+                        round.checker.check(&owner.region, tag as usize, len, message)?;
+                    }
+                }
+                owner.used.push((completion.into_memory(), tag));
+                self.progress[index].received += 1;
+                if *needs_credit {
+                    let (depth, progress) =
+                        (u64::from(self.tuning.rx_depth), &mut self.progress[index]);
+                    progress.owes_credit |=
+                        (progress.received % depth).is_multiple_of((depth / 3).max(1));
+                }
+                received += 1;
+            } else if tag == CREDIT {
+                self.progress[index].credits_in_flight -= 1;
+            } else {
+                lanes[index].retire(completion);
+                sent += 1;
+            }
+        }
+        Ok((sent, received))
+    }
+
+    /// How many messages the receiver has room for, in all. As in perftest, it writes the count of
+    /// those that it has taken to the first word of our target, and we assume that its depth is ours.
+    fn credit(&self, index: usize) -> Result<u64> {
+        let (lane, posted) = (&self.rig.lanes[index], self.progress[index].posted);
+        let word = lane
+            .region
+            .atomic(lane.base + self.rig.layout.target())?
+            .load(Ordering::Acquire)
+            .to_ne_bytes();
+        let behind =
+            (posted as u32).wrapping_sub(u32::from_ne_bytes([word[0], word[1], word[2], word[3]]));
+        let window = self.tuning.rx_depth.max(2) - 1;
+        // Any other count is left over from the size before this one.
+        let taken = if behind <= window { posted.saturating_sub(behind.into()) } else { 0 };
+        Ok(taken + u64::from(window))
+    }
+
+    fn grant_credit(&mut self, index: usize) -> Result<()> {
+        let (lane, progress) = (&mut self.rig.lanes[index], &mut self.progress[index]);
+        if progress.owes_credit && progress.credits_in_flight < CREDIT_DEPTH {
+            // The receives that wait for a list to fill up are not posted yet.
+            let taken =
+                (progress.received as u32).wrapping_sub(lane.used.len() as u32).to_ne_bytes();
+            let order = Order {
+                action: Action::Write,
+                remote: lane.remote,
+                tag: CREDIT,
+                signaled: true,
+                operands: (0, 0),
+                more: false,
+            };
+            lane.pair.post(super::pair::Local::Inline(&taken), order)?;
+            (progress.owes_credit, progress.credits_in_flight) =
+                (false, progress.credits_in_flight + 1);
+        }
+        Ok(())
+    }
+
+    fn is_done(&self) -> bool {
+        self.sent.0 == self.sent.1
+            && self.received.0 >= self.received.1
+            && self.progress.iter().all(|lane| lane.credits_in_flight == 0)
+    }
+}
+
+impl Workload for Stream<'_> {
+    fn advance(&mut self, until: Ticks) -> Result<bool> {
+        loop {
+            if self.sent.0 < self.sent.1 {
+                self.fill()?;
+            }
+            let (sent, received) = self.reap()?;
+            let now = self.clock.now();
+            if received > 0 || self.rig.needs_credit {
+                for index in 0..self.progress.len() {
+                    self.rig.replenish(
+                        index,
+                        self.tuning.receive_post_list.min(self.rig.layout.receives) as usize,
+                    )?;
+                    self.grant_credit(index)?;
+                }
+            }
+            (self.sent.0, self.received.0) = (self.sent.0 + sent, self.received.0 + received);
+            let counted = sent + if self.counts_receives { received } else { 0 };
+            if counted > 0 {
+                self.meter.completed(counted, now);
+            }
+            if self.is_done() || now >= until {
+                return Ok(self.is_done());
+            }
+            // Credit arrives without an event.
+            if self.tuning.events
+                && sent + received == 0
+                && !(self.rig.needs_credit && self.sent.0 < self.sent.1)
+            {
+                let wake = self
+                    .pacer
+                    .as_ref()
+                    .filter(|_| self.sent.0 < self.sent.1)
+                    .map_or(until, |pacer| pacer.due.min(until));
+                self.rig.sleep(self.clock.duration(wake.saturating_sub(now)))?;
+            }
+        }
+    }
+
+    fn progress(&self) -> (u64, u64) {
+        (self.sent.0 + self.received.0, self.sent.1.saturating_add(self.received.1))
+    }
+
+    fn take(&mut self) -> Measurement {
+        self.meter.take()
+    }
+
+    fn activity(&self) -> Activity {
+        match &self.pacer {
+            Some(pacer) if pacer.allowance <= 0 && self.sent.0 < self.sent.1 => Activity::Pausing,
+            _ if !self.reliable
+                && self.sent.0 == self.sent.1
+                && self.received.0 > 0
+                && self.received.1 < u64::MAX =>
+            {
+                Activity::Listening
+            }
+            _ => Activity::Working,
+        }
+    }
+}

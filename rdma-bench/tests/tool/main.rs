@@ -1,0 +1,9 @@
+//! The program as its users run it, on the embedded device. `ci/test perftest` runs it against
+//! perftest on the kernel's devices.
+
+mod compare;
+mod failures;
+mod harness;
+mod loopback;
+mod output;
+mod serve;
