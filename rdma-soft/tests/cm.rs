@@ -2,9 +2,9 @@
 
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each call gets live objects of one table")]
 
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::net::SocketAddr;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::ptr::null_mut;
 
 use rdma_soft::{Device, Settings, table};
@@ -285,29 +285,48 @@ fn a_burst_of_connections_all_get_through() {
     (0..COUNT).for_each(|_| drop(server.expect(RDMA_CM_EVENT_ESTABLISHED)));
 }
 
-/// The test runs itself again as the client, and kills that.
-#[test]
-fn a_killed_process_is_disconnected() {
+/// Runs `test` again in a new process, which connects to the listener returned here and then
+/// does `client` in place of the rest of the test.
+fn with_client(test: &str, channel: &Channel, client: impl FnOnce(Id)) -> (Id, Child) {
     const PORT: &str = "CM_TEST_PORT";
-    let channel = Channel::new();
     if let Ok(port) = std::env::var(PORT) {
-        let active = channel.connect(RDMA_PS_TCP, "127.0.0.1", port.parse().unwrap());
-        channel.establish(&active);
-        // Until the parent kills us, or dies.
-        BufReader::new(io::stdin()).lines().for_each(drop);
-        return;
+        client(channel.connect(RDMA_PS_TCP, "127.0.0.1", port.parse().unwrap()));
+        std::process::exit(0);
     }
     let listener = channel.listen(RDMA_PS_TCP, "127.0.0.1:0");
-    let mut child = Command::new(std::env::current_exe().unwrap())
-        .args(["--exact", "a_killed_process_is_disconnected"])
+    let child = Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", test])
         .env(PORT, listener.port().to_string())
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
-        .spawn()
-        .unwrap();
+        .spawn();
+    (listener, child.unwrap())
+}
+
+#[test]
+fn a_killed_process_is_disconnected() {
+    let channel = Channel::new();
+    let (_listener, mut child) = with_client("a_killed_process_is_disconnected", &channel, |id| {
+        channel.establish(&id);
+        // Until the parent kills us, or dies.
+        io::stdin().lines().for_each(drop);
+    });
     let passive = channel.accept();
     channel.expect(RDMA_CM_EVENT_ESTABLISHED);
     child.kill().unwrap();
     child.wait().unwrap();
     assert_eq!(channel.expect(RDMA_CM_EVENT_DISCONNECTED).id, passive.0);
+}
+
+#[test]
+fn an_exiting_process_says_goodbye() {
+    let channel = Channel::new();
+    let (_listener, mut child) = with_client("an_exiting_process_says_goodbye", &channel, |id| {
+        channel.expect(RDMA_CM_EVENT_CONNECT_RESPONSE);
+        std::mem::forget(id);
+    });
+    let _passive = channel.accept();
+    // A process that merely vanished would count as a time-out, reason 4.
+    assert_eq!(channel.expect(RDMA_CM_EVENT_REJECTED).status, 28);
+    assert!(child.wait().unwrap().success());
 }

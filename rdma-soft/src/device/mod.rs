@@ -28,6 +28,9 @@ use crate::{Error, Faults, Limits, Settings, lock};
 pub(crate) trait Agent: Send + Sync {
     /// Called on the device's thread, with no lock of the device held.
     fn mad(&self, from: IpAddr, to: IpAddr, mad: &[u8; 256]);
+
+    /// Called as the process exits. Returns false, having done nothing, if the agent is busy.
+    fn try_farewell(&self) -> bool;
 }
 
 /// One of a device's addresses.

@@ -31,20 +31,31 @@ pub fn shared() -> Result<Arc<Device>, Error> {
     Ok(shared.insert(Device::start(Settings::from_env()?, shared_guid())?).clone())
 }
 
-/// Sees to it that a program which exits on its last completion still acknowledges that message.
+/// Sees to it that a program which exits on its last completion still acknowledges that message,
+/// and that its peers hear of the end of their connections.
 pub fn flush_at_exit(driver: &Arc<Driver>) {
     extern "C" fn flush() {
         let Ok(drivers) = DRIVERS.try_lock() else { return };
         let ours = drivers.iter().filter(|(process, _)| *process == std::process::id());
         for driver in ours.filter_map(|(_, driver)| driver.upgrade()) {
-            // The exit may come from a signal handler that interrupted the lock's holder.
-            let give_up = Instant::now() + Duration::from_millis(50);
-            while driver.try_lock().map(|mut state| state.send_now()).is_none()
-                && Instant::now() < give_up
+            if soon(|| driver.try_lock().map(|mut state| state.send_now()).is_some())
+                && let Some(agent) =
+                    driver.agent.try_lock().ok().and_then(|it| it.as_ref()?.upgrade())
             {
-                std::thread::yield_now();
+                soon(|| agent.try_farewell());
             }
         }
+    }
+    /// The exit may come from a signal handler that interrupted a lock's holder.
+    fn soon(attempt: impl Fn() -> bool) -> bool {
+        let give_up = Instant::now() + Duration::from_millis(50);
+        while !attempt() {
+            if Instant::now() >= give_up {
+                return false;
+            }
+            std::thread::yield_now();
+        }
+        true
     }
     static REGISTERED: Once = Once::new();
     REGISTERED.call_once(|| {

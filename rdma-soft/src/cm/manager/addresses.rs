@@ -1,6 +1,6 @@
 //! Binding, listening, resolving and multicast groups.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use rdma_sys::{
@@ -13,6 +13,7 @@ use super::ids::Phase;
 use super::{Address, Detail, Key, Notice, State};
 use crate::cm::directory::Port;
 use crate::cm::machine::{Path, Route, Service, Transport};
+use crate::link::Interface;
 use crate::verbs::failure::{Failure, Outcome};
 use crate::{Device, Source};
 
@@ -237,9 +238,9 @@ fn refusal(port: Port, cause: Errno) -> Failure {
     Failure::new(cause.raw_os_error(), message)
 }
 
-/// Whether an address is one of this host's. Binding sends nothing.
+/// Whether an address is one of this host's.
 fn is_local(address: IpAddr) -> bool {
-    address.is_loopback() || !address.is_multicast() && UdpSocket::bind((address, 0)).is_ok()
+    address.is_loopback() || Interface::of(address).is_ok_and(|found| found.is_some())
 }
 
 fn find_source(device: &Device, own: Option<Source>, to: IpAddr, local: bool) -> Outcome<Source> {

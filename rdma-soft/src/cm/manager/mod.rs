@@ -184,6 +184,17 @@ impl Agent for Manager {
             self.with(&device, |state| state.machine.receive(route, source.mtu.code(), mad));
         }
     }
+
+    /// Tells each peer what a kernel would when it cleans up after a process.
+    fn try_farewell(&self) -> bool {
+        let free = self.state.try_lock().is_ok();
+        if free && let Some(device) = self.device.upgrade() {
+            self.with(&device, |State { owners, machine, .. }| {
+                owners.keys().for_each(|&connection| machine.release(connection));
+            });
+        }
+        free
+    }
 }
 
 impl State {
