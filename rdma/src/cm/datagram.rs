@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rdma_sys::*;
 
 use super::dialer::Dialer;
-use super::id::{Channel, Id, socket_addresses};
+use super::id::{Channel, Id, Offer, socket_addresses};
 use super::{Connector, MAX_LOOKUP_DATA, check_private_data};
 use crate::os::block_on;
 use crate::queue_pair::Options;
@@ -54,7 +54,7 @@ impl Connector {
             self,
             &pair.core,
             socket_addresses(to)?,
-            (RDMA_PS_UDP, rdma_conn_param::default()),
+            (RDMA_PS_UDP, Offer::default()),
         )?;
         Ok(Lookup { dialer, domain: pair.domain().clone(), options: pair.core.options.clone() })
     }

@@ -7,7 +7,7 @@ use std::vec;
 use rdma_sys::*;
 
 use super::Connector;
-use super::id::{Channel, Event, Id};
+use super::id::{Channel, Event, Id, Offer};
 use crate::queue_pair::Core;
 use crate::{Error, ErrorKind, Result};
 
@@ -21,7 +21,7 @@ pub(super) struct Dialer {
     peer: SocketAddr,
     untried: vec::IntoIter<SocketAddr>,
     space: rdma_port_space,
-    parameters: rdma_conn_param,
+    offer: Offer,
     settings: Connector,
 }
 
@@ -30,7 +30,7 @@ impl Dialer {
         settings: &Connector,
         core: &Core,
         addresses: Vec<SocketAddr>,
-        (space, parameters): (rdma_port_space, rdma_conn_param),
+        (space, offer): (rdma_port_space, Offer),
     ) -> Result<Self> {
         let mut settings = settings.clone();
         settings.type_of_service = settings.type_of_service.or(core.options.traffic_class);
@@ -43,7 +43,7 @@ impl Dialer {
         settings.source = settings.source.or(chosen.map(|entry| entry.gid().to_ip()));
         let channel = Channel::new(core.handle().domain.context())?;
         let (peer, untried) = (addresses[0], addresses.into_iter());
-        let mut dialer = Self { channel, id: None, peer, untried, space, parameters, settings };
+        let mut dialer = Self { channel, id: None, peer, untried, space, offer, settings };
         dialer.try_next(Error::invalid("the name has no address"))?;
         Ok(dialer)
     }
@@ -85,7 +85,7 @@ impl Dialer {
                     .check_device(&self.channel.context)
                     .and_then(|()| id.resolve_route(RESOLVE_TIMEOUT_MS)),
                 RDMA_CM_EVENT_ROUTE_RESOLVED => {
-                    id.connect(self.parameters, &self.settings.private_data, self.peer)
+                    id.connect(self.offer, &self.settings.private_data, self.peer)
                 }
                 RDMA_CM_EVENT_CONNECT_RESPONSE | RDMA_CM_EVENT_ESTABLISHED => {
                     return Ok(self.id.take().map(|id| (id, event)));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rdma_sys::*;
 
 use super::dialer::Dialer;
-use super::id::{Channel, Id};
+use super::id::{Channel, Id, Offer};
 use super::{Connection, Connector};
 use crate::os::block_on;
 use crate::queue_pair::Core;
@@ -28,16 +28,15 @@ enum Role {
 }
 
 /// What this end offers, within the most that the peer allows.
-fn parameters(core: &Core, (responder, initiator): (u8, u8)) -> rdma_conn_param {
+fn offer(core: &Core, (responder, initiator): (u8, u8)) -> Offer {
     let (handle, options) = (core.handle(), &core.options);
-    rdma_conn_param {
-        responder_resources: options.responder_depth(handle.domain.context()).min(responder),
+    Offer {
+        responder_depth: options.responder_depth(handle.domain.context()).min(responder),
         initiator_depth: options.initiator_depth(handle.domain.context()).min(initiator),
         retry_count: options.retry_count,
-        rnr_retry_count: options.rnr_retry,
-        srq: handle.has_shared_receives().into(),
-        qp_num: handle.number,
-        ..Default::default()
+        rnr_retry: options.rnr_retry,
+        shared_receives: handle.has_shared_receives(),
+        number: handle.number,
     }
 }
 
@@ -45,7 +44,7 @@ fn parameters(core: &Core, (responder, initiator): (u8, u8)) -> rdma_conn_param 
 const ANY_DEPTHS: (u8, u8) = (254, 254);
 
 /// Takes the steps that the route prescribes. On iWARP the kernel does.
-fn make_ready(core: &Core, id: &Id, own: rdma_conn_param) -> Result<()> {
+fn make_ready(core: &Core, id: &Id, own: Offer) -> Result<()> {
     if core.handle().domain.context().device().is_iwarp() {
         let (local, remote) = id.addresses();
         core.note_iwarp_path(local.ip().into(), remote.ip().into());
@@ -54,7 +53,7 @@ fn make_ready(core: &Core, id: &Id, own: rdma_conn_param) -> Result<()> {
     let (attributes, mask) = id.attributes_for(IBV_QPS_INIT)?;
     core.handle().modify(attributes, mask, "put the queue pair on the route's port")?;
     let (mut attributes, mask) = id.attributes_for(IBV_QPS_RTR)?;
-    attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(own.responder_resources);
+    attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(own.responder_depth);
     core.enter_rtr(attributes, mask, id.local_gid())?;
     let (mut attributes, mask) = id.attributes_for(IBV_QPS_RTS)?;
     attributes.max_rd_atomic = attributes.max_rd_atomic.min(own.initiator_depth);
@@ -67,12 +66,8 @@ impl Handshake {
         core: Box<Core>,
         addresses: Vec<SocketAddr>,
     ) -> Result<Self> {
-        let dialer = Dialer::start(
-            settings,
-            &core,
-            addresses,
-            (RDMA_PS_TCP, parameters(&core, ANY_DEPTHS)),
-        )?;
+        let dialer =
+            Dialer::start(settings, &core, addresses, (RDMA_PS_TCP, offer(&core, ANY_DEPTHS)))?;
         let (channel, peer) = (dialer.channel.clone(), dialer.peer());
         Ok(Self { role: Some(Role::Client(Box::new(dialer))), core: Some(core), channel, peer })
     }
@@ -80,7 +75,7 @@ impl Handshake {
     /// Says yes to a request, whose identifier the caller then passes to [`accepted`](Self::accepted).
     pub(super) fn accept(id: &Id, core: &Core, depths: (u8, u8), data: &[u8]) -> Result<()> {
         id.check_device(core.handle().domain.context())?;
-        let own = parameters(core, (depths.0.min(ANY_DEPTHS.0), depths.1.min(ANY_DEPTHS.1)));
+        let own = offer(core, (depths.0.min(ANY_DEPTHS.0), depths.1.min(ANY_DEPTHS.1)));
         make_ready(core, id, own)?;
         id.accept(own, data)
     }
@@ -117,7 +112,7 @@ impl Handshake {
                 let answer = dialer.progress();
                 self.peer = dialer.peer();
                 let Some((id, event)) = answer? else { return Ok(None) };
-                make_ready(core, &id, parameters(core, ANY_DEPTHS))?;
+                make_ready(core, &id, offer(core, ANY_DEPTHS))?;
                 if event.kind == RDMA_CM_EVENT_CONNECT_RESPONSE {
                     id.establish()?;
                 }

@@ -263,30 +263,25 @@ impl Id {
     }
 
     /// `data` must have passed its length check.
-    pub(super) fn connect(
-        &self,
-        parameters: rdma_conn_param,
-        data: &[u8],
-        peer: SocketAddr,
-    ) -> Result<()> {
+    pub(super) fn connect(&self, offer: Offer, data: &[u8], peer: SocketAddr) -> Result<()> {
         // SAFETY: the identifier and the data are alive.
         self.call(format_args!("connect to {peer}"), |cm, id| unsafe {
-            (cm.rdma_connect)(id, &mut with_data(parameters, data))
+            (cm.rdma_connect)(id, &mut offer.with_data(data))
         })
     }
 
     /// `data` must have passed its length check.
-    pub(super) fn accept(&self, parameters: rdma_conn_param, data: &[u8]) -> Result<()> {
+    pub(super) fn accept(&self, offer: Offer, data: &[u8]) -> Result<()> {
         // SAFETY: the identifier and the data are alive.
         self.call("accept the request", |cm, id| unsafe {
-            (cm.rdma_accept)(id, &mut with_data(parameters, data))
+            (cm.rdma_accept)(id, &mut offer.with_data(data))
         })
     }
 
     /// `data` must have passed its length check.
     pub(super) fn reject(&self, data: &[u8]) -> Result<()> {
         let rdma_conn_param { private_data, private_data_len, .. } =
-            with_data(rdma_conn_param::default(), data);
+            Offer::default().with_data(data);
         // SAFETY: the identifier and the data are alive.
         self.call("reject the request", |cm, id| unsafe {
             (cm.rdma_reject)(id, private_data, private_data_len)
@@ -386,9 +381,31 @@ impl Drop for Id {
     }
 }
 
-fn with_data(parameters: rdma_conn_param, data: &[u8]) -> rdma_conn_param {
-    let private_data = if data.is_empty() { std::ptr::null() } else { data.as_ptr().cast() };
-    rdma_conn_param { private_data, private_data_len: data.len() as u8, ..parameters }
+/// What this end tells the peer about its queue pair.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Offer {
+    pub(super) number: u32,
+    pub(super) responder_depth: u8,
+    pub(super) initiator_depth: u8,
+    pub(super) retry_count: u8,
+    pub(super) rnr_retry: u8,
+    pub(super) shared_receives: bool,
+}
+
+impl Offer {
+    fn with_data(self, data: &[u8]) -> rdma_conn_param {
+        rdma_conn_param {
+            private_data: if data.is_empty() { std::ptr::null() } else { data.as_ptr().cast() },
+            private_data_len: data.len() as u8,
+            responder_resources: self.responder_depth,
+            initiator_depth: self.initiator_depth,
+            flow_control: 0,
+            retry_count: self.retry_count,
+            rnr_retry_count: self.rnr_retry,
+            srq: self.shared_receives.into(),
+            qp_num: self.number,
+        }
+    }
 }
 
 /// Looks a name up, which may block.

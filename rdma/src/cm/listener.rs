@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rdma_sys::*;
 
-use super::id::{Channel, Id, socket_addresses};
+use super::id::{Channel, Id, Offer, socket_addresses};
 use super::{
     Connection, Handshake, MAX_ACCEPT_DATA, MAX_ANSWER_DATA, MAX_REJECT_DATA, check_private_data,
 };
@@ -215,10 +215,9 @@ impl Request<Ud> {
             pair.core.options.queue_key == RDMA_UDP_QKEY,
             "the connection manager needs the default `queue_key`"
         );
-        let parameters = rdma_conn_param { qp_num: pair.number(), ..Default::default() };
+        let offer = Offer { number: pair.number(), ..Default::default() };
         self.answer(|id| {
-            id.check_device(pair.domain().context())
-                .and_then(|()| id.accept(parameters, private_data))
+            id.check_device(pair.domain().context()).and_then(|()| id.accept(offer, private_data))
         })
         .map(drop)
     }

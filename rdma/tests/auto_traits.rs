@@ -1,0 +1,16 @@
+//! Every handle can go to another thread, and be shared with one. The compiler is the judge.
+
+use rdma::*;
+
+const fn send_and_sync<T: Send + Sync>() {}
+
+macro_rules! check {
+    ($($type:ty),*) => { $(const _: () = send_and_sync::<$type>();)* };
+}
+
+check!(Device, Context, ProtectionDomain, CompletionQueue, Completion, Completions<'_>);
+check!(MemoryRegion, OpaqueRegion, Buffer, SharedBuffer, OpaqueSlice, Memory, BufferPool);
+check!(RegionBuilder, Export, MemoryWindow, AddressHandle, Request<'_, op::Datagram>);
+check!(QueuePair, QueuePairBuilder, SendQueue, ReceiveQueue, SharedReceiveQueue, ThreadDomain);
+check!(Error, PostError, Refused<QueuePair>, QueuePairAttributes, DeviceAttributes, Port);
+check!(cm::Listener, cm::Request, cm::Handshake, cm::Lookup, cm::Connection, cm::Connector);
