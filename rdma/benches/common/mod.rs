@@ -1,0 +1,106 @@
+//! The same post-and-poll loop twice: through the safe API, and as a C program would write it.
+//!
+//! Both keep up to `DEPTH` 64-byte WRITEs in flight, each from its own buffer and with its own tag,
+//! and check each status.
+
+pub mod null_device;
+
+use std::hint::black_box;
+use std::ptr::null_mut;
+
+use rdma::sys::*;
+use rdma::{Buffer, CompletionQueue, Context, OpaqueRegion, QueuePair, Request};
+
+/// A count of operations must be a multiple of this.
+pub const DEPTH: usize = 64;
+const LEN: usize = 64;
+
+/// A queue pair that is connected to itself.
+pub struct Rig {
+    pub pair: QueuePair,
+    pub completions: CompletionQueue,
+    pub buffers: Vec<Buffer>,
+    pub memory: OpaqueRegion,
+}
+
+impl Rig {
+    pub fn new(context: &Context) -> Self {
+        let domain = context.protection_domain().unwrap();
+        let completions = context.completion_queue(256).unwrap();
+        let pair = domain.queue_pair(&completions).unwrap();
+        let address = pair.address();
+        Self {
+            pair: pair.connect(&address).unwrap(),
+            completions,
+            buffers: domain.region().allocate(DEPTH * LEN).unwrap().into_buffers(LEN).unwrap(),
+            memory: domain.region().remote_write().allocate(DEPTH * LEN).unwrap(),
+        }
+    }
+
+    /// Signals every `EVERY`th request.
+    #[inline(never)]
+    pub fn safe_loop<const EVERY: u64>(&mut self, operations: u64) {
+        let remote = black_box(self.memory.remote());
+        let mut posted = 0;
+        while posted < operations || self.buffers.len() < DEPTH {
+            while posted < operations
+                && let Some(buffer) = self.buffers.pop()
+            {
+                posted += 1;
+                let request =
+                    Request::write(buffer, remote).tag(posted).signaled(posted % EVERY == 0);
+                self.pair.post(request).unwrap();
+            }
+            for completion in self.completions.poll().unwrap() {
+                self.buffers.push(completion.into_buffer().unwrap());
+            }
+        }
+    }
+
+    /// Fills in a zeroed request each time. It leaves the library's rings empty.
+    #[inline(never)]
+    pub fn raw_loop<const EVERY: u64>(&mut self, operations: u64) {
+        let (pair, queue) = (self.pair.as_raw(), self.completions.as_raw());
+        let remote = black_box(self.memory.remote());
+        // SAFETY: the region is alive.
+        let lkey = unsafe { (*self.memory.as_raw()).lkey };
+        let mut batch = [ibv_wc::default(); 32];
+        let (mut posted, mut completed) = (0, 0);
+        while completed < operations {
+            while posted < operations && posted - completed < DEPTH as u64 {
+                posted += 1;
+                let addr = remote.address() + posted % DEPTH as u64 * LEN as u64;
+                let mut segment = ibv_sge { addr, length: LEN as u32, lkey };
+                let mut request = ibv_send_wr {
+                    wr_id: posted,
+                    sg_list: &mut segment,
+                    num_sge: 1,
+                    opcode: IBV_WR_RDMA_WRITE,
+                    send_flags: if posted % EVERY == 0 { IBV_SEND_SIGNALED } else { 0 },
+                    ..Default::default()
+                };
+                request.wr.rdma.remote_addr = remote.address();
+                request.wr.rdma.rkey = remote.key();
+                // SAFETY: the memory is opaque and outlives the loop, which polls every completion
+                // itself, so the library never sees one.
+                assert_eq!(unsafe { ibv_post_send(pair, &mut request, &mut null_mut()) }, 0);
+            }
+            // SAFETY: the queue is alive, and the batch has this many entries.
+            let count = unsafe { ibv_poll_cq(queue, batch.len() as i32, batch.as_mut_ptr()) };
+            for completion in &batch[..usize::try_from(count).unwrap()] {
+                assert_eq!(completion.status, IBV_WC_SUCCESS);
+                completed = completion.wr_id;
+            }
+        }
+    }
+}
+
+pub type Loop = fn(&mut Rig, u64);
+
+/// Each loop, by name.
+pub const LOOPS: [(&str, Loop); 4] = [
+    ("safe-16", Rig::safe_loop::<16>),
+    ("raw-16", Rig::raw_loop::<16>),
+    ("safe-1", Rig::safe_loop::<1>),
+    ("raw-1", Rig::raw_loop::<1>),
+];

@@ -1,0 +1,75 @@
+//! Once warm, the data path allocates nothing.
+
+#[path = "../benches/common/mod.rs"]
+mod common;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::time::Duration;
+
+use common::{LOOPS, Rig, null_device};
+use rdma::{Memory, QueuePairBuilder, Rc, Request};
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it is the system's allocator, with a counter that allocates nothing.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's contract.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn allocations_once_warm(mut work: impl FnMut()) -> u64 {
+    work();
+    let before = ALLOCATIONS.get();
+    (0..1000).for_each(|_| work());
+    ALLOCATIONS.get() - before
+}
+
+#[test]
+fn the_counter_counts() {
+    let rig = Rig::new(&null_device::open());
+    assert_eq!(allocations_once_warm(|| drop(rig.memory.slice(..))), 1000);
+}
+
+#[test]
+fn posting_and_polling() {
+    let mut rig = Rig::new(&null_device::open());
+    for (name, run) in LOOPS {
+        assert_eq!(allocations_once_warm(|| run(&mut rig, 256)), 0, "{name}");
+    }
+}
+
+#[test]
+fn batches_lists_pools_receives_and_waits() {
+    let context = null_device::open();
+    let (domain, mut completions) =
+        (context.protection_domain().unwrap(), context.completion_queue(256).unwrap());
+    let builder = QueuePairBuilder::<Rc>::new().send_segments(2);
+    let pair = builder.build(&domain, &completions).unwrap().init().unwrap();
+    let address = pair.address();
+    let mut pair = pair.connect(&address).unwrap();
+    let pool = domain.region().pool(3, 64, 64).unwrap();
+    let take = || pool.take().expect("every buffer has come back");
+
+    let allocations = allocations_once_warm(|| {
+        pair.post_receive(take(), 0).unwrap();
+        pair.stage(Request::send(b"inline").unsignaled()).unwrap();
+        let last = pair.post(Request::send(Memory::from(take()).then(take()))).unwrap();
+        assert!(completions.wait_for(last, Duration::from_secs(60)).unwrap().is_ok());
+        assert_eq!(completions.poll().unwrap().count(), 2);
+    });
+    assert_eq!(allocations, 0);
+}
