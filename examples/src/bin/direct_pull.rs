@@ -1,0 +1,76 @@
+//! Pulls a file out of a server's memory by READ, and writes it to disk with `O_DIRECT`. The client's
+//! processor never copies a byte: the adapter fills each buffer, and the disk empties it.
+//!
+//! ```text
+//! direct_pull listen 127.0.0.1:7471 SOURCE
+//! direct_pull connect 127.0.0.1:7471 DESTINATION
+//! ```
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::time::Duration;
+
+use rdma::{Context, Deadline, ProtectionDomain, RemoteRegion, Request, cm};
+
+type Result = std::result::Result<(), Box<dyn std::error::Error>>;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+const BLOCK: usize = 4096;
+const CHUNK: usize = 256 << 10;
+
+fn main() -> Result {
+    let domain = Context::open_default_or_soft()?.protection_domain()?;
+    match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
+        [role, address, file] if role == "listen" => serve(&domain, address, file),
+        [role, address, file] if role == "connect" => pull(&domain, address, file),
+        _ => Err("usage: direct_pull listen|connect HOST:PORT FILE".into()),
+    }
+}
+
+fn serve(domain: &ProtectionDomain, address: &str, source: &str) -> Result {
+    let contents = domain.region().remote_read().adopt(fs::read(source)?)?;
+    let mut listener = cm::Listener::bind(domain.context(), address)?;
+    println!("listening on {}", listener.local_addr());
+    let pair = domain.queue_pair(&domain.context().completion_queue(256)?)?;
+    let request = listener.next(Deadline::NEVER)?;
+    let (_pair, mut connection) = request.accept(pair, &contents.remote().to_bytes(), PATIENCE)?;
+    Ok(connection.wait_closed(Deadline::NEVER)?)
+}
+
+fn pull(domain: &ProtectionDomain, address: &str, destination: &str) -> Result {
+    let file = File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .custom_flags(libc::O_DIRECT)
+        .open(destination)?;
+    let mut completions = domain.context().completion_queue(256)?;
+    let (mut pair, connection) = cm::connect(domain.queue_pair(&completions)?, address, PATIENCE)?;
+    let described = connection
+        .private_data()
+        .get(..RemoteRegion::LEN)
+        .ok_or("the server described no region")?;
+    let remote = RemoteRegion::from_bytes(described)?;
+
+    let pool = domain.region().pool(8, CHUNK, BLOCK)?;
+    let (mut requested, mut written) = (0, 0);
+    while written < remote.len() {
+        while requested < remote.len()
+            && let Some(mut buffer) = pool.take()
+        {
+            buffer.truncate(remote.len() - requested);
+            let len = buffer.len();
+            pair.post(Request::read(buffer, remote.slice(requested..)?).tag(requested as u64))?;
+            requested += len;
+        }
+        let done = completions.wait(PATIENCE)?;
+        let (position, mut buffer) = (done.tag(), done.into_buffer()?);
+        written += buffer.len();
+        // `O_DIRECT` takes whole blocks; the file is cut to its length below.
+        buffer.set_view(..buffer.len().next_multiple_of(BLOCK))?;
+        file.write_all_at(&buffer, position)?;
+    }
+    file.set_len(written as u64)?;
+    println!("pulled {written} bytes");
+    Ok(())
+}

@@ -1,0 +1,44 @@
+//! One message each way between two processes, which swap addresses over TCP.
+//!
+//! ```text
+//! send_receive listen 127.0.0.1:7471
+//! send_receive connect 127.0.0.1:7471
+//! ```
+
+use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
+
+use rdma::{Context, Operation, Request};
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let (stream, greeting) = match &arguments[..] {
+        [role, address] if role == "listen" => {
+            let listener = TcpListener::bind(address)?;
+            println!("listening on {}", listener.local_addr()?);
+            (listener.accept()?.0, "hello, client")
+        }
+        [role, address] if role == "connect" => (TcpStream::connect(address)?, "hello, server"),
+        _ => return Err("usage: send_receive listen|connect HOST:PORT".into()),
+    };
+
+    let context = Context::open_default_or_soft()?;
+    let domain = context.protection_domain()?;
+    let mut completions = context.completion_queue(256)?;
+    let mut pair = domain.queue_pair(&completions)?;
+    pair.post_receive(domain.buffer(4096)?, 0)?;
+    let peer = pair.address().exchange(&stream)?;
+    let mut pair = pair.connect(&peer)?;
+
+    pair.post(Request::send(domain.buffer_from(greeting.as_bytes())?))?;
+    for _ in 0..2 {
+        let completion = completions.wait(Duration::from_secs(10))?;
+        let (operation, buffer) = (completion.operation(), completion.into_buffer()?);
+        if operation == Operation::Receive {
+            println!("received {:?}", String::from_utf8_lossy(&buffer));
+        }
+    }
+    // Stay until the peer is done too, in case it has to resend.
+    pair.address().exchange(&stream)?;
+    Ok(())
+}
