@@ -47,6 +47,8 @@ mod error;
 mod memory;
 mod os;
 mod queue_pair;
+#[cfg(feature = "soft")]
+pub mod soft;
 #[cfg(feature = "tokio")]
 mod tokio;
 mod work;

@@ -1,6 +1,14 @@
 //! The device as a C program sees it: through the table, over real sockets.
 
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each call is C's, on objects of the rig")]
+#![allow(clippy::macro_metavars_in_unsafe, reason = "the arguments of such a call read C objects")]
 
+#[macro_use]
 mod rig;
+
+mod events;
+mod extended;
+mod faults;
+mod protection;
+mod refusals;
 mod traffic;

@@ -18,7 +18,6 @@ pub const ALL_ACCESS: u32 = IBV_ACCESS_LOCAL_WRITE
     | IBV_ACCESS_MW_BIND;
 
 /// Calls an entry of the table.
-#[macro_export]
 macro_rules! verb {
     ($name:ident($($argument:expr),*)) => { unsafe { (rdma_soft::table().$name)($($argument),*) } };
 }

@@ -6,7 +6,6 @@ use rdma_soft::Settings;
 use rdma_sys::*;
 
 use crate::rig::*;
-use crate::verb;
 
 /// Sends, writes and reads messages around each packet boundary.
 pub fn exchange(a: &mut End, b: &mut End, with: ibv_qp_attr) {
