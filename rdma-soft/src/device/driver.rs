@@ -14,7 +14,7 @@ use std::time::Instant;
 
 use super::Agent;
 use super::state::State;
-use crate::engine::{MILLISECOND, Time};
+use crate::engine::{MICROSECOND, MILLISECOND, Time};
 use crate::lock;
 use crate::signal::Signal;
 
@@ -25,8 +25,9 @@ const POLLS_BEFORE_YIELD: u32 = 128;
 /// How much may be posted before it is sent without waiting for a poll.
 const BATCH_REQUESTS: usize = 64;
 const BATCH_BYTES: u64 = 48 << 10;
-/// A standby that a lapse ends sooner than this was a mistake, and the next must wait longer.
-const WORTHWHILE_STANDBY: Time = 10 * MILLISECOND;
+/// A standby in which the polls went on for less than this was a mistake, and the next must wait
+/// longer. It is below a time slice, so that being preempted does not count against a program.
+const WORTHWHILE_STANDBY: Time = 250 * MICROSECOND;
 const MAX_DISTRUST: Time = 256 * MILLISECOND;
 
 /// The part of the bookkeeping that the lock guards.
@@ -204,7 +205,7 @@ impl Locked<'_> {
         self.driver.standby.store(false, Relaxed);
         let now = self.driver.now();
         let duty = &mut self.duty;
-        duty.distrust = match now - duty.standby_since < WORTHWHILE_STANDBY {
+        duty.distrust = match duty.last_call - duty.standby_since < WORTHWHILE_STANDBY {
             true => (2 * duty.distrust).clamp(MILLISECOND, MAX_DISTRUST),
             false => 0,
         };

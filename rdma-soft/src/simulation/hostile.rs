@@ -280,6 +280,7 @@ pub fn fuzz_engine(script: &[u8]) {
         victim.flush(qp);
         victim.host.engine.destroy_qp(qp);
     }
-    victim.host.emit(drop);
+    // The first burst may be all last answers.
+    (0..2).for_each(|_| victim.host.emit(drop));
     assert_eq!(victim.host.engine.deadline(), NEVER, "a destroyed queue pair left work behind");
 }

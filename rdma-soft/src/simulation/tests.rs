@@ -21,6 +21,11 @@ fn random_packets_and_requests_break_nothing() {
     }
 }
 
+#[test]
+fn what_the_fuzzer_found_stays_mended() {
+    fuzz_engine(include_bytes!("findings/destroyed-with-a-full-outbox"));
+}
+
 /// Posts one request of 16 packets, on a cable that carries only what `passes`. Returns how it
 /// ended, and when.
 fn attempt(
