@@ -16,8 +16,17 @@ pub struct Signal(OwnedFd);
 
 impl Signal {
     pub fn new() -> io::Result<Self> {
+        Self::with_flags(0)
+    }
+
+    /// One that must be lowered as many times as it was raised.
+    pub fn counting() -> io::Result<Self> {
+        Self::with_flags(libc::EFD_SEMAPHORE)
+    }
+
+    fn with_flags(flags: c_int) -> io::Result<Self> {
         // SAFETY: takes no pointer.
-        match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC) } {
+        match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | flags) } {
             -1 => Err(io::Error::last_os_error()),
             // SAFETY: the descriptor is new, and nothing else owns it.
             fd => Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) })),

@@ -60,7 +60,7 @@ pub struct Notices {
 
 impl Notices {
     pub fn new() -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { pending: Mutex::default(), signal: Signal::new()? }))
+        Ok(Arc::new(Self { pending: Mutex::default(), signal: Signal::counting()? }))
     }
 
     pub fn fd(&self) -> RawFd {
@@ -92,9 +92,6 @@ impl Notices {
     fn pop(&self) -> Option<(ibv_event_type, *mut c_void)> {
         let mut pending = lock(&self.pending);
         let (kind, subject) = pending.pop_front()?;
-        if !pending.is_empty() {
-            self.signal.raise();
-        }
         let object = subject.map_or(std::ptr::null_mut(), |subject| {
             *lock(&subject.unacknowledged) += 1;
             subject.pending.fetch_sub(1, Ordering::Release);
@@ -107,10 +104,9 @@ impl Notices {
     pub fn withdraw(&self, subject: &Arc<Subject>) {
         if subject.pending.load(Ordering::Acquire) > 0 {
             let mut pending = lock(&self.pending);
+            let before = pending.len();
             pending.retain(|(_, about)| about.as_ref().is_none_or(|it| !Arc::ptr_eq(it, subject)));
-            if pending.is_empty() {
-                self.signal.lower();
-            }
+            (pending.len()..before).for_each(|_| self.signal.lower());
         }
     }
 }
