@@ -5,11 +5,11 @@
 
 pub mod null_device;
 
-use std::hint::black_box;
+use std::mem;
 use std::ptr::null_mut;
 
 use rdma::sys::*;
-use rdma::{Buffer, CompletionQueue, Context, OpaqueRegion, QueuePair, Request};
+use rdma::{Buffer, CompletionQueue, Context, Memory, OpaqueRegion, QueuePair, Request};
 
 /// A count of operations must be a multiple of this.
 pub const DEPTH: usize = 64;
@@ -37,31 +37,58 @@ impl Rig {
         }
     }
 
-    /// Signals every `EVERY`th request.
+    /// Posts each buffer again as it comes back. Signals every `EVERY`th request.
     #[inline(never)]
     pub fn safe_loop<const EVERY: u64>(&mut self, operations: u64) {
-        let remote = black_box(self.memory.remote());
+        let Self { pair, completions, buffers, .. } = self;
+        let remote = self.memory.remote();
+        let request =
+            |memory, tag| Request::write(memory, remote).tag(tag).signaled(tag % EVERY == 0);
         let mut posted = 0;
-        while posted < operations || self.buffers.len() < DEPTH {
+        for buffer in buffers.drain(..) {
+            posted += 1;
+            pair.post(request(Memory::from(buffer), posted)).unwrap();
+        }
+        while buffers.len() < DEPTH {
+            for completion in completions.poll().unwrap() {
+                assert!(completion.is_ok());
+                if posted < operations {
+                    posted += 1;
+                    pair.post(request(completion.into_memory(), posted)).unwrap();
+                } else {
+                    buffers.extend(completion.into_memory().pop_buffer());
+                }
+            }
+        }
+    }
+
+    /// Like `safe_loop`, but each buffer passes through a `Vec` of idle ones.
+    #[inline(never)]
+    pub fn free_list_loop<const EVERY: u64>(&mut self, operations: u64) {
+        let Self { pair, completions, .. } = self;
+        let (remote, mut buffers) = (self.memory.remote(), mem::take(&mut self.buffers));
+        let mut posted = 0;
+        while posted < operations || buffers.len() < DEPTH {
             while posted < operations
-                && let Some(buffer) = self.buffers.pop()
+                && let Some(buffer) = buffers.pop()
             {
                 posted += 1;
                 let request =
                     Request::write(buffer, remote).tag(posted).signaled(posted % EVERY == 0);
-                self.pair.post(request).unwrap();
+                pair.post(request).unwrap();
             }
-            for completion in self.completions.poll().unwrap() {
-                self.buffers.push(completion.into_buffer().unwrap());
+            for completion in completions.poll().unwrap() {
+                buffers.push(completion.into_buffer().unwrap());
             }
         }
+        self.buffers = buffers;
     }
 
     /// Fills in a zeroed request each time. It leaves the library's rings empty.
     #[inline(never)]
     pub fn raw_loop<const EVERY: u64>(&mut self, operations: u64) {
         let (pair, queue) = (self.pair.as_raw(), self.completions.as_raw());
-        let remote = black_box(self.memory.remote());
+        let remote = self.memory.remote();
         // SAFETY: the region is alive.
         let lkey = unsafe { (*self.memory.as_raw()).lkey };
         let mut batch = [ibv_wc::default(); 32];
@@ -98,7 +125,8 @@ impl Rig {
 pub type Loop = fn(&mut Rig, u64);
 
 /// Each loop, by name.
-pub const LOOPS: [(&str, Loop); 4] = [
+pub const LOOPS: [(&str, Loop); 5] = [
+    ("free-list-16", Rig::free_list_loop::<16>),
     ("safe-16", Rig::safe_loop::<16>),
     ("raw-16", Rig::raw_loop::<16>),
     ("safe-1", Rig::safe_loop::<1>),

@@ -165,7 +165,7 @@ impl Handle {
                     timestamps[count] =
                         if self.options.timestamps { ibv_wc_read_completion_ts(queue) } else { 0 };
                 } else {
-                    completion.vendor_err = ibv_wc_read_vendor_err(queue);
+                    (completion.vendor_err, timestamps[count]) = (ibv_wc_read_vendor_err(queue), 0);
                 }
                 count += 1;
                 if count == completions.len() || ibv_next_poll(queue) != 0 {

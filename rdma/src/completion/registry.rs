@@ -108,13 +108,13 @@ impl Lease {
         label: Option<u64>,
     ) -> Result<(Self, Producer)> {
         require!(
-            depth <= WorkId::LIMIT,
+            depth <= WorkId::MAX_DEPTH,
             "a queue holds at most {} requests, not {depth}",
-            WorkId::LIMIT
+            WorkId::MAX_DEPTH
         );
         let mut state = lock(&queue.registry.state);
         let (capacity, free) = (queue.options.capacity, queue.options.capacity - state.reserved);
-        if depth > free || (state.free.is_empty() && state.rings.len() == WorkId::LIMIT as usize) {
+        if depth > free || (state.free.is_empty() && state.rings.len() == WorkId::MAX_RINGS) {
             let message = format!(
                 "a work queue of depth {depth} does not fit its completion queue, which has {free} of \
                  {capacity} entries free; give that a larger capacity, or poll it if dropped queue \

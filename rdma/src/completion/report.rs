@@ -54,14 +54,26 @@ impl fmt::Display for Operation {
 
 /// What the device said. All requests of a run share it, and it needs no destructor.
 #[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub(super) struct Outcome {
     pub(super) status: u32,
     pub(super) flags: u32,
     pub(super) received: u32,
     pub(super) word: u32,
     pub(super) label: u64,
-    pub(super) timestamp: Option<u64>,
+    /// Zero for none.
+    pub(super) timestamp: u64,
     pub(super) extra: Extra,
+}
+
+impl Outcome {
+    /// A success with nothing to tell. `extra` is large, and only its tag is written.
+    #[inline]
+    pub(super) fn reset(&mut self, label: u64, timestamp: u64) {
+        (self.status, self.flags, self.received, self.word) = (IBV_WC_SUCCESS, 0, 0, 0);
+        (self.label, self.timestamp) = (label, timestamp);
+        self.extra = Extra::None;
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -80,9 +92,22 @@ pub struct Completion {
     pub(super) entry: Entry,
     pub(super) outcome: Outcome,
     pub(super) ticket: Ticket,
+    _niche: Niche,
+}
+
+/// Where `Option<Completion>` keeps its tag. In any other field the tag would have to be loaded and
+/// tested for each completion; here it is a constant.
+#[repr(u64)]
+enum Niche {
+    Occupied,
 }
 
 impl Completion {
+    #[inline(always)]
+    pub(super) fn new(entry: Entry, outcome: Outcome, ticket: Ticket) -> Self {
+        Self { entry, outcome, ticket, _niche: Niche::Occupied }
+    }
+
     getters! { this:
         /// What the request was.
         operation: Operation = this.entry.operation;
@@ -104,7 +129,7 @@ impl Completion {
         invalidated_key: Option<u32> = this.word_if(IBV_WC_WITH_INV);
         /// The device's [clock](crate::DeviceAttributes::clock_khz) when it reported this, if the
         /// queue has [timestamps](crate::CompletionQueueBuilder::timestamps).
-        timestamp: Option<u64> = this.outcome.timestamp;
+        timestamp: Option<u64> = Some(this.outcome.timestamp).filter(|&ticks| ticks != 0);
         /// Where a received datagram came from.
         origin: Option<Origin> = match this.outcome.extra {
             Extra::Datagram(origin) => Some(origin),
@@ -170,7 +195,8 @@ impl Completion {
     fn into_only<T>(self, pop: impl FnOnce(&mut Memory) -> Option<T>, what: &str) -> Result<T> {
         self.result()?;
         let mut memory = self.into_memory();
-        pop(&mut memory).filter(|_| memory.0.is_none()).ok_or_else(|| not_one(what))
+        let is_one = memory.0.as_ref().is_some_and(|first| first.next.0.is_none());
+        (if is_one { pop(&mut memory) } else { None }).ok_or_else(|| not_one(what))
     }
 }
 

@@ -1,6 +1,7 @@
 //! From the provider's completions to the requests that they end.
 
 use std::collections::{HashMap, VecDeque};
+use std::slice;
 use std::sync::Arc;
 
 use rdma_sys::*;
@@ -17,8 +18,8 @@ const BATCH: usize = 32;
 
 struct Route {
     ring: Arc<Ring>,
-    /// In a cumulative ring, the oldest request that has not completed.
-    oldest: WorkId,
+    /// In a cumulative ring, the position of the oldest request that has not completed.
+    oldest: usize,
 }
 
 /// The consumer of every ring of one completion queue.
@@ -79,7 +80,7 @@ impl Router {
     unsafe fn pop(&mut self) -> Completion {
         // SAFETY: the caller's contract.
         let (id, entry) = unsafe { self.run.pop() };
-        Completion { entry, outcome: self.outcome, ticket: Ticket { queue: self.queue, id } }
+        Completion::new(entry, self.outcome, Ticket { queue: self.queue, id })
     }
 
     /// Moves every completion that has left the device into the backlog.
@@ -108,14 +109,14 @@ impl Router {
 
     #[cold]
     fn replay(&mut self) -> bool {
-        let Some(Completion { entry, outcome, ticket }) = self.backlog.pop_front() else {
+        let Some(Completion { entry, outcome, ticket, .. }) = self.backlog.pop_front() else {
             return false;
         };
         self.outcome = outcome;
         // SAFETY: the slot is the router's alone, and its last run of one was popped at once.
         unsafe {
             self.replay.fill(ticket.id, entry);
-            self.run = Run::of_one(&self.replay, ticket.id);
+            self.run = Run::of(slice::from_ref(&self.replay));
         }
         true
     }
@@ -123,81 +124,94 @@ impl Router {
     /// Starts the next run of the batch, if there is one. The last run must be used up.
     #[inline(never)]
     fn route_next(&mut self) -> bool {
-        while self.position < self.filled {
-            let position = self.position % BATCH;
-            let (id, status) = (WorkId(self.batch[position].wr_id), self.batch[position].status);
-            self.position += 1;
-            let route = match self.routes.get_mut(id.index()) {
-                Some(Some(route)) if route.ring.holds(id) => route,
-                _ => {
-                    // Unless its ring is new to us, the completion is stale.
-                    self.position -= usize::from(self.learn_route(id));
-                    continue;
-                }
-            };
-            let ring = &*route.ring;
-            let first = if ring.order == Order::Cumulative { route.oldest } else { id };
-            let mut count = id.since(first) as u32 + 1;
-            // Unsignalled requests before a failure succeeded. Before a flush, nobody can say.
-            let failed = status != IBV_WC_SUCCESS && (count == 1 || status == IBV_WC_WR_FLUSH_ERR);
-            if status != IBV_WC_SUCCESS && !failed {
-                count -= 1;
-                self.position -= 1;
-            }
-            route.oldest = first.plus(count);
-            // SAFETY: this is the ring's one consumer, and its route outlasts the run. The ring holds
-            // `id`, which the device has just reported, and, if it is cumulative, all since `oldest`.
-            self.run = unsafe { ring.retire(first, count) };
-
-            let outcome = &mut self.outcome;
-            (outcome.status, outcome.flags, outcome.received) = (IBV_WC_SUCCESS, 0, 0);
-            (outcome.label, outcome.extra) = (ring.label.unwrap_or(0), Extra::None);
-            outcome.timestamp = None;
-            if self.handle.options.timestamps && status == IBV_WC_SUCCESS {
-                outcome.timestamp = Some(self.timestamps[position]);
-            }
-            let completion = &self.batch[position];
-            if failed {
-                outcome.status = status;
-                outcome.extra = Extra::Failure {
-                    vendor_code: completion.vendor_err,
-                    path: ring.path.get().copied(),
-                };
-            }
-            if let Some(entry) =
-                self.run.peek().filter(|entry| entry.operation == Operation::Receive)
-            {
-                if !failed {
-                    read_receive(completion, ring, outcome);
-                    if completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
-                        entry.operation = Operation::WriteNotice;
-                    }
-                }
-                entry.memory.mark_received(if entry.operation == Operation::Receive {
-                    outcome.received
-                } else {
-                    0
-                });
-                if ring.label.is_none() {
-                    self.outcome.label = self.label_of(completion.qp_num);
-                }
-            }
-            return true;
+        if self.position >= self.filled {
+            return false;
         }
-        false
+        let at = self.position % BATCH;
+        let (id, status) = (WorkId(self.batch[at].wr_id), self.batch[at].status);
+        let Some(Some(route)) = self.routes.get_mut(id.index()) else {
+            return self.route_unknown(id);
+        };
+        let Some(last) = route.ring.find(id) else { return self.route_unknown(id) };
+        let ring = &*route.ring;
+        self.outcome.reset(ring.label.unwrap_or(0), self.timestamps[at]);
+
+        let first = if ring.order == Order::Cumulative { route.oldest } else { last };
+        // A run is a row, so one that wraps around is two. Unsignalled requests before a failure
+        // succeeded, and are a run of their own too. Before a flush, nobody can say.
+        let ends_before_id = last < first
+            || (first < last && !matches!(status, IBV_WC_SUCCESS | IBV_WC_WR_FLUSH_ERR));
+        let end = if !ends_before_id {
+            self.position += 1;
+            last + 1
+        } else if last < first {
+            ring.slot_count()
+        } else {
+            last
+        };
+        route.oldest = end & (ring.slot_count() - 1);
+        // SAFETY: this is the ring's one consumer, and its route outlasts the run. The ring holds
+        // `id`, which the device has just reported, and, if it is cumulative, all since `oldest`.
+        self.run = unsafe { ring.retire(first..end) };
+        if status == IBV_WC_WR_FLUSH_ERR || (status != IBV_WC_SUCCESS && !ends_before_id) {
+            return self.describe_failure(at);
+        }
+        if ring.order == Order::Independent { self.describe_receive(at) } else { true }
     }
 
-    /// Fetches the ring at `id`'s index if it is not the one that we know, and says whether it was.
+    /// Unless its ring is new to us, the completion is stale.
     #[cold]
-    fn learn_route(&mut self, id: WorkId) -> bool {
-        let Some(ring) = self.handle.registry.ring(id.index()) else { return false };
+    fn route_unknown(&mut self, mut id: WorkId) -> bool {
+        loop {
+            self.learn_route(id);
+            if matches!(self.routes.get(id.index()), Some(Some(route)) if route.ring.find(id).is_some())
+            {
+                return self.route_next();
+            }
+            self.position += 1;
+            let Some(next) = self.batch[..self.filled].get(self.position) else { return false };
+            id = WorkId(next.wr_id);
+        }
+    }
+
+    #[cold]
+    fn describe_failure(&mut self, at: usize) -> bool {
+        let completion = &self.batch[at];
+        let path = ring_of(&self.routes, completion).and_then(|ring| ring.path.get().copied());
+        self.outcome.status = completion.status;
+        self.outcome.extra = Extra::Failure { vendor_code: completion.vendor_err, path };
+        self.describe_receive(at)
+    }
+
+    /// If the run is a receive, tells it what arrived. Like its siblings it ends `route_next`.
+    #[inline(never)]
+    fn describe_receive(&mut self, at: usize) -> bool {
+        let completion = &self.batch[at % BATCH];
+        let entry = self.run.peek().filter(|entry| entry.operation == Operation::Receive);
+        let Some((entry, ring)) = entry.zip(ring_of(&self.routes, completion)) else { return true };
+        let mut filled = 0;
+        if completion.status == IBV_WC_SUCCESS {
+            read_receive(completion, ring, &mut self.outcome);
+            match completion.opcode {
+                IBV_WC_RECV_RDMA_WITH_IMM => entry.operation = Operation::WriteNotice,
+                _ => filled = self.outcome.received,
+            }
+        }
+        entry.memory.mark_received(filled);
+        if ring.label.is_none() {
+            self.outcome.label = self.label_of(completion.qp_num);
+        }
+        true
+    }
+
+    /// Fetches the ring at `id`'s index, if it is not the one that we know.
+    fn learn_route(&mut self, id: WorkId) {
+        let Some(ring) = self.handle.registry.ring(id.index()) else { return };
         self.routes.resize_with(self.routes.len().max(id.index() + 1), || None);
         let known = &mut self.routes[id.index()];
-        let is_new = known.as_ref().is_none_or(|known| !Arc::ptr_eq(&known.ring, &ring));
-        if is_new {
-            *known = Some(Route { oldest: ring.first, ring });
+        if known.as_ref().is_none_or(|known| !Arc::ptr_eq(&known.ring, &ring)) {
+            *known = Some(Route { oldest: 0, ring });
         }
-        is_new
     }
 
     fn label_of(&mut self, number: u32) -> u64 {
@@ -273,7 +287,7 @@ impl Router {
                     // SAFETY: the ring's queue is destroyed or reset, and its producer closed. The
                     // run of one is popped at once.
                     let mut completion = unsafe {
-                        self.run = ring.retire(id, 1);
+                        self.run = ring.retire(ring.position(id)..ring.position(id) + 1);
                         self.pop()
                     };
                     if completion.operation() == Operation::Receive {
@@ -287,6 +301,11 @@ impl Router {
         }
         self.handle.registry.forget(departure);
     }
+}
+
+#[inline]
+fn ring_of<'a>(routes: &'a [Option<Route>], completion: &ibv_wc) -> Option<&'a Ring> {
+    Some(&routes.get(WorkId(completion.wr_id).index())?.as_ref()?.ring)
 }
 
 #[inline]

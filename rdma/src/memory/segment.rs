@@ -18,9 +18,11 @@ pub(crate) const MAX_MESSAGE_LEN: usize = 1 << 31;
 
 /// A range of a region, in the form that the adapter wants.
 pub(crate) struct Segment {
-    /// The bytes in view, with the key for `domain`.
+    /// The bytes in view.
     pub(crate) view: ibv_sge,
-    pub(crate) domain: usize,
+    /// The domain in which `view` is all that a request needs: its key is for there, and no list
+    /// follows. Zero if that is not known of any.
+    pub(crate) alone_in: usize,
     /// The rest of a list.
     pub(crate) next: Memory,
     pub(crate) writable: bool,
@@ -45,7 +47,7 @@ impl Segment {
         let addr = region.backing.address + range.start as u64;
         Handle::new(Box::new(Self {
             view: ibv_sge { addr, length: range.len() as u32, lkey: region.first.local_key },
-            domain: region.first.domain.id(),
+            alone_in: region.first.domain.id(),
             next: Memory::default(),
             writable: region.backing.writable && !matches!(kind, Kind::Shared(_)),
             kind,
@@ -72,9 +74,9 @@ impl Segment {
     /// Switches to the key for `domain`.
     #[inline]
     pub(crate) fn use_in(&mut self, domain: &ProtectionDomain) -> Result<()> {
-        if self.domain != domain.id() {
+        if self.alone_in != domain.id() {
             self.view.lkey = self.region.in_domain(domain, |known| known.local_key)?;
-            self.domain = domain.id();
+            self.alone_in = if self.next.0.is_none() { domain.id() } else { 0 };
         }
         Ok(())
     }
@@ -162,10 +164,13 @@ impl Memory {
         self
     }
 
+    /// Where the list can be continued.
     fn end(&mut self) -> &mut Self {
         let mut link = self;
         while link.0.is_some() {
-            link = &mut link.0.as_mut().expect("just checked").next;
+            let segment = link.0.as_deref_mut().expect("just checked");
+            segment.alone_in = 0;
+            link = &mut segment.next;
         }
         link
     }
@@ -206,7 +211,9 @@ impl Memory {
     #[inline]
     fn pop(&mut self) -> Option<Handle> {
         let mut first = self.0.take()?;
-        self.0 = first.next.0.take();
+        if first.next.0.is_some() {
+            self.0 = first.next.0.take();
+        }
         Some(first)
     }
 
@@ -247,8 +254,8 @@ impl<T: Into<Memory>> FromIterator<T> for Memory {
         let mut list = Self::default();
         let mut end = &mut list;
         for piece in pieces {
-            *end = piece.into();
             end = end.end();
+            *end = piece.into();
         }
         list
     }

@@ -209,7 +209,7 @@ impl<'scope, 'env, T> Scope<'scope, 'env, T> {
         if self.in_flight.contains(&ticket) || self.queue_of(ticket).has_set_aside(ticket) {
             self.lost_track = true;
             return Err(Error::invalid(
-                "a completion has been left unclaimed for 16 million requests",
+                "a completion has been left unclaimed for 8 million requests",
             ));
         }
         self.in_flight.push(ticket);

@@ -2,7 +2,9 @@
 
 mod error;
 mod extended;
+mod id;
 pub mod op;
+mod producer;
 mod receiver;
 mod request;
 mod ring;
@@ -10,9 +12,11 @@ mod sender;
 mod staging;
 
 pub use error::PostError;
+pub(crate) use id::WorkId;
+pub(crate) use producer::Producer;
 pub(crate) use receiver::{DATAGRAM_HEADER_LEN, ReceiveTarget, Receiver};
 pub use request::{Payload, Request};
-pub(crate) use ring::{Entry, Order, Producer, Ring, Run, Slot, WorkId};
+pub(crate) use ring::{Entry, Order, Ring, Run, Slot};
 pub(crate) use sender::{SendLimits, Sender};
 
 /// Names a posted request, so that [`wait_for`](crate::CompletionQueue::wait_for) can find its

@@ -38,7 +38,7 @@ impl ReceiveTarget {
 
 pub(crate) struct Receiver {
     pub(crate) producer: Producer,
-    /// The target's C object. It is used only while the producer has room, which it never has once
+    /// The target's C object. It is used only while the producer has a window, which it never has once
     /// the queue pair is destroyed.
     raw: *mut (),
     segments: Vec<ibv_sge>,
@@ -108,7 +108,7 @@ impl Receiver {
     fn begin(&mut self) -> Result<()> {
         self.segments.clear();
         self.segments.extend(self.header);
-        self.producer.require_room()
+        self.producer.require_window()
     }
 
     #[inline]

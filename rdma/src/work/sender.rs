@@ -1,8 +1,9 @@
 //! The one place where requests reach a send queue.
 
 use std::ffi::c_int;
+use std::hint::black_box;
 use std::mem;
-use std::ptr::null_mut;
+use std::ptr::{self, NonNull, null_mut};
 use std::sync::Arc;
 
 use rdma_sys::*;
@@ -31,20 +32,32 @@ pub(crate) struct SendLimits {
     pub(crate) extended: bool,
 }
 
-pub(crate) struct Sender {
-    pub(crate) producer: Producer,
-    /// Used only while the producer has room, which it never has once the queue pair is destroyed.
-    raw: *mut ibv_qp,
-    post_send: PostSend,
+/// A request of one segment. Each post writes only the fields that it needs.
+#[derive(Default)]
+struct Single {
     request: ibv_send_wr,
     segment: ibv_sge,
     /// Null between posts.
     bad: *mut ibv_send_wr,
+}
+
+pub(crate) struct Sender {
+    pub(crate) producer: Producer,
+    /// Used only while the producer has a window, which it never has once the queue pair is destroyed.
+    raw: *mut ibv_qp,
+    post_send: PostSend,
+    /// A box, but one that points into itself.
+    single: NonNull<Single>,
     staging: Staging,
-    /// How many more requests it takes for one to be signalled whether it asked or not.
-    until_signal: u32,
-    signal_interval: u32,
+    /// The latest request that was signalled.
+    last_signaled: WorkId,
+    /// How many requests may follow it unsignalled, before a full queue would have no completion coming.
+    most_unsignaled: usize,
+    /// The flag that the producer's window gives its requests, whether they asked or not.
+    forced_signal: ibv_send_flags,
     domain: usize,
+    /// `domain`, or no domain's id while requests are staged, which a post must not overtake.
+    domain_unless_staged: usize,
     lacks: Features,
     pub(crate) limits: SendLimits,
     /// By ring position: a datagram needs its address handle until it completes.
@@ -63,7 +76,13 @@ impl Sender {
         let lacking = Feature::ALL.iter().filter(|&&feature| !context.advertises(feature));
         // SAFETY: the context is open.
         let classic = unsafe { (*context.as_raw()).ops.post_send };
-        let signal_interval = if ring.order == Order::Cumulative { ring.depth } else { 1 };
+        let single = NonNull::from(Box::leak(Box::<Single>::default()));
+        // SAFETY: the allocation is new, and freed only by `drop`.
+        unsafe {
+            let single = single.as_ptr();
+            ((*single).request.sg_list, (*single).request.num_sge) =
+                (&raw mut (*single).segment, 1);
+        }
         Self {
             raw: handle.as_raw(),
             post_send: if limits.extended {
@@ -71,13 +90,17 @@ impl Sender {
             } else {
                 classic.unwrap_or(unsupported)
             },
-            request: ibv_send_wr { num_sge: 1, ..Default::default() },
-            segment: ibv_sge::default(),
-            bad: null_mut(),
+            single,
             staging: Staging::default(),
-            until_signal: signal_interval,
-            signal_interval,
+            last_signaled: ring.first.before(1),
+            most_unsignaled: if ring.order == Order::Cumulative {
+                ring.depth as usize - 1
+            } else {
+                0
+            },
+            forced_signal: 0,
             domain: handle.domain.id(),
+            domain_unless_staged: handle.domain.id(),
             lacks: lacking.fold(0, |set, &feature| set | bit(feature)),
             limits,
             destinations: vec![None; limits.max_datagram.map_or(0, |_| ring.slot_count())],
@@ -89,61 +112,101 @@ impl Sender {
     #[inline(always)]
     pub(crate) fn post<K>(&mut self, request: Request<'_, K>) -> Result<Ticket, PostError> {
         let (Payload { memory, inline }, header) = (request.payload, request.header);
-        let Some(segment) =
-            self.plain_segment(&memory, inline, &header).filter(|_| self.producer.has_room())
-        else {
-            // Built anew, or the compiler would keep the request in memory for this rare call.
-            return self.post_with_care(Payload { memory, inline }, Header { ..header });
+        let slice = ibv_sge {
+            addr: inline.as_ptr().expose_provenance() as u64,
+            length: inline.len().try_into().unwrap_or(u32::MAX),
+            lkey: 0,
         };
-        // SAFETY: there is room.
-        let (id, flags) = unsafe { self.admit(memory, &header) };
-        header.write_to(&mut self.request);
-        self.request.wr_id = id.0;
-        self.request.send_flags = if inline.is_empty() { flags } else { flags | IBV_SEND_INLINE };
-        self.segment = segment;
-        self.request.sg_list = &raw mut self.segment;
-        // SAFETY: the ring now owns the memory, which is registered in this domain and is writable
-        // if the request fills it. The provider copies an inline slice before it returns.
-        let result =
-            unsafe { (self.post_send)(self.raw, &raw mut self.request, &raw mut self.bad) };
-        if result == 0 && self.bad.is_null() {
-            Ok(self.producer.ticket(id))
-        } else {
-            Err(self.recover_single(result))
+        let plain = self.ensure_window().then(|| self.plain_segment(&memory, &slice, &header));
+        let Some(Some(segment)) = plain else {
+            // A header of its own, or the compiler would keep every request in memory for this call.
+            let header = Header { tag: black_box(header.tag), ..header };
+            return self.post_with_care(Payload { memory, inline }, header);
+        };
+        let single = self.single.as_ptr();
+        // SAFETY: a window is open, and `single` is the sender's alone. The ring takes the memory,
+        // which is registered in this domain and is writable if the request fills it. The provider
+        // copies an inline slice before it returns.
+        unsafe {
+            (*single).segment = *segment;
+            let (id, flags) = self.admit(memory, &header);
+            let request = &mut (*single).request;
+            header.write_to(request);
+            request.wr_id = id.0;
+            request.send_flags = if inline.is_empty() { flags } else { flags | IBV_SEND_INLINE };
+            match (self.post_send)(self.raw, &raw mut (*single).request, &raw mut (*single).bad) {
+                0 if (*single).bad.is_null() => Ok(self.producer.ticket(id)),
+                result => Err(self.recover_single(result)),
+            }
         }
     }
 
-    /// The segment of a request that has just one, and that [`check`](Self::check) would pass.
+    /// The segment of a request that has just one, if [`check`](Self::check) would pass it and nothing
+    /// is staged.
     #[inline(always)]
-    fn plain_segment(
+    fn plain_segment<'a>(
         &self,
-        memory: &Memory,
-        inline: &[u8],
+        memory: &'a Memory,
+        slice: &'a ibv_sge,
         header: &Header<'_>,
-    ) -> Option<ibv_sge> {
-        let mut needs = header.needs;
-        if header.operation == Operation::Read {
-            needs |= bit(Feature::ReadIntoAnyMemory);
-        }
+    ) -> Option<&'a ibv_sge> {
         let segment = match &memory.0 {
-            Some(only) if only.domain == self.domain && only.next.0.is_none() => {
-                Some(only.view).filter(|_| only.writable || !header.fills_memory())?
+            Some(only)
+                if only.alone_in == self.domain_unless_staged
+                    && (only.writable || !header.fills_memory()) =>
+            {
+                &only.view
             }
-            None if inline.len() <= self.limits.max_inline as usize => ibv_sge {
-                addr: inline.as_ptr().expose_provenance() as u64,
-                length: inline.len() as u32,
-                lkey: 0,
-            },
+            None if slice.length <= self.limits.max_inline
+                && self.domain_unless_staged == self.domain =>
+            {
+                slice
+            }
             _ => return None,
         };
         let len = segment.length as usize;
-        let fits = match header.to {
-            Some(to) => to.domain_id() == self.domain && Some(len) <= self.limits.max_datagram,
-            None if header.is_atomic() => len == 8 && is_word(header.remote),
-            None => !header.reaches_remote() || len <= header.remote.len(),
+        let fits = |room: usize| len.wrapping_sub(1) < room;
+        let reads =
+            if header.operation == Operation::Read { bit(Feature::ReadIntoAnyMemory) } else { 0 };
+        let passes = (header.needs | reads) & self.lacks == 0
+            && match header.to {
+                Some(to) => {
+                    to.domain_id() == self.domain && self.limits.max_datagram.is_some_and(fits)
+                }
+                None if header.is_atomic() => len == 8 && is_word(header.remote),
+                None if header.reaches_remote() => fits(header.remote.len()),
+                None => len != 0,
+            };
+        passes.then_some(segment)
+    }
+
+    #[inline(always)]
+    fn ensure_window(&mut self) -> bool {
+        self.producer.has_window() || self.open_window()
+    }
+
+    /// A window ends before a signal falls due, and the request that must bear it gets its own.
+    #[cold]
+    #[inline(never)]
+    fn open_window(&mut self) -> bool {
+        let (most, forced_signal) = match self.most_unsignaled.saturating_sub(self.unsignaled()) {
+            0 if self.most_unsignaled == 0 => (usize::MAX, IBV_SEND_SIGNALED),
+            0 => (1, IBV_SEND_SIGNALED),
+            spare => (spare, 0),
         };
-        (fits && len != 0 && needs & self.lacks == 0 && self.staging.requests.is_empty())
-            .then_some(segment)
+        self.forced_signal = forced_signal;
+        self.producer.open_window(most)
+    }
+
+    #[inline]
+    fn require_window(&mut self) -> Result<()> {
+        if self.ensure_window() { Ok(()) } else { Err(self.producer.no_room()) }
+    }
+
+    /// How many requests have followed the last signalled one.
+    #[inline]
+    fn unsignaled(&self) -> usize {
+        (self.producer.next_id().since(self.last_signaled) - 1) as usize
     }
 
     #[cold]
@@ -172,8 +235,9 @@ impl Sender {
             let Header { tag, operation, .. } = header;
             return Err(PostError::new(error, [Entry { memory: payload.memory, tag, operation }]));
         }
+        self.domain_unless_staged = usize::MAX;
         header.write_to(self.staging.push(&payload));
-        // SAFETY: the check found room.
+        // SAFETY: the check opened a window.
         let (id, flags) = unsafe { self.admit(payload.memory, &header) };
         if let Some(request) = self.staging.requests.last_mut() {
             request.wr_id = id.0;
@@ -185,7 +249,7 @@ impl Sender {
     /// Refuses what the provider would answer with a bare errno, or would get wrong.
     #[inline(always)]
     fn check(&mut self, payload: &mut Payload<'_>, header: &Header<'_>) -> Result<()> {
-        self.producer.require_room()?;
+        self.require_window()?;
         let domain = &self.handle.domain;
         if let lacking @ 1.. = header.needs & self.lacks {
             return Err(domain
@@ -240,7 +304,7 @@ impl Sender {
     ///
     /// # Safety
     ///
-    /// The producer must have room.
+    /// A window must be open.
     #[inline(always)]
     unsafe fn admit(&mut self, memory: Memory, header: &Header<'_>) -> (WorkId, ibv_send_flags) {
         // SAFETY: the caller's contract.
@@ -253,17 +317,16 @@ impl Sender {
                 *kept = Some(to.clone());
             }
         }
-        (id, self.signal(header.flags))
+        (id, self.signal(id, header.flags))
     }
 
     #[inline(always)]
-    fn signal(&mut self, flags: ibv_send_flags) -> ibv_send_flags {
-        self.until_signal -= 1;
-        if flags & IBV_SEND_SIGNALED == 0 && self.until_signal != 0 {
-            return flags;
+    fn signal(&mut self, id: WorkId, flags: ibv_send_flags) -> ibv_send_flags {
+        let flags = flags | self.forced_signal;
+        if flags & IBV_SEND_SIGNALED != 0 {
+            self.last_signaled = id;
         }
-        self.until_signal = self.signal_interval;
-        flags | IBV_SEND_SIGNALED
+        flags
     }
 
     #[inline]
@@ -271,26 +334,25 @@ impl Sender {
         if self.staging.requests.is_empty() {
             return Ok(());
         }
+        let mut bad = null_mut();
         // SAFETY: each request passed `check`, and the ring owns its memory. Nothing stays staged
         // when the queue pair is destroyed.
-        let result = unsafe { (self.post_send)(self.raw, self.staging.link(), &raw mut self.bad) };
-        let outcome = if result == 0 && self.bad.is_null() {
-            Ok(())
-        } else {
-            Err(self.recover_staged(result))
+        let outcome = match unsafe { (self.post_send)(self.raw, self.staging.link(), &mut bad) } {
+            0 if bad.is_null() => Ok(()),
+            result => Err(self.recover_staged(result, bad)),
         };
         self.staging.clear();
+        self.domain_unless_staged = self.domain;
         outcome
     }
 
     /// Signals the last staged request, or else posts an empty one after an unsignalled tail.
     pub(crate) fn flush(&mut self, tag: u64) -> Result<(), PostError> {
-        if self.until_signal == self.signal_interval {
-            return self.submit();
-        }
         if let Some(last) = self.staging.requests.last_mut() {
             last.send_flags |= IBV_SEND_SIGNALED;
-            self.until_signal = self.signal_interval;
+            self.last_signaled = WorkId(last.wr_id);
+        }
+        if self.most_unsignaled == 0 || self.unsignaled() == 0 {
             return self.submit();
         }
         // An empty WRITE needs no key, and a datagram to a number that no queue pair has is dropped.
@@ -318,30 +380,30 @@ impl Sender {
         operation: Operation,
         tag: u64,
     ) -> Result<Ticket> {
-        self.producer.require_room()?;
-        // SAFETY: there is room.
+        self.require_window()?;
+        // SAFETY: a window is open.
         let id = unsafe { self.producer.push(Entry { memory: Memory::default(), tag, operation }) };
         (request.wr_id, request.next, request.send_flags) =
-            (id.0, null_mut(), self.signal(request.send_flags));
+            (id.0, null_mut(), self.signal(id, request.send_flags));
+        let mut bad = null_mut();
         // SAFETY: the caller's contract.
-        let result = unsafe { ibv_post_send(self.raw, &raw mut request, &raw mut self.bad) };
-        if result == 0 && self.bad.is_null() {
-            return Ok(self.producer.ticket(id));
+        match unsafe { ibv_post_send(self.raw, &raw mut request, &mut bad) } {
+            0 if bad.is_null() => Ok(self.producer.ticket(id)),
+            result => Err(self.recover(result, (bad == &raw mut request).then_some(&[id])).into()),
         }
-        let refused = [id];
-        Err(self.recover(result, (self.bad == &raw mut request).then_some(&refused)).into())
     }
 
     #[cold]
     fn recover_single(&mut self, result: c_int) -> PostError {
-        let (refused, blamed) = ([WorkId(self.request.wr_id)], self.bad == &raw mut self.request);
-        self.recover(result, blamed.then_some(&refused))
+        // SAFETY: `single` is the sender's alone.
+        let Single { request, bad, .. } = unsafe { &mut *self.single.as_ptr() };
+        let blamed = mem::replace(bad, null_mut()) == ptr::from_mut(request);
+        self.recover(result, blamed.then_some(&[WorkId(request.wr_id)]))
     }
 
     #[cold]
-    fn recover_staged(&mut self, result: c_int) -> PostError {
-        let from_bad =
-            self.staging.requests.iter().skip_while(|&request| !std::ptr::eq(request, self.bad));
+    fn recover_staged(&mut self, result: c_int, bad: *mut ibv_send_wr) -> PostError {
+        let from_bad = self.staging.requests.iter().skip_while(|&request| !ptr::eq(request, bad));
         let refused: Vec<_> = from_bad.map(|request| WorkId(request.wr_id)).collect();
         self.recover(result, Some(&refused[..]).filter(|refused| !refused.is_empty()))
     }
@@ -351,14 +413,13 @@ impl Sender {
     fn recover(&mut self, result: c_int, refused: Option<&[WorkId]>) -> PostError {
         let cause = errno_of(if result == 0 { libc::EINVAL } else { result });
         let error = self.handle.domain.provider().error(cause, "post to the send queue");
-        self.bad = null_mut();
         let Some(refused) = refused else {
             self.close(UNCERTAIN);
             let _already_failing = self.handle.fail();
             return PostError::new(error.with_kind(ErrorKind::QueuePairFailed), []);
         };
-        // The signal that the tail counted on may be among them.
-        self.until_signal = 1;
+        // The signal that the tail counted on may be among them, so make the next one due.
+        self.last_signaled = refused[0].before(self.most_unsignaled + 1);
         // SAFETY: the provider took none of them, and they are taken back latest first.
         let entries = refused.iter().rev().map(|&id| unsafe { self.producer.take_back(id) });
         PostError::new(error, entries.collect::<Vec<_>>().into_iter().rev())
@@ -373,6 +434,8 @@ impl Sender {
 
 impl Drop for Sender {
     fn drop(&mut self) {
+        // SAFETY: `new` leaked this box, and it is not used again.
+        drop(unsafe { Box::from_raw(self.single.as_ptr()) });
         self.handle.keep_destinations(mem::take(&mut self.destinations).into_iter().flatten());
     }
 }
