@@ -7,7 +7,7 @@ use super::private::check_buffer_len;
 use super::region::Region;
 use super::segment::{Handle, Kind, Segment};
 use super::within;
-use crate::{Error, RemoteRegion, Result};
+use crate::{Error, ProtectionDomain, RemoteRegion, Result};
 
 /// A range of an [`OpaqueRegion`](crate::OpaqueRegion), as the local side of a request.
 ///
@@ -30,6 +30,16 @@ impl OpaqueSlice {
         is_empty: bool = this.len() == 0;
         /// What a peer needs to reach these bytes, as far as the region's rights allow.
         remote: RemoteRegion = this.0.remote();
+    }
+
+    /// Like [`remote`](Self::remote), for the peers of a given domain.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless the region is registered there.
+    #[inline]
+    pub fn remote_in(&self, domain: &ProtectionDomain) -> Result<RemoteRegion> {
+        self.0.region.remote_in(domain)?.slice(self.offset()..self.offset() + self.len())
     }
 
     /// Moves the slice to another range of its *region*.
