@@ -1,0 +1,150 @@
+use std::sync::Arc;
+
+use super::{Entry, Order, Ring, Slot, WorkId};
+use crate::{Error, ErrorKind, Result, Ticket};
+
+/// The posting end of a ring.
+///
+/// All the thinking is done when it opens a *window*: a row of slots that are vacant, within the
+/// depth, and short of the ring's end. A push within the window is one comparison and the stores.
+pub(crate) struct Producer {
+    /// The next id. At the window's end it may have carried out of its sequence number.
+    next: u64,
+    window_end: u64,
+    /// Where slot zero would be, if ids in the window were offsets.
+    origin: *const Slot,
+    window_start: u64,
+    /// How many requests were pushed before the window. It wraps.
+    pushed: u32,
+    /// Why nothing more may be posted.
+    closed: Option<&'static str>,
+    queue: u64,
+    pub(crate) ring: Arc<Ring>,
+}
+
+// SAFETY: the pointer leads into the ring, which is `Sync` and which the producer holds.
+unsafe impl Send for Producer {}
+// SAFETY: `&Producer` does not follow the pointer.
+unsafe impl Sync for Producer {}
+
+impl Producer {
+    /// `ring` must be new: it has one producer.
+    pub(crate) fn new(ring: Arc<Ring>, queue: u64) -> Self {
+        let (next, origin) = (ring.first.0, std::ptr::null());
+        Self {
+            next,
+            window_end: next,
+            origin,
+            window_start: next,
+            pushed: 0,
+            closed: None,
+            queue,
+            ring,
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_window(&self) -> bool {
+        self.next != self.window_end
+    }
+
+    /// The id that the next request would get if no slot were stepped over.
+    #[inline]
+    pub(super) fn next_id(&self) -> WorkId {
+        self.ring.first.with_sequence_of(self.next)
+    }
+
+    #[inline]
+    fn pushed(&self) -> u32 {
+        self.pushed.wrapping_add((self.next.wrapping_sub(self.window_start) / WorkId::STEP) as u32)
+    }
+
+    #[inline]
+    pub(crate) fn room(&self) -> usize {
+        let in_flight = self.pushed().wrapping_sub(self.ring.retired());
+        if self.closed.is_some() { 0 } else { (self.ring.depth - in_flight) as usize }
+    }
+
+    /// Opens a window of at most `most` slots, and says whether there was room for any.
+    #[inline]
+    pub(super) fn open_window(&mut self, most: usize) -> bool {
+        let (ring, mut start, room) = (&*self.ring, self.next_id(), self.room().min(most));
+        if room == 0 {
+            return false;
+        }
+        let len = match ring.order {
+            // The room proves that these slots' last run is over: see `Ring::slots`.
+            Order::Cumulative => room.min(ring.slots_from(start).len()),
+            Order::Independent => {
+                while !ring.slots_from(start)[0].is_vacant() {
+                    start = start.with_sequence_of(start.0.wrapping_add(WorkId::STEP));
+                }
+                ring.slots_from(start).iter().take(room).take_while(|slot| slot.is_vacant()).count()
+            }
+        };
+        self.origin = ring.slots_from(start).as_ptr().wrapping_byte_sub(start.0 as usize);
+        self.restart_at(start, self.pushed());
+        self.window_end = start.0.wrapping_add(len as u64 * WorkId::STEP);
+        true
+    }
+
+    #[inline]
+    fn restart_at(&mut self, next: WorkId, pushed: u32) {
+        (self.next, self.window_start, self.window_end, self.pushed) =
+            (next.0, next.0, next.0, pushed);
+    }
+
+    #[cold]
+    pub(super) fn no_room(&self) -> Error {
+        match self.closed {
+            Some(reason) => Error::new(ErrorKind::QueuePairFailed, reason),
+            None => {
+                let depth = self.ring.depth;
+                let message = format!(
+                    "the queue holds its {depth} requests; poll for completions to make room"
+                );
+                Error::new(ErrorKind::QueueFull, message)
+            }
+        }
+    }
+
+    /// Opens as wide a window as there is room for, unless one is open.
+    #[inline]
+    pub(super) fn require_window(&mut self) -> Result<()> {
+        if self.has_window() || self.open_window(usize::MAX) { Ok(()) } else { Err(self.no_room()) }
+    }
+
+    /// Takes in a request.
+    ///
+    /// # Safety
+    ///
+    /// A window must be open.
+    #[inline(always)]
+    pub(super) unsafe fn push(&mut self, entry: Entry) -> WorkId {
+        let id = WorkId(self.next);
+        self.next = id.0.wrapping_add(WorkId::STEP);
+        // SAFETY: the window's slots are vacant and in a row, and this is the ring's one producer.
+        unsafe { (*self.origin.wrapping_byte_add(id.0 as usize)).fill(id, entry) };
+        id
+    }
+
+    /// Undoes the latest push, and closes the window.
+    ///
+    /// # Safety
+    ///
+    /// `id` must be the latest request still in the ring, and the provider must not have taken it.
+    pub(super) unsafe fn take_back(&mut self, id: WorkId) -> Entry {
+        self.restart_at(id, self.pushed().wrapping_sub(1));
+        // SAFETY: the consumer never hears of this id, and the queue outlives its producer's use.
+        unsafe { self.ring.slots_from(id)[0].take().1 }
+    }
+
+    pub(crate) fn close(&mut self, reason: &'static str) {
+        (self.window_end, self.closed) = (self.next, Some(reason));
+    }
+
+    #[inline]
+    pub(super) fn ticket(&self, id: WorkId) -> Ticket {
+        Ticket { queue: self.queue, id }
+    }
+}
