@@ -16,7 +16,8 @@ use crate::{
 /// [`Request::invalidate`](crate::Request::invalidate), by the peer's SEND with invalidate, or with
 /// the window or the queue pair. Only then can the window be bound again.
 ///
-/// On rxe a transfer can outlast the key, so the memory stays opaque.
+/// On rxe a transfer can outlast the key, so the memory stays opaque. rxe also lets the key reach
+/// the whole region, and not only the slice.
 pub struct MemoryWindow(pub(crate) Arc<Window>);
 
 pub(crate) struct Window {
@@ -110,6 +111,9 @@ impl Window {
             mw_access_flags: access.flags(),
         };
         let posted = post(request)?;
+        // SAFETY: the lock keeps the window alive. The next bind names it by the key in this field,
+        // which the verbs leave to the caller to keep up to date.
+        unsafe { (*mw).rkey = remote.key() };
         (state.key, state.holder) = (remote.key(), holder);
         let _earlier = state.region.replace(region.clone());
         drop(state);
