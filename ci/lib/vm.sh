@@ -59,7 +59,9 @@ boot_guest() {
   for index in "${!guest_shares[@]}"; do export_folder "share$index" "${guest_shares[index]}"; done
   if (($#)); then
     interface=eth0
-    qemu+=(-netdev "tap,id=net,ifname=$1,script=no,downscript=no" -device 'virtio-net-pci,netdev=net,romfile=')
+    # With a receive filter, a multicast group would be joined some time after the call returned.
+    qemu+=(-netdev "tap,id=net,ifname=$1,script=no,downscript=no"
+      -device 'virtio-net-pci,netdev=net,romfile=,ctrl_rx=off,ctrl_rx_extra=off')
   fi
   cat >"$RDMA_GUEST/settings" <<END
 kernel_dir=$(quote "$KERNEL_DIR" | cut -c2-) rdma_tool=$(command -v rdma)
