@@ -37,6 +37,17 @@ pub enum Error {
         /// What the system said.
         cause: io::Error,
     },
+    /// Shared memory was required, and does not reach the peer.
+    #[error(
+        "shared memory does not reach {peer} ({cause}); it takes an embedded device of this user \
+         on this host, with no faults or capture, so unset RDMA_SOFT_LINK to allow UDP"
+    )]
+    NoSharedMemory {
+        /// The peer's address.
+        peer: IpAddr,
+        /// What the system said.
+        cause: io::Error,
+    },
     /// A system call failed.
     #[error("cannot {action}: {cause}")]
     System {
@@ -54,6 +65,7 @@ impl Error {
             Self::Setting { .. } => libc::EINVAL,
             Self::AddressInUse(_) => libc::EADDRINUSE,
             Self::NotLocal(_) => libc::EADDRNOTAVAIL,
+            Self::NoSharedMemory { .. } => libc::EHOSTUNREACH,
             Self::TooManyAddresses => libc::ENOSPC,
             Self::Capture { cause, .. } | Self::System { cause, .. } => {
                 cause.raw_os_error().unwrap_or(libc::EIO)

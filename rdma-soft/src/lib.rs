@@ -16,6 +16,7 @@ mod impairment;
 mod link;
 mod memory;
 mod settings;
+mod shm;
 mod signal;
 #[cfg(any(test, feature = "simulation"))]
 #[doc(hidden)]
@@ -28,7 +29,7 @@ mod verbs;
 pub use cm::machine as cm_machine;
 pub use device::{Device, Source};
 pub use error::Error;
-pub use settings::{Faults, Limits, Settings};
+pub use settings::{Faults, Limits, Link, Settings};
 pub use status::Status;
 pub use verbs::table;
 

@@ -10,6 +10,7 @@ use rdma_sys::dma;
 use rdma_wire::Atomic;
 
 use crate::engine::{Denied, Memory};
+use crate::shm::{Lease, Span};
 
 const DMA_BUF_MAGIC: u32 = 0x444D_4142;
 
@@ -44,6 +45,7 @@ pub struct HostMemory {
     guarded: bool,
     /// A mapping to undo on drop.
     mapping: Option<(*mut c_void, usize)>,
+    lease: Lease,
 }
 
 // SAFETY: the memory belongs to the process, not to a thread, and is only ever copied.
@@ -63,7 +65,14 @@ impl HostMemory {
         if !on_demand {
             populate(start, len, writable)?;
         }
-        Ok(Self { start, len, writable, guarded: on_demand, mapping: None })
+        Ok(Self {
+            start,
+            len,
+            writable,
+            guarded: on_demand,
+            mapping: None,
+            lease: Lease::default(),
+        })
     }
 
     /// Maps part of a dma-buf, or of any other file that can be mapped.
@@ -92,7 +101,14 @@ impl HostMemory {
         // A dma-buf keeps its size, but a file can shrink under its mapping.
         let guarded = system.f_type as u32 != DMA_BUF_MAGIC;
         let start = base.cast::<u8>().wrapping_add(lead);
-        Ok(Self { start, len, writable, guarded, mapping: Some((base, size)) })
+        Ok(Self {
+            start,
+            len,
+            writable,
+            guarded,
+            mapping: Some((base, size)),
+            lease: Lease::default(),
+        })
     }
 
     #[inline]
@@ -125,6 +141,16 @@ pub fn has_guarded_copies() -> bool {
 impl Memory for HostMemory {
     fn len(&self) -> u64 {
         self.len as u64
+    }
+
+    #[inline]
+    fn span(&self) -> Option<Span<'_>> {
+        // SAFETY: the constructor vouched for the range, whose pages stay unless it is guarded.
+        (!self.guarded).then(|| unsafe { Span::new(self.start, self.len, self.writable) })
+    }
+
+    fn lease(&self) -> Option<&Lease> {
+        (!self.guarded && self.mapping.is_none()).then_some(&self.lease)
     }
 
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), Denied> {

@@ -1,8 +1,9 @@
 //! Table entries of our own.
 
 use std::io;
+use std::ptr::NonNull;
 
-use crate::{ibv_context, ibv_device, ibv_qp, rdma_event_channel};
+use crate::{ibv_context, ibv_device, ibv_mr, ibv_qp, rdma_event_channel};
 
 /// Where a device sits in the machine.
 #[derive(Clone, Debug, Default)]
@@ -12,6 +13,22 @@ pub struct Location {
     pub pci_address: Option<String>,
     /// The NUMA node that the device is attached to.
     pub numa_node: Option<u32>,
+}
+
+/// Memory for regions that a device's peers on the same host can reach without its help.
+///
+/// A peer that was stopped in the middle of a copy can finish it after the registration has ended.
+/// So the memory is never used again: what is to be kept moves to fresh pages.
+#[derive(Clone, Copy, Debug)]
+pub struct RegionMemory {
+    /// Zeroed pages for that many bytes, which no peer can write unless the flag is set. `None` says
+    /// that ordinary memory would do as well.
+    pub allocate: unsafe fn(*mut ibv_context, usize, bool) -> Option<NonNull<u8>>,
+    /// Lets peers map a region that is the whole of one allocation. Once that registration has
+    /// ended, the memory may only be copied out and freed.
+    pub share: unsafe fn(*mut ibv_mr),
+    /// Frees an allocation that is no longer registered or referred to.
+    pub free: unsafe fn(NonNull<u8>),
 }
 
 /// Counters by name.
@@ -32,6 +49,8 @@ pub struct Extensions {
     pub create_event_channel: Option<unsafe fn(*mut ibv_context) -> *mut rdma_event_channel>,
     /// What carries a connected queue pair's traffic, where the device has a choice, such as `udp`.
     pub link_name: Option<unsafe fn(*mut ibv_qp) -> &'static str>,
+    /// Where to allocate remotely accessible regions.
+    pub region_memory: Option<RegionMemory>,
 }
 
 impl Extensions {
@@ -42,5 +61,6 @@ impl Extensions {
         take_error_message: None,
         create_event_channel: None,
         link_name: None,
+        region_memory: None,
     };
 }

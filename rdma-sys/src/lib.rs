@@ -19,7 +19,7 @@ mod sysfs;
 mod table;
 
 pub use bindings::types::*;
-pub use extensions::{Extensions, Location};
+pub use extensions::{Extensions, Location, RegionMemory};
 pub use inline::*;
 pub use loader::{LoadError, system};
 pub use table::Table;

@@ -47,8 +47,9 @@ impl Aeth {
         Self { syndrome: Syndrome::Ack(NO_CREDITS), msn }
     }
 
+    /// The header that this word stands for.
     #[inline]
-    pub(crate) fn from_bits(bits: u32) -> Self {
+    pub fn from_bits(bits: u32) -> Self {
         let syndrome = match (bits >> 24) as u8 {
             code @ 0x00..=0x1F => Syndrome::Ack(code),
             code @ 0x20..=0x3F => Syndrome::NotReady(code & 0x1F),
@@ -61,8 +62,9 @@ impl Aeth {
         Self { syndrome, msn: bits & 0xFF_FFFF }
     }
 
+    /// The header as one word.
     #[inline]
-    pub(crate) fn to_bits(self) -> u32 {
+    pub fn to_bits(self) -> u32 {
         let code = match self.syndrome {
             Syndrome::Ack(credits) => credits & 0x1F,
             Syndrome::NotReady(timer) => 0x20 | timer & 0x1F,

@@ -21,7 +21,7 @@
 
 use std::io;
 
-pub use rdma_soft::{Error as SettingsError, Faults, Limits, Settings, Status};
+pub use rdma_soft::{Error as SettingsError, Faults, Limits, Link, Settings, Status};
 
 use crate::os::Object;
 use crate::{Context, Device, Error, Result};

@@ -4,6 +4,9 @@
 //! sends what it can at once. A program that keeps polling puts the thread on *standby*, where it
 //! only checks now and then that the polls go on. Packets then wake nobody, and since another poll
 //! or the thread is sure to come soon, ACKs and small posts can wait to share a system call.
+//!
+//! While all traffic goes through shared memory, the polls read only the rings and seldom the clock,
+//! and the thread on standby watches the sockets for them.
 
 use std::io;
 use std::ops::{Deref, DerefMut};
@@ -14,7 +17,7 @@ use std::time::Instant;
 
 use super::Agent;
 use super::state::State;
-use crate::engine::{MICROSECOND, MILLISECOND, Time};
+use crate::engine::{MICROSECOND, MILLISECOND, Refusal, SendRequest, Time};
 use crate::lock;
 use crate::signal::Signal;
 
@@ -22,6 +25,8 @@ use crate::signal::Signal;
 const POLLS_FOR_STANDBY: u32 = 16;
 /// After this many fruitless polls the peer may well be waiting for our processor.
 const POLLS_BEFORE_YIELD: u32 = 128;
+/// A poll of the rings is this much cheaper than one of the sockets.
+const RING_POLLS_PER_POLL: u32 = 32;
 /// How much may be posted before it is sent without waiting for a poll.
 const BATCH_REQUESTS: usize = 64;
 const BATCH_BYTES: u64 = 48 << 10;
@@ -44,6 +49,8 @@ pub struct Duty {
     /// Polls since the thread last took over.
     polls: u32,
     idle_polls: u32,
+    /// The thread's count of ticks when a poll of the rings last read the clock.
+    ticks: u32,
     /// What has been posted and not yet sent, and whether anything was since the last poll.
     batch: (usize, u64),
     posted: bool,
@@ -57,6 +64,10 @@ pub struct Driver {
     /// These two change under the lock, and the thread reads them without it.
     pub(super) standby: AtomicBool,
     pub(super) polls: AtomicU32,
+    /// Whether the polls leave the sockets to the thread.
+    pub(super) rings_only: AtomicBool,
+    /// Counts the thread's checks on standby, and so tells that time has passed.
+    pub(super) ticks: AtomicU32,
     pub(super) wake: Signal,
     pub(super) agent: Mutex<Option<Weak<dyn Agent>>>,
     epoch: Instant,
@@ -75,6 +86,8 @@ impl Driver {
             waiters: AtomicU32::new(0),
             standby: AtomicBool::new(false),
             polls: AtomicU32::new(0),
+            rings_only: AtomicBool::new(false),
+            ticks: AtomicU32::new(0),
             wake: Signal::new()?,
             agent: Mutex::new(None),
             epoch: Instant::now(),
@@ -129,13 +142,18 @@ impl Driver {
             return Some(self.lock());
         }
         if let Some(mut locked) = self.lock_if_free() {
-            let busy = locked.drive_for(ready);
-            let idle_polls = if busy { 0 } else { locked.duty.idle_polls.wrapping_add(1) };
+            let (busy, weight) = match locked.has_only_rings() {
+                true => (locked.drive_rings_for(ready), 1),
+                false => (locked.drive_for(ready), RING_POLLS_PER_POLL),
+            };
+            let idle_polls = if busy { 0 } else { locked.duty.idle_polls.wrapping_add(weight) };
             locked.duty.idle_polls = idle_polls;
             if ready.load(Relaxed) {
                 return Some(locked);
             }
-            if idle_polls < POLLS_BEFORE_YIELD || !idle_polls.is_multiple_of(16) {
+            if idle_polls < POLLS_BEFORE_YIELD * RING_POLLS_PER_POLL
+                || idle_polls % (16 * RING_POLLS_PER_POLL) >= weight
+            {
                 return None;
             }
         }
@@ -174,6 +192,60 @@ impl Locked<'_> {
         }
         // A completion goes to the program first. Its ACK can then travel with the reply.
         if standby && ready.load(Relaxed) { busy } else { self.flush() | busy }
+    }
+
+    #[inline]
+    fn has_only_rings(&self) -> bool {
+        let only = !self.engine.common.peers.is_empty()
+            && self.now >= self.udp_until
+            && self.driver.standby.load(Relaxed);
+        self.driver.rings_only.store(only, Relaxed);
+        only
+    }
+
+    /// Whether the time last read is too old to start a timer from.
+    #[inline]
+    fn clock_is_stale(&self) -> bool {
+        self.timestamps
+            || !self.driver.standby.load(Relaxed)
+            || self.driver.ticks.load(Relaxed) != self.duty.ticks
+    }
+
+    /// As [`drive_for`](Self::drive_for), with no system call.
+    #[inline]
+    fn drive_rings_for(&mut self, ready: &AtomicBool) -> bool {
+        let driver = self.driver;
+        let polls = driver.polls.load(Relaxed).wrapping_add(1);
+        driver.polls.store(polls, Relaxed);
+        let timely = self.clock_is_stale() || polls.is_multiple_of(4 * RING_POLLS_PER_POLL);
+        if timely {
+            self.duty.ticks = driver.ticks.load(Relaxed);
+            self.read_clock();
+            (self.duty.last_call, self.duty.posted, self.duty.batch) = (self.now, false, (0, 0));
+        }
+        let mut busy = (self.engine.acks_are_due() || self.engine.has_work()) && self.flush();
+        busy |= self.engine.receive_rings();
+        if timely {
+            self.engine.expire();
+        }
+        if self.engine.has_work() && !ready.load(Relaxed) { self.flush() } else { busy }
+    }
+
+    /// Posts and sends requests, unless the queue pair is not on the shared-memory link.
+    #[inline]
+    pub fn post_shared(
+        &mut self,
+        qp: u32,
+        requests: &mut impl Iterator<Item = Result<SendRequest, Refusal>>,
+    ) -> Option<Result<(), Refusal>> {
+        if self.engine.common.peers.is_empty() {
+            return None;
+        }
+        if self.timestamps {
+            self.read_clock();
+        }
+        let (driver, stale) = (self.driver, self.clock_is_stale());
+        self.engine.post_shared(qp, requests, || stale.then(|| driver.now()))
     }
 
     /// Sends what was just posted, or lets it wait for company. A request that follows a poll, to a

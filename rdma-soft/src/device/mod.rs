@@ -1,6 +1,7 @@
 //! One instance of the device: an engine on a link, and the thread that keeps it going.
 
 mod driver;
+mod links;
 mod notices;
 mod process;
 mod state;
@@ -86,8 +87,8 @@ impl Device {
         getrandom::fill(&mut seed).map_err(|error| {
             Error::system("get random keys")(std::io::Error::other(error.to_string()))
         })?;
-        let mut state =
-            State::new(Engine::new(link.tuning(settings.congestion_control), seed), link);
+        let engine = Engine::new(link.tuning(settings.congestion_control), seed);
+        let mut state = State::new(engine, link, links::Choice::new(&settings)?);
         state.set_faults(&settings.faults);
         let driver = Arc::new(Driver::new(state).map_err(Error::system("make an eventfd"))?);
         let own = driver.clone();
@@ -156,6 +157,7 @@ impl Device {
         let before = state.link.addresses.unicast().len();
         let result = change(&mut state.link.addresses);
         if state.link.addresses.unicast().len() != before {
+            state.listen_for_peers();
             state.announce(IBV_EVENT_GID_CHANGE);
             state.wake_thread();
         }

@@ -8,9 +8,10 @@ use rdma_sys::*;
 use rustc_hash::FxHashMap;
 
 use super::driver::Duty;
+use super::links::Choice;
 use super::notices::{Notices, Subject};
 use crate::Faults;
-use crate::engine::{Countdown, CqId, Engine, Event, NEVER, QpEvent, SrqId, Time};
+use crate::engine::{Countdown, CqId, Engine, Event, MILLISECOND, NEVER, QpEvent, SrqId, Time};
 use crate::impairment::nanoseconds;
 use crate::link::UdpLink;
 
@@ -18,6 +19,8 @@ use crate::link::UdpLink;
 const MAX_MADS: usize = 4096;
 /// The most bursts that one call sends before it lets packets in again.
 const MAX_BURSTS: usize = 8;
+/// How long after a packet the polls go on reading the sockets, on a device that has rings.
+const UDP_LINGER: Time = 10 * MILLISECOND;
 
 /// An object of the engine's that can raise events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,6 +68,11 @@ pub struct State {
     pub listeners: FxHashMap<Origin, Listener>,
     pub contexts: Vec<Arc<Notices>>,
     pub usage: Usage,
+    /// Whether any completion queue shows the time, so that the clock must always be right.
+    pub timestamps: bool,
+    pub(super) choice: Choice,
+    /// Until when UDP counts as busy.
+    pub(super) udp_until: Time,
     pub(super) mads: VecDeque<Mad>,
     pub(super) duty: Duty,
     pub(super) now: Time,
@@ -73,13 +81,16 @@ pub struct State {
 }
 
 impl State {
-    pub(super) fn new(engine: Engine, link: UdpLink) -> Self {
+    pub(super) fn new(engine: Engine, link: UdpLink, choice: Choice) -> Self {
         Self {
             engine,
             link,
             listeners: FxHashMap::default(),
             contexts: Vec::new(),
             usage: Usage::default(),
+            timestamps: false,
+            choice,
+            udp_until: 0,
             mads: VecDeque::new(),
             duty: Duty::default(),
             now: 0,
@@ -105,6 +116,7 @@ impl State {
         };
         let down = after(self.now, faults.port_down);
         self.outage = (down, after(down, faults.port_up));
+        self.choose_links_under(faults);
         self.link.set_faults(faults);
         self.engine.common.failing_send = Countdown(faults.send_error);
         self.engine.common.failing_receive = Countdown(faults.recv_error);
@@ -120,6 +132,10 @@ impl State {
     #[inline]
     pub(super) fn receive(&mut self) -> bool {
         let any = self.link.receive(&mut self.engine, self.now);
+        if any {
+            self.udp_until = self.now + UDP_LINGER;
+        }
+        let any = any | self.engine.receive_rings();
         self.engine.expire();
         any
     }
@@ -127,9 +143,13 @@ impl State {
     /// Sends what the engine has ready. Returns whether there was anything.
     #[inline]
     pub(super) fn flush(&mut self) -> bool {
+        self.engine.pay_acks();
         let mut bursts = 0;
         while bursts < MAX_BURSTS && self.engine.has_work() {
             self.engine.transmit();
+            if !self.engine.common.outbox.is_empty() {
+                self.udp_until = self.now + UDP_LINGER;
+            }
             self.link.send(&mut self.engine.common, self.now);
             bursts += 1;
         }

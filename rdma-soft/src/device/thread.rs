@@ -2,6 +2,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -33,9 +34,28 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Joi
     thread
 }
 
+/// Why a sleep ended.
+#[derive(Clone, Copy, Default)]
+struct Cause {
+    woken: bool,
+    packets: bool,
+    /// The shared-memory link has a socket to serve.
+    peers: bool,
+}
+
 pub fn run(driver: &Driver) {
+    let shm = driver.lock().choice.shm.as_ref().map(|shm| (shm.board.clone(), shm.fd()));
+    match shm {
+        Some((board, peers)) => board.stand_during(|| work(driver, peers)),
+        // A poll skips a negative descriptor.
+        None => work(driver, -1),
+    }
+}
+
+fn work(driver: &Driver, peers: RawFd) {
     let mut sockets = Vec::new();
     let (mut lapsed, mut last_busy) = (false, 0);
+    let (mut cause, mut last_served) = (Cause::default(), 0);
     loop {
         let mut state = driver.lock_if_free().unwrap_or_else(|| {
             std::thread::yield_now();
@@ -50,17 +70,28 @@ pub fn run(driver: &Driver) {
             state.end_lapsed_standby();
         }
         let standby = driver.standby.load(Relaxed);
-        if !standby && state.send_now() | state.receive() | state.flush() {
+        state.engine.common.peers.wake();
+        let Cause { packets, peers: called, .. } = std::mem::take(&mut cause);
+        if (!standby || packets) && state.send_now() | state.receive() | state.flush() {
             last_busy = state.now;
         }
         state.dispatch();
+        if called || !state.mads.is_empty() || state.now > last_served + STANDBY_TICK {
+            last_served = state.now;
+            state.read_clock();
+            state.serve_peers();
+            state.flush();
+            state.dispatch();
+        }
         let (now, deadline) = (state.now, state.deadline());
         let passive = now > state.duty.last_call + PASSIVE_AFTER;
         let mads = std::mem::take(&mut state.mads);
         let lingers = passive && now < last_busy + LINGER && mads.is_empty();
-        let sleeps = !standby && !lingers && deadline > now;
-        if sleeps {
+        let sleeps = !standby && !lingers && deadline > now && state.engine.common.peers.doze();
+        if sleeps || standby {
             sockets.extend(state.link.addresses.sockets().cloned());
+        }
+        if sleeps {
             state.duty.asleep_until = deadline;
         }
         drop(state);
@@ -70,30 +101,39 @@ pub fn run(driver: &Driver) {
             agent.inspect(|agent| agent.mad(mad.from, mad.to, &mad.bytes));
         }
         if standby {
-            lapsed = stand_by(driver);
+            let ended = stand_by(driver, peers, &sockets);
+            (lapsed, cause) = (ended.is_none(), ended.unwrap_or_default());
         } else if sleeps {
-            sleep(driver, &sockets, if deadline == NEVER { NEVER } else { deadline - now });
-            sockets.clear();
+            cause = sleep(
+                driver,
+                peers,
+                &sockets,
+                if deadline == NEVER { NEVER } else { deadline - now },
+            );
         }
+        sockets.clear();
     }
 }
 
-/// Returns true once the polls have stopped, or false when woken.
-fn stand_by(driver: &Driver) -> bool {
+/// Returns `None` once the polls have stopped.
+fn stand_by(driver: &Driver, peers: RawFd, sockets: &[Arc<Socket>]) -> Option<Cause> {
     loop {
         let before = driver.polls.load(Relaxed);
-        if sleep(driver, &[], STANDBY_TICK) {
-            return false;
+        let sockets = if driver.rings_only.load(Relaxed) { sockets } else { &[] };
+        let cause = sleep(driver, peers, sockets, STANDBY_TICK);
+        driver.ticks.fetch_add(1, Relaxed);
+        if cause.woken || cause.packets || cause.peers {
+            return Some(cause);
         }
         if driver.polls.load(Relaxed).wrapping_sub(before) < 2 {
-            return true;
+            return None;
         }
     }
 }
 
-/// Waits for a packet, for `time` to pass, or to be woken. Returns whether it was woken.
-fn sleep(driver: &Driver, sockets: &[Arc<Socket>], time: Time) -> bool {
-    let fds = [driver.wake.fd()].into_iter().chain(sockets.iter().map(|socket| socket.fd()));
+/// Waits for a packet, for `time` to pass, or to be woken.
+fn sleep(driver: &Driver, peers: RawFd, sockets: &[Arc<Socket>], time: Time) -> Cause {
+    let fds = [driver.wake.fd(), peers].into_iter().chain(sockets.iter().map(|socket| socket.fd()));
     let mut fds: smallvec::SmallVec<[_; 4]> =
         fds.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }).collect();
     let (tv_sec, tv_nsec) = ((time / 1_000_000_000) as _, (time % 1_000_000_000) as _);
@@ -106,5 +146,5 @@ fn sleep(driver: &Driver, sockets: &[Arc<Socket>], time: Time) -> bool {
         // Only this thread lowers the signal, so the wait ends at once.
         let _ = driver.wake.wait();
     }
-    woken
+    Cause { woken, peers: fds[1].revents != 0, packets: fds[2..].iter().any(|fd| fd.revents != 0) }
 }

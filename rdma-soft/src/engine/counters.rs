@@ -46,4 +46,8 @@ counters! {
     np_cnp_sent,
     rp_cnp_handled,
     injected_faults,
+    /// One-sided requests that this end carried out by itself, in memory that the peer shares.
+    shm_direct_requests,
+    /// Payloads that were left for the peer to pull.
+    shm_pulls,
 }

@@ -7,6 +7,7 @@ use rdma_wire::Atomic;
 use rustc_hash::FxHashMap;
 
 use super::{Bind, DomainId, Segment};
+use crate::shm::{Lease, Span};
 
 /// An access was refused, or the memory is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +20,16 @@ pub trait Memory: Debug + Send {
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), Denied>;
     /// Updates a word, and returns what it held.
     fn update(&self, offset: u64, atomic: Atomic) -> Result<u64, Denied>;
+
+    /// All of it, if it can be copied without help.
+    fn span(&self) -> Option<Span<'_>> {
+        None
+    }
+
+    /// Its standing with peers, if the kernel can copy it between processes.
+    fn lease(&self) -> Option<&Lease> {
+        None
+    }
 }
 
 bitflags::bitflags! {
@@ -53,7 +64,7 @@ pub struct Grant {
 impl Grant {
     /// The offset of `address`, if all `len` bytes from there are granted.
     #[inline]
-    fn offset(&self, domain: DomainId, access: Access, address: u64, len: u64) -> Option<u64> {
+    pub fn offset(&self, domain: DomainId, access: Access, address: u64, len: u64) -> Option<u64> {
         let offset = address.checked_sub(self.start)?;
         let inside = len <= self.len.checked_sub(offset)?;
         (inside && self.domain == domain && self.access.contains(access)).then_some(offset)
@@ -236,12 +247,12 @@ impl Keys {
     /// Visits the places that hold `wanted` bytes of a list, from `skip` bytes into it, each with
     /// its range of those bytes.
     #[inline]
-    fn walk(
-        &self,
+    pub(super) fn walk<'a>(
+        &'a self,
         (domain, access): (DomainId, Access),
         segments: &[Segment],
         (mut skip, wanted): (u32, usize),
-        mut visit: impl FnMut(Place<'_>, Range<usize>) -> Result<(), Denied>,
+        mut visit: impl FnMut(Place<'a>, Range<usize>) -> Result<(), Denied>,
     ) -> Result<(), Denied> {
         let mut done = 0;
         for segment in segments {

@@ -1,7 +1,8 @@
 //! The protocol engine: RC, UC and UD with no I/O, no clock and no `unsafe`.
 //!
 //! Requests, packets and the time go in. Packets come out in the [`Outbox`], completions in their
-//! queues, and all else as [`Event`]s. A link carries the packets and owns their ICRC.
+//! queues, and all else as [`Event`]s. A link carries the packets and owns their ICRC. Only the
+//! rings of the [`shared`]-memory link are read and written from here.
 
 #![forbid(unsafe_code)]
 
@@ -9,11 +10,13 @@ mod counters;
 mod dcqcn;
 mod memory;
 mod outbox;
+mod payload;
 mod qp;
 mod queues;
 mod requester;
 mod responder;
 mod schedule;
+mod shared;
 mod window;
 mod work;
 
@@ -34,6 +37,7 @@ pub use self::queues::{Arm, CompletionQueue, ReceiveQueue};
 use self::schedule::Schedule;
 pub use self::work::*;
 use crate::Status;
+use crate::shm::Peers;
 
 /// Nanoseconds since any fixed moment.
 pub type Time = u64;
@@ -111,6 +115,8 @@ pub struct Common {
     pub counters: Counters,
     pub failing_send: Countdown,
     pub failing_receive: Countdown,
+    pub peers: Peers,
+    chores: shared::Chores,
     tuning: Tuning,
     now: Time,
 }
@@ -144,6 +150,8 @@ impl Engine {
             counters: Counters::default(),
             failing_send: Countdown::default(),
             failing_receive: Countdown::default(),
+            peers: Peers::default(),
+            chores: Default::default(),
             tuning,
             now: 0,
         };
@@ -193,6 +201,7 @@ impl Engine {
         // The peer is owed an answer to what has been carried out.
         qp.transmit_responses(&mut self.common);
         if state == State::Reset {
+            qp.leave_ring(&mut self.common);
             self.schedule.leave(qp);
         }
         let connects = qp.state == State::Init && state == State::ReadyToReceive;
@@ -348,6 +357,10 @@ impl Engine {
     /// When the engine next has something to do, if no packet or request comes before then.
     #[inline]
     pub fn deadline(&self) -> Time {
-        if self.has_work() { 0 } else { self.schedule.next_timer() }
+        if self.has_work() {
+            0
+        } else {
+            self.schedule.next_timer().min(self.common.chores.deadline())
+        }
     }
 }

@@ -5,9 +5,11 @@ use std::net::Ipv4Addr;
 use rdma_wire::{Envelope, Header, Mtu, Operation, Psn, Transport};
 
 use super::dcqcn::{NOTIFICATION_GAP, Pacer};
+use super::payload::Payload;
 use super::requester::Requester;
 use super::responder::Responder;
 use super::schedule::Ticket;
+use super::shared::Sharing;
 use super::{
     Access, Common, Completion, CqId, DomainId, Event, Kind, NEVER, Path, QpEvent, ReceiveQueue,
     ReceiveRequest, Refusal, SrqId, Time,
@@ -94,6 +96,7 @@ pub struct Qp {
     /// When the pacer will let a waiting packet go.
     pub(super) paced_until: Time,
     pub(super) ticket: Ticket,
+    pub(super) sharing: Sharing,
     next_notification: Time,
     established: bool,
 }
@@ -111,6 +114,7 @@ impl Qp {
             pacer: Pacer::default(),
             paced_until: NEVER,
             ticket: Ticket::default(),
+            sharing: Sharing::default(),
             next_notification: 0,
             established: false,
         }
@@ -145,6 +149,10 @@ impl Qp {
 
     /// Makes a state change that the caller has found legal.
     pub(super) fn modify(&mut self, common: &mut Common, state: State, attributes: Attributes) {
+        let rights = |it: &Attributes| (it.access, it.responder_depth);
+        if rights(&self.attributes) != rights(&attributes) {
+            self.sharing.void_ticket();
+        }
         self.attributes = attributes;
         match (self.state, state) {
             (_, State::Reset) => {
@@ -172,6 +180,7 @@ impl Qp {
         if std::mem::replace(&mut self.state, State::Error) == State::Error {
             return;
         }
+        self.sharing.void_ticket();
         self.flush_sends(common);
         let claimed = self.responder.claimed.take().map(|claimed| claimed.request);
         for request in claimed.into_iter().chain(std::mem::take(&mut self.receives.requests)) {
@@ -235,6 +244,18 @@ impl Qp {
         if envelope.traffic_class & 0b11 == CONGESTION_EXPERIENCED {
             self.notify_congestion(common);
         }
+        self.receive_connected(common, header, payload);
+        true
+    }
+
+    /// Takes what has come from its peer, by either link.
+    #[inline]
+    pub(super) fn receive_connected(
+        &mut self,
+        common: &mut Common,
+        header: &Header,
+        payload: &(impl Payload + ?Sized),
+    ) {
         if self.state == State::ReadyToReceive && !std::mem::replace(&mut self.established, true) {
             self.raise(common, QpEvent::Established);
         }
@@ -245,7 +266,6 @@ impl Qp {
             _ if self.is_reliable() => self.receive_reliably(common, header, payload),
             _ => self.receive_unreliably(common, header, payload),
         }
-        true
     }
 
     fn notify_congestion(&mut self, common: &mut Common) {

@@ -107,15 +107,16 @@ impl Schedule {
             self.set_timer(qp, deadline);
         }
         let paced = qp.paced_until != NEVER;
+        let (shared, waiting) = (qp.is_shared(), qp.sharing.waiting);
         let ticket = &mut qp.ticket;
-        if !ticket.queued_to_respond && qp.responder.wants_to_send(paced) {
+        if !ticket.queued_to_respond && !waiting && qp.responder.wants_to_send(paced) {
             ticket.queued_to_respond = true;
             self.responders.push_back(qp.number);
         }
         let lane = &mut self.lanes[ticket.lane];
-        let charge = qp.requester.in_flight();
+        let charge = if shared { 0 } else { qp.requester.in_flight() };
         lane.in_flight = lane.in_flight + charge - std::mem::replace(&mut ticket.charge, charge);
-        if !ticket.queued_to_request && !paced && qp.requester.wants_to_send() {
+        if !ticket.queued_to_request && !paced && !waiting && qp.requester.wants_to_send() {
             ticket.queued_to_request = true;
             lane.waiting.push_back(qp.number);
         }

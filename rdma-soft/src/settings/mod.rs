@@ -12,6 +12,19 @@ pub use self::faults::Faults;
 pub use self::limits::Limits;
 use crate::Error;
 
+/// What carries the traffic of connected queue pairs. Datagrams always travel by UDP, and so does
+/// everything while faults are injected or packets captured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Link {
+    /// Shared memory to a device of this user on this host, and UDP to any other.
+    Auto,
+    /// RoCE v2 on UDP.
+    Udp,
+    /// Shared memory. Connecting a queue pair to a peer that it does not reach is an error.
+    Shm,
+}
+
 /// How to set a device up. The default is a faultless device on a loopback address of its own.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
@@ -20,6 +33,7 @@ pub struct Settings {
     pub(crate) faults: Faults,
     pub(crate) limits: Limits,
     pub(crate) capture: Option<PathBuf>,
+    pub(crate) link: Link,
     pub(crate) offload: bool,
     pub(crate) congestion_control: bool,
 }
@@ -31,6 +45,7 @@ impl Default for Settings {
             faults: Faults::default(),
             limits: Limits::default(),
             capture: None,
+            link: Link::Udp,
             offload: true,
             congestion_control: true,
         }
@@ -83,6 +98,10 @@ impl Settings {
             ("RDMA_SOFT_FAULTS", |it, value| Ok(it.faults(nested(value)?))),
             ("RDMA_SOFT_LIMITS", |it, value| Ok(it.limits(nested(value)?))),
             ("RDMA_SOFT_PCAP", |it, value| Ok(it.capture(value))),
+            ("RDMA_SOFT_LINK", |it, value| {
+                let links = [("auto", Link::Auto), ("udp", Link::Udp), ("shm", Link::Shm)];
+                Ok(it.link(parse::choose(&value.to_string_lossy(), &links)?))
+            }),
             ("RDMA_SOFT_OFFLOAD", |it, value| Ok(it.offload(switch(value)?))),
             ("RDMA_SOFT_CONGESTION", |it, value| Ok(it.congestion_control(switch(value)?))),
         ];
@@ -109,6 +128,11 @@ impl Settings {
     /// adds its process id to the name.
     pub fn capture(self, path: impl Into<PathBuf>) -> Self {
         Self { capture: Some(path.into()), ..self }
+    }
+
+    /// Chooses the link.
+    pub fn link(self, link: Link) -> Self {
+        Self { link, ..self }
     }
 
     /// Whether to batch packets with UDP segmentation and receive offload, where the kernel has them.

@@ -186,7 +186,12 @@ pub unsafe extern "C" fn modify_qp(
             None => return fail(libc::EINVAL, "a queue pair cannot be put in that state"),
         };
         check_mask(qp.transport, from, to, mask)?;
+        let connects = (from, to) == (State::Init, State::ReadyToReceive);
+        let ring = if connects { state.ring_for(qp.transport, &attributes.path)? } else { None };
         state.engine.modify_qp(qp.number, to, attributes);
+        if let Some(peer) = ring {
+            state.engine.join_ring(qp.number, peer);
+        }
         state.send_now();
         *recorded = if to == State::Reset { Recorded::default() } else { new };
         // SAFETY: libibverbs keeps this field up to date too; `recorded` orders the writers.

@@ -34,6 +34,9 @@ pub unsafe extern "C" fn create_cq_ex(
         if has(IBV_CQ_INIT_ATTR_MASK_PD) {
             known.parent_domain = (*attributes).parent_domain;
         }
+        if (*attributes).wc_flags & u64::from(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP) != 0 {
+            super::Context::at(context).lock().timestamps = true;
+        }
         Ok(cq::create(context, &known)?.cast())
     })
 }

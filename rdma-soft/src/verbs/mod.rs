@@ -17,6 +17,7 @@ mod qp;
 mod qp_ex;
 mod query;
 mod region;
+mod shared;
 mod srq;
 mod table;
 

@@ -172,8 +172,11 @@ impl Qp {
     pub fn post(
         &self,
         state: &mut Locked<'_>,
-        requests: impl Iterator<Item = Result<SendRequest, Refusal>>,
+        mut requests: impl Iterator<Item = Result<SendRequest, Refusal>>,
     ) -> Result<(), Refusal> {
+        if let Some(result) = state.post_shared(self.number, &mut requests) {
+            return result;
+        }
         let (mut count, mut bytes) = (0, 0);
         let counted = requests.inspect(|request| {
             count += 1;

@@ -14,6 +14,7 @@ use crate::device::Locked;
 use crate::engine::{Access, Grant, Segment, WindowKind};
 use crate::lock;
 use crate::memory::{HostMemory, has_guarded_copies, page_size, populate};
+use crate::shm::regions::{self, Export};
 
 /// What a region was registered with.
 #[derive(Clone)]
@@ -66,8 +67,13 @@ impl Terms {
             None => unsafe { HostMemory::new(start, len, writable, self.on_demand()) }
                 .or_else(|_| fail(libc::EFAULT, "the memory is not mapped with that access"))?,
         };
-        let start = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
-        Ok((Grant { domain: self.pd.id, access, start, len: len as u64 }, memory))
+        Ok((self.grant(), memory))
+    }
+
+    fn grant(&self) -> Grant {
+        let access = Access::from_bits_truncate(self.flags);
+        let start = if access.contains(Access::ZERO_BASED) { 0 } else { self.iova };
+        Grant { domain: self.pd.id, access, start, len: self.len as u64 }
     }
 
     /// The locked memory in use if this registration took the place of `released` bytes.
@@ -179,11 +185,35 @@ pub unsafe extern "C" fn reg_dmabuf_mr(
     unsafe { register(pd, (offset, Some(fd)), len, iova, flags as c_uint) }
 }
 
-/// Ends a registration. The engine only touches memory under the lock, so this is final.
+/// Ends a registration. The engine only touches memory under the lock, so this is final, except for
+/// [shared](share) memory, which is never used again.
 fn remove(state: &mut Locked<'_>, key: u32) -> Outcome {
     match state.engine.common.keys.remove_region(key) {
-        Some(_) => Ok(()),
+        Some(memory) => {
+            drop(memory);
+            state.engine.common.peers.withdraw(key);
+            Ok(())
+        }
         None => fail(libc::EBUSY, "a memory window is bound to the region"),
+    }
+}
+
+/// Lets peers map a region that is the whole of one of the shared-memory link's allocations.
+///
+/// # Safety
+///
+/// As [`RegionMemory::share`].
+pub unsafe fn share(mr: *mut ibv_mr) {
+    // SAFETY: the caller's contract.
+    let region = unsafe { Mr::at(mr) };
+    let terms = lock(&region.terms);
+    let Some(file) = regions::file_of(terms.origin as usize, terms.len) else { return };
+    let (key, grant) = (region.key, terms.grant());
+    let state = terms.pd.context.lock();
+    let start = Segment { address: grant.start, len: 0, key };
+    let place = state.engine.common.keys.local(grant.domain, Access::empty(), start);
+    if let Some(lease) = place.ok().and_then(|place| place.memory.lease()) {
+        lease.export.get_or_init(|| Export { key, grant, file });
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use rdma_sys::{Table, ibv_context, ibv_context_ops, verbs_context};
 
 use super::{
-    address, attributes, context, cq, cq_ex, domain, failure, post, qp, query, region, srq,
+    address, attributes, context, cq, cq_ex, domain, failure, post, qp, query, region, shared, srq,
 };
 
 /// The device's entry points. Its device list holds one device, `soft`.
@@ -57,7 +57,8 @@ pub fn table() -> &'static Table {
         table.ibv_detach_mcast = address::detach_mcast;
         table.extensions.port_counters = Some(query::port_counters);
         table.extensions.take_error_message = Some(failure::take_message);
-        table.extensions.link_name = Some(|_| "udp");
+        table.extensions.link_name = Some(shared::link_name);
+        table.extensions.region_memory = Some(shared::REGION_MEMORY);
         crate::cm::fill(&mut table);
         table
     });

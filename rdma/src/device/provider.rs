@@ -2,7 +2,7 @@ use std::ffi::c_int;
 use std::ops::Deref;
 use std::{fmt, io};
 
-use rdma_sys::Table;
+use rdma_sys::{RegionMemory, Table};
 use rustix::process::{Resource, getrlimit};
 
 use crate::os::{Object, errno_of};
@@ -21,6 +21,10 @@ impl Provider {
     /// Judges a call that returns null on failure.
     pub(crate) fn created<T>(self, object: *mut T, action: impl fmt::Display) -> Result<Object<T>> {
         Object::new(object).ok_or_else(|| self.error(io::Error::last_os_error(), action))
+    }
+
+    pub(crate) fn region_memory(self) -> Option<&'static RegionMemory> {
+        self.0.extensions.region_memory.as_ref()
     }
 
     #[cold]

@@ -3,13 +3,14 @@
 use std::fs::File;
 use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
-use std::ptr::{self, null_mut};
+use std::ptr::{self, NonNull, null_mut};
 use std::sync::atomic::AtomicBool;
 
+use rdma_sys::*;
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
-use crate::{Error, Result};
+use crate::{Error, ProtectionDomain, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -25,11 +26,23 @@ pub(super) struct Backing {
 }
 
 pub(super) enum Owner {
-    Pages { mapped: usize, huge: bool },
+    Pages {
+        mapped: usize,
+        huge: bool,
+    },
+    /// Pages that the device may map into its peers.
+    Shared(&'static RegionMemory),
     File,
-    Vec { capacity: usize },
-    Dmabuf { fd: OwnedFd, offset: u64 },
-    Foreign { _guard: Box<dyn Send + Sync> },
+    Vec {
+        capacity: usize,
+    },
+    Dmabuf {
+        fd: OwnedFd,
+        offset: u64,
+    },
+    Foreign {
+        _guard: Box<dyn Send + Sync>,
+    },
 }
 
 impl Backing {
@@ -60,6 +73,29 @@ impl Backing {
             }
             Err(errno) => Err(Error::os(&format!("allocate {len} bytes"), errno)),
         }
+    }
+
+    /// As [`allocate`](Self::allocate), from the device if it has memory that suits these rights.
+    pub(super) fn allocate_for(
+        domain: &ProtectionDomain,
+        access: u32,
+        len: usize,
+        huge: bool,
+    ) -> Result<Self> {
+        let written = access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0;
+        let remote = written || access & IBV_ACCESS_REMOTE_READ != 0;
+        let plain = len > 0 && !huge && access & IBV_ACCESS_ON_DEMAND == 0;
+        if let Some(memory) = domain.provider().region_memory().filter(|_| remote && plain)
+            // SAFETY: the context is alive. Memory that peers can write is only ever opaque.
+            && let Some(start) = unsafe { (memory.allocate)(domain.context().as_raw(), len, written) }
+        {
+            return Ok(Self::new(
+                start.as_ptr().expose_provenance() as u64,
+                len,
+                Owner::Shared(memory),
+            ));
+        }
+        Self::allocate(len, huge)
     }
 
     pub(super) fn map(file: &File) -> Result<Self> {
@@ -98,7 +134,10 @@ impl Backing {
     }
 
     pub(super) fn has_host_view(&self) -> bool {
-        matches!(self.owner, Owner::Pages { .. } | Owner::File | Owner::Vec { .. })
+        matches!(
+            self.owner,
+            Owner::Pages { .. } | Owner::Shared(_) | Owner::File | Owner::Vec { .. }
+        )
     }
 }
 
@@ -107,6 +146,13 @@ impl Drop for Backing {
         let mapped = match self.owner {
             Owner::Pages { mapped, .. } => mapped,
             Owner::File => self.len,
+            Owner::Shared(memory) => {
+                if let Some(start) = NonNull::new(self.start()) {
+                    // SAFETY: it was allocated there, and every registration and view of it held `self`.
+                    unsafe { (memory.free)(start) };
+                }
+                return;
+            }
             _ => return drop(self.take_vec()),
         };
         // SAFETY: the mapping is ours, and every registration and view of it held `self`.

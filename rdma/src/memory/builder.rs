@@ -102,6 +102,10 @@ impl<R> RegionBuilder<R> {
         Region::new(&self.domain, Arc::new(backing), self.rights).map(Arc::new)
     }
 
+    fn register_new(&self, len: usize) -> Result<Arc<Region>> {
+        self.register(Backing::allocate_for(&self.domain, self.rights.flags, len, self.huge_pages)?)
+    }
+
     /// Maps a whole file, shared, and registers it. It is writable if the file was opened so.
     ///
     /// As with any mapping, touching a part that someone has cut off the file raises `SIGBUS`.
@@ -180,7 +184,7 @@ impl RegionBuilder {
     ///
     /// Fails with [`LockedMemoryLimit`](crate::ErrorKind) if the process may not pin so much.
     pub fn allocate(&self, len: usize) -> Result<MemoryRegion> {
-        self.register(Backing::allocate(len, self.huge_pages)?).map(MemoryRegion)
+        self.register_new(len).map(MemoryRegion)
     }
 
     /// Registers a `Vec` or boxed slice where it lies. [`MemoryRegion::into_vec`] gives it back.
@@ -217,7 +221,7 @@ impl RegionBuilder<OpaqueRegion> {
     ///
     /// Fails with [`LockedMemoryLimit`](crate::ErrorKind) if the process may not pin so much.
     pub fn allocate(&self, len: usize) -> Result<OpaqueRegion> {
-        self.register(Backing::allocate(len, self.huge_pages)?).map(OpaqueRegion)
+        self.register_new(len).map(OpaqueRegion)
     }
 }
 

@@ -134,7 +134,8 @@ impl OpaqueRegion {
     /// Ends every peer's access, and makes the memory private. Its keys change; its bytes do not.
     ///
     /// The memory is registered anew first, so it counts twice against the locked-memory limit for a
-    /// moment. On iWARP, where a transfer can outlast its key, the bytes also move to fresh pages.
+    /// moment. On iWARP and in the embedded device's shared memory, where a transfer can outlast its
+    /// key, the bytes also move to fresh pages.
     ///
     /// # Errors
     ///
@@ -159,16 +160,20 @@ impl OpaqueRegion {
     }
 
     fn register_privately(&mut self) -> Result<Region> {
-        let Owner::Pages { huge, .. } = self.0.backing.owner else {
-            return Err(Error::invalid(
-                "only memory that the library allocated can be made private",
-            ));
+        let (huge, shared) = match self.0.backing.owner {
+            Owner::Pages { huge, .. } => (huge, false),
+            Owner::Shared(_) => (false, true),
+            _ => {
+                return Err(Error::invalid(
+                    "only memory that the library allocated can be made private",
+                ));
+            }
         };
         let region = Arc::get_mut(&mut self.0).ok_or_else(|| {
             let message = "a clone, slice, export, window or request still uses the region";
             Error::new(ErrorKind::InUse, message)
         })?;
-        let backing = match region.backing.reached_by_iwarp.load(Ordering::Relaxed) {
+        let backing = match shared || region.backing.reached_by_iwarp.load(Ordering::Relaxed) {
             true => Arc::new(Backing::allocate(region.backing.len, huge)?),
             false => region.backing.clone(),
         };

@@ -164,7 +164,15 @@ impl Region {
         let spare = usize::from(matches!(backing.owner, Owner::Pages { .. }));
         let len = backing.len.max(spare);
         require!(len > 0, "cannot register an empty piece of memory");
-        Registration::new(domain, backing, (0, len), rights.flags_in(domain))
+        let registration = Registration::new(domain, backing, (0, len), rights.flags_in(domain))?;
+        if let (Owner::Shared(_), Some(memory)) =
+            (&backing.owner, domain.provider().region_memory())
+        {
+            // SAFETY: the registration is alive, and ends with the region. The memory is then freed,
+            // or copied to fresh pages by `revoke`.
+            unsafe { (memory.share)(registration.as_raw()) };
+        }
+        Ok(registration)
     }
 
     pub(super) fn register_in(&self, domain: &ProtectionDomain) -> Result<()> {

@@ -2,7 +2,9 @@
 //!
 //! Packets are counted in 64 bits from the first PSN, so that only the wire ever wraps around.
 
+mod direct;
 mod recovery;
+mod slots;
 
 use std::collections::VecDeque;
 
@@ -146,16 +148,25 @@ impl Qp {
         while self.requester.wants_to_send() && self.requester.next < limit {
             let requester = &mut self.requester;
             let entry = &mut requester.queue[requester.cursor];
+            if !entry.begun {
+                // A request that was carried out in shared memory has left its packets unused.
+                (entry.start, entry.end) =
+                    (requester.next, entry.end - entry.start + requester.next);
+            }
             let fenced = entry.request.fenced && !requester.fetches.is_empty();
             let held = self.state == State::Draining && !entry.begun;
             if entry.fault.is_some() || held || fenced && requester.next == entry.start {
                 requester.stalled = true;
             } else if entry.request.action.is_local() {
                 self.execute_locally(common);
-            } else if !self.transmit_entry(common, limit) {
+            } else if !match self.sharing.peer {
+                Some(peer) => self.transmit_slot(common, peer),
+                None => self.transmit_entry(common, limit),
+            } {
                 break;
             }
         }
+        self.announce(common);
         if !self.is_reliable() {
             self.requester.acked = self.requester.next;
         }

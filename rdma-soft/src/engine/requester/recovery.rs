@@ -7,6 +7,7 @@
 use rdma_wire::{Header, Nak, Operation, Syndrome, ack_timeout, rnr_delay};
 
 use crate::Status;
+use crate::engine::payload::{Payload, Undelivered};
 use crate::engine::window::{RoundTrip, Window};
 use crate::engine::{Action, Attributes, Common, Data, MILLISECOND, NEVER, Qp, Time};
 
@@ -96,7 +97,7 @@ impl Qp {
         &mut self,
         common: &mut Common,
         header: &Header,
-        payload: &[u8],
+        payload: &(impl Payload + ?Sized),
     ) {
         let acked = self.requester.acked;
         let ahead = header.psn.since(rdma_wire::Psn::new(acked as u32));
@@ -158,30 +159,37 @@ impl Qp {
     }
 
     /// Stores the READ or atomic response that the oldest unacknowledged packet asked for.
-    fn receive_data(&mut self, common: &mut Common, operation: Operation, payload: &[u8]) {
+    fn receive_data(
+        &mut self,
+        common: &mut Common,
+        operation: Operation,
+        payload: &(impl Payload + ?Sized),
+    ) {
         let acked = self.requester.acked;
         let Some(entry) = self.requester.queue.front() else { return };
-        let mtu = self.attributes.mtu.bytes();
-        let offset = ((acked - entry.start) * mtu as u64) as u32;
-        let word;
-        let data = match (operation, entry.request.action) {
-            (Operation::ReadResponse { .. }, Action::Read { .. }) => Some(payload),
-            (Operation::ReadResponse { .. }, Action::AtomicWrite { .. }) => {
-                return self.advance(common, acked + 1);
+        let (mtu, domain) = (self.attributes.mtu, self.config.domain);
+        let offset = ((acked - entry.start) * mtu.bytes() as u64) as u32;
+        let (len, rest) = (payload.len() as u32, entry.len - offset);
+        let end = acked + u64::from(mtu.packets(len));
+        let fits = len <= rest && payload.fits(mtu, len == rest) && end <= self.requester.sent;
+        let stored = match (operation, entry.request.action, &entry.request.data) {
+            (Operation::ReadResponse { .. }, Action::Read { .. }, Data::Registered(list))
+                if fits =>
+            {
+                payload.scatter(common, domain, list, offset)
             }
-            (Operation::AtomicAcknowledge { original, .. }, Action::Atomic { .. }) => {
-                word = original.to_ne_bytes();
-                Some(&word[..])
-            }
-            _ => None,
+            (Operation::ReadResponse { .. }, Action::AtomicWrite { .. }, _) => Ok(()),
+            (
+                Operation::AtomicAcknowledge { original, .. },
+                Action::Atomic { .. },
+                Data::Registered(list),
+            ) => original.to_ne_bytes()[..].scatter(common, domain, list, offset),
+            _ => return self.fail_send(common, Status::BadResponse),
         };
-        let data = data.filter(|data| data.len() == mtu.min((entry.len - offset) as usize));
-        let (Some(data), Data::Registered(segments)) = (data, &entry.request.data) else {
-            return self.fail_send(common, Status::BadResponse);
-        };
-        match common.keys.scatter(self.config.domain, segments, offset, data) {
-            Ok(()) => self.advance(common, acked + 1),
-            Err(_) => self.fail_send(common, Status::LocalProtection),
+        match stored {
+            Ok(()) => self.advance(common, end.min(entry.end)),
+            Err(Undelivered::Denied) => self.fail_send(common, Status::LocalProtection),
+            Err(Undelivered::Lost) => {}
         }
     }
 
@@ -292,7 +300,11 @@ impl Qp {
         let mode = &mut self.requester.recovery.mode;
         let since = if let Mode::Probing { since, .. } = *mode { since } else { now };
         *mode = Mode::Probing { end, since };
-        self.emit(common, 0, acked, true);
+        match self.sharing.peer {
+            Some(peer) => _ = self.emit_slot(common, peer, 0, acked..end),
+            None => _ = self.emit(common, 0, acked, true),
+        }
+        self.announce(common);
         self.retire(common);
     }
 }

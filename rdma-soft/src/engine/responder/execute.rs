@@ -6,6 +6,7 @@ use rdma_wire::{
 
 use super::Answer;
 use crate::Status;
+use crate::engine::payload::{Payload, Undelivered};
 use crate::engine::work::total_len;
 use crate::engine::{
     Access, Claimed, Common, Completion, Event, Kind, MAX_MESSAGE_LEN, Place, Qp, Segment,
@@ -26,6 +27,8 @@ pub enum Rejection {
     Access,
     /// The receive was at fault, and has completed with an error.
     Receive(Nak),
+    /// The payload could not be fetched, so the request must come again.
+    Lost,
 }
 
 fn require(condition: bool) -> Result<(), Rejection> {
@@ -38,10 +41,10 @@ impl Qp {
         &mut self,
         common: &mut Common,
         header: &Header,
-        payload: &[u8],
+        payload: &(impl Payload + ?Sized),
     ) -> Result<Option<Answer>, Rejection> {
-        let mtu = self.attributes.mtu.bytes();
-        let fits = |last| if last { payload.len() <= mtu } else { payload.len() == mtu };
+        let mtu = self.attributes.mtu;
+        let (fits, empty) = (|last| payload.fits(mtu, last), payload.len() == 0);
         match (header.operation, self.responder.incoming) {
             (Operation::Send { first: true, last, extra }, Incoming::Nothing) if fits(last) => {
                 self.receive_send(common, 0, payload, last.then_some((extra, header.solicited)))?;
@@ -61,13 +64,11 @@ impl Qp {
                 let notice = immediate.map(|data| (Extra::Immediate(data), header.solicited));
                 self.receive_write(common, target, received, payload, last, notice)?;
             }
-            (Operation::Read(rest), Incoming::Nothing) if payload.is_empty() => {
+            (Operation::Read(rest), Incoming::Nothing) if empty => {
                 self.check_read(common, rest)?;
                 return Ok(Some(Answer::Read { rest, first: true }));
             }
-            (Operation::Atomic { address, key, atomic }, Incoming::Nothing)
-                if payload.is_empty() =>
-            {
+            (Operation::Atomic { address, key, atomic }, Incoming::Nothing) if empty => {
                 let original = self.update(common, Segment { address, len: 8, key }, atomic)?;
                 return Ok(Some(Answer::Atomic { original }));
             }
@@ -115,7 +116,7 @@ impl Qp {
         common: &mut Common,
         target: Reth,
         received: u32,
-        payload: &[u8],
+        payload: &(impl Payload + ?Sized),
         last: bool,
         notice: Option<(Extra, bool)>,
     ) -> Result<(), Rejection> {
@@ -130,7 +131,10 @@ impl Qp {
             let address = target.address.wrapping_add(received.into());
             let at = Segment { address, len: rest, key: target.key };
             let place = self.place(common, Access::REMOTE_WRITE, at)?;
-            place.memory.write(place.offset, payload).or(Err(Rejection::Access))?;
+            payload.write(common, place).map_err(|cause| match cause {
+                Undelivered::Denied => Rejection::Access,
+                Undelivered::Lost => Rejection::Lost,
+            })?;
         }
         self.responder.incoming = match last {
             true => Incoming::Nothing,
@@ -148,7 +152,7 @@ impl Qp {
         &mut self,
         common: &mut Common,
         offset: u32,
-        payload: &[u8],
+        payload: &(impl Payload + ?Sized),
         ending: Option<(Extra, bool)>,
     ) -> Result<(), Rejection> {
         let received = offset + payload.len() as u32;
@@ -195,7 +199,7 @@ impl Qp {
         let grh = envelope.grh(headers + payload.len().next_multiple_of(4) + ICRC_LEN);
         let ending = (immediate.map_or(Extra::None, Extra::Immediate), header.solicited);
         let delivered = self
-            .store(common, 0, &grh)
+            .store(common, 0, &grh[..])
             .and_then(|()| self.store(common, GRH_LEN as u32, payload))
             .and_then(|()| {
                 self.complete_receive(common, Kind::Receive, len as u32, ending, Some(source_qp))
@@ -232,11 +236,20 @@ impl Qp {
     }
 
     #[inline]
-    fn store(&mut self, common: &mut Common, offset: u32, bytes: &[u8]) -> Result<(), Rejection> {
+    fn store(
+        &mut self,
+        common: &mut Common,
+        offset: u32,
+        bytes: &(impl Payload + ?Sized),
+    ) -> Result<(), Rejection> {
         let Claimed { request, domain } =
             self.responder.claimed.as_ref().ok_or(Rejection::Invalid)?;
-        let stored = common.keys.scatter(*domain, &request.segments, offset, bytes);
-        stored.map_err(|_| self.fail_claimed(common, Status::LocalProtection, Nak::Operation))
+        bytes.scatter(common, *domain, &request.segments, offset).map_err(|cause| match cause {
+            Undelivered::Denied => {
+                self.fail_claimed(common, Status::LocalProtection, Nak::Operation)
+            }
+            Undelivered::Lost => Rejection::Lost,
+        })
     }
 
     fn fail_claimed(&mut self, common: &mut Common, status: Status, nak: Nak) -> Rejection {

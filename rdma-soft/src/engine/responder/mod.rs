@@ -1,12 +1,14 @@
 //! The receiving side of a connection: which requests to carry out, and how to answer them.
 
 mod execute;
+mod slots;
 
 use std::collections::VecDeque;
 
 use rdma_wire::{Aeth, Header, Nak, Operation, Psn, Reth, Syndrome};
 
 use self::execute::{Incoming, Rejection};
+use super::payload::Payload;
 use super::{Access, Claimed, Common, MAX_READ_DEPTH, PACKET_OVERHEAD, Qp, QpEvent, Segment};
 
 /// Room for a full depth of new requests, and as many repeated ones.
@@ -85,7 +87,7 @@ impl Responder {
 
     /// Acknowledges all that has been carried out, unless a waiting NAK already says as much.
     #[inline]
-    fn acknowledge(&mut self) {
+    pub fn acknowledge(&mut self) {
         if self.verdict.is_none_or(|(sequence, _)| sequence < self.expected) {
             self.verdict = Some((self.expected - 1, Aeth::ack(0).syndrome));
         }
@@ -98,7 +100,7 @@ impl Qp {
         &mut self,
         common: &mut Common,
         header: &Header,
-        payload: &[u8],
+        payload: &(impl Payload + ?Sized),
     ) {
         let responder = &mut self.responder;
         let expected = responder.expected;
@@ -124,7 +126,8 @@ impl Qp {
             return;
         }
         match self.execute(common, header, payload) {
-            Ok(answer) => self.accept(common, answer, header.ack_request),
+            Ok(answer) => self.accept(common, answer, payload.len() as u32, header.ack_request),
+            Err(Rejection::Lost) => {}
             Err(Rejection::NotReady) => {
                 common.counters.send_rnr_err += 1;
                 let syndrome = Syndrome::NotReady(self.attributes.rnr_timer);
@@ -136,14 +139,14 @@ impl Qp {
     }
 
     #[inline]
-    fn accept(&mut self, common: &mut Common, answer: Option<Answer>, ack_request: bool) {
+    fn accept(&mut self, common: &mut Common, answer: Option<Answer>, len: u32, ack_request: bool) {
         let responder = &mut self.responder;
         let next = responder.expected;
         let withdrawn_nak = responder.verdict.take_if(|verdict| verdict.0 == next).is_some();
         responder.early = None;
         responder.expected += match answer {
             Some(Answer::Read { rest, .. }) => self.attributes.mtu.packets(rest.len).into(),
-            _ => 1,
+            _ => u64::from(self.attributes.mtu.packets(len)),
         };
         if matches!(responder.incoming, Incoming::Nothing) {
             responder.msn = responder.msn.wrapping_add(1);
@@ -174,7 +177,7 @@ impl Qp {
                 Nak::Access
             }
             Rejection::Receive(nak) => nak,
-            Rejection::Invalid | Rejection::NotReady => {
+            Rejection::Invalid | Rejection::NotReady | Rejection::Lost => {
                 self.raise(common, QpEvent::InvalidRequest);
                 Nak::InvalidRequest
             }
@@ -212,6 +215,9 @@ impl Qp {
 
     /// Sends replies and then the verdict, as far as the outbox and the pacer allow.
     pub(super) fn transmit_responses(&mut self, common: &mut Common) {
+        if let Some(peer) = self.sharing.peer {
+            return self.transmit_response_slots(common, peer);
+        }
         while common.outbox.has_room_for_response() {
             if self.responder.replies.is_empty() {
                 if let Some((sequence, syndrome)) = self.responder.verdict.take() {
@@ -269,7 +275,7 @@ impl Qp {
         &mut self,
         common: &mut Common,
         header: &Header,
-        payload: &[u8],
+        payload: &(impl Payload + ?Sized),
     ) {
         let responder = &mut self.responder;
         let starts = matches!(
@@ -279,12 +285,15 @@ impl Qp {
         if starts || header.psn != responder.expected_psn() {
             responder.incoming = Incoming::Nothing;
         }
-        responder.expected = u64::from(header.psn.get()) + 1;
+        let packets = self.attributes.mtu.packets(payload.len() as u32);
+        responder.expected = u64::from(header.psn.get() + packets);
         match self.execute(common, header, payload) {
             Ok(_) => return,
             Err(Rejection::NotReady) => common.counters.out_of_buffer += 1,
             Err(Rejection::Receive(_)) => self.fail(common),
-            Err(Rejection::Access | Rejection::Invalid) => common.counters.rx_discards += 1,
+            Err(Rejection::Access | Rejection::Invalid | Rejection::Lost) => {
+                common.counters.rx_discards += u64::from(packets)
+            }
         }
         self.responder.incoming = Incoming::Nothing;
     }

@@ -1,0 +1,80 @@
+//! Which link a queue pair gets.
+
+use rdma_wire::Transport;
+
+use super::state::State;
+use crate::engine::Path;
+use crate::shm::{PeerId, ShmLink};
+use crate::{Error, Faults, Link, Settings};
+
+/// The shared-memory link, and whether it is in use.
+#[derive(Debug)]
+pub struct Choice {
+    /// Absent if the settings, or the system, leave only UDP.
+    pub(super) shm: Option<ShmLink>,
+    required: bool,
+    /// Faults are injected into packets, and so select UDP.
+    faulty: bool,
+}
+
+impl Choice {
+    pub(super) fn new(settings: &Settings) -> Result<Self, Error> {
+        let wanted = settings.link != Link::Udp && settings.capture.is_none();
+        let required = wanted && settings.link == Link::Shm;
+        let shm = match wanted.then(ShmLink::new) {
+            Some(Err(cause)) if required => {
+                return Err(Error::system("set up the shared-memory link")(cause));
+            }
+            shm => shm.and_then(Result::ok),
+        };
+        Ok(Self { shm, required, faulty: false })
+    }
+}
+
+impl State {
+    /// Lets other devices find each of our addresses. One that they cannot find uses UDP.
+    pub(super) fn listen_for_peers(&mut self) {
+        if let Some(shm) = self.choice.shm.as_mut().filter(|_| !self.choice.faulty) {
+            for socket in self.link.addresses.unicast() {
+                let _ = shm.listen(socket.address.ip());
+            }
+        }
+    }
+
+    pub(super) fn choose_links_under(&mut self, faults: &Faults) {
+        self.choice.faulty = *faults != Faults::default().seed(faults.seed);
+        if let Some(shm) = self.choice.shm.as_mut().filter(|_| self.choice.faulty) {
+            shm.close(&mut self.engine);
+        }
+        self.listen_for_peers();
+    }
+
+    /// Whether a queue pair could get a ring.
+    pub fn has_shared_memory(&self) -> bool {
+        self.choice.shm.is_some() && !self.choice.faulty
+    }
+
+    /// The ring for a queue pair that is about to be connected, if it is to have one.
+    pub fn ring_for(&mut self, transport: Transport, path: &Path) -> Result<Option<PeerId>, Error> {
+        let usable = !self.choice.faulty && transport != Transport::Ud;
+        let Some(shm) = self.choice.shm.as_mut().filter(|_| usable) else { return Ok(None) };
+        match shm.reach(&mut self.engine, path) {
+            Err(cause) if self.choice.required => {
+                Err(Error::NoSharedMemory { peer: path.destination, cause })
+            }
+            peer => Ok(peer.ok()),
+        }
+    }
+
+    /// Attends to the link's sockets. A management datagram, such as a disconnection, must not
+    /// overtake what was sent before it, so while there are any the rings are emptied too.
+    pub(super) fn serve_peers(&mut self) {
+        let Some(shm) = &mut self.choice.shm else { return };
+        shm.serve(&mut self.engine);
+        if !self.mads.is_empty() {
+            for id in self.engine.common.peers.ids().to_vec() {
+                self.engine.drain_ring(id);
+            }
+        }
+    }
+}

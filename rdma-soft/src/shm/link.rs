@@ -1,0 +1,180 @@
+//! How peers come and go: dialling, accepting, and noticing the end.
+
+#![forbid(unsafe_code)]
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::IpAddr;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+
+use rustix::event::{Timespec, epoll};
+use slab::Slab;
+
+use super::socket::{Message, Socket};
+use super::{Board, Incoming, Outgoing, PeerId, descriptor_share};
+use crate::engine::{Engine, Path};
+
+/// The most events, and the most new connections to a listener, that one call serves.
+const BATCH: usize = 64;
+
+/// What a socket is for. Its token in the epoll set is this and an index.
+#[derive(Clone, Copy)]
+enum Role {
+    Listener,
+    Caller,
+    Incoming,
+    Outgoing,
+}
+
+impl Role {
+    fn token(self, index: usize) -> u64 {
+        (index as u64) << 2 | self as u64
+    }
+}
+
+#[derive(Debug)]
+pub struct ShmLink {
+    pub board: Arc<Board>,
+    epoll: Arc<OwnedFd>,
+    listeners: Slab<(IpAddr, Socket)>,
+    /// Connections that have yet to say hello, with the address that they dialled.
+    callers: Slab<(IpAddr, Socket)>,
+}
+
+impl ShmLink {
+    pub fn new() -> io::Result<Self> {
+        let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        Ok(Self { board: Board::new()?, epoll, listeners: Slab::new(), callers: Slab::new() })
+    }
+
+    /// Readable when there is something to [`serve`](Self::serve).
+    pub fn fd(&self) -> RawFd {
+        self.epoll.as_raw_fd()
+    }
+
+    /// Lets peers find an address, if they cannot already.
+    pub fn listen(&mut self, address: IpAddr) -> io::Result<()> {
+        if self.listeners.iter().all(|(_, listener)| listener.0 != address) {
+            let mut socket = Socket::listen(address)?;
+            socket.watch(&self.epoll, Role::Listener.token(self.listeners.vacant_key()))?;
+            self.listeners.insert((address, socket));
+        }
+        Ok(())
+    }
+
+    /// Stops listening, and hands every queue pair over to UDP. Its peer follows.
+    pub fn close(&mut self, engine: &mut Engine) {
+        self.serve(engine);
+        self.listeners.clear();
+        self.callers.clear();
+        for id in engine.common.peers.ids().to_vec() {
+            end_incoming(engine, id);
+            end_outgoing(engine, id);
+        }
+    }
+
+    /// Each peer takes two descriptors.
+    fn has_room(&self, engine: &Engine) -> bool {
+        engine.common.peers.ids().len() + self.callers.len() < descriptor_share(8)
+    }
+
+    /// The peer at the end of a path, with a ring to it.
+    pub fn reach(&mut self, engine: &mut Engine, path: &Path) -> io::Result<PeerId> {
+        self.listen(path.source)?;
+        let addresses = (path.source, path.destination);
+        match engine.common.peers.find(addresses) {
+            Some(id) if engine.common.peers.outgoing(id).is_some_and(|it| it.is_open()) => {
+                return Ok(id);
+            }
+            Some(id) => end_outgoing(engine, id),
+            None if self.has_room(engine) => {}
+            None => return Err(io::Error::other("the limit on open files allows no more peers")),
+        }
+        let mut outgoing = Outgoing::dial(path.source, path.destination, &self.board)?;
+        let (id, peer) = engine.common.peers.find_or_add(addresses);
+        let watched = outgoing.socket.watch(&self.epoll, Role::Outgoing.token(id));
+        peer.outgoing = watched.is_ok().then_some(outgoing);
+        engine.common.peers.prune(id);
+        watched.map(|()| id)
+    }
+
+    /// Attends to the sockets that are ready.
+    pub fn serve(&mut self, engine: &mut Engine) {
+        let mut events = [MaybeUninit::uninit(); BATCH];
+        let at_once = Some(&Timespec { tv_sec: 0, tv_nsec: 0 });
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, at_once) else { return };
+        // A token may have passed to another socket by its turn, which then has nothing to read.
+        for token in events.iter().map(|event| { event.data }.u64()) {
+            let (index, peers) = ((token >> 2) as usize, &mut engine.common.peers);
+            match [Role::Listener, Role::Caller, Role::Incoming, Role::Outgoing][token as usize & 3]
+            {
+                Role::Listener => self.accept(engine, index),
+                Role::Caller => self.greet(engine, index),
+                Role::Incoming => {
+                    let incoming = peers.get_mut(index).and_then(|peer| peer.incoming.as_mut());
+                    if incoming.is_some_and(|incoming| incoming.serve().is_err()) {
+                        end_incoming(engine, index);
+                    }
+                }
+                Role::Outgoing => {
+                    if peers.outgoing(index).is_some_and(|outgoing| !outgoing.is_open()) {
+                        end_outgoing(engine, index);
+                    }
+                }
+            }
+        }
+    }
+
+    /// A caller that is turned away sees its socket close, and uses UDP.
+    fn accept(&mut self, engine: &mut Engine, index: usize) {
+        for _ in 0..BATCH {
+            let Some(&(address, ref listener)) = self.listeners.get(index) else { return };
+            let mut socket = match listener.accept() {
+                Ok(socket) => socket,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                // With no descriptor to accept them by, only a new listener turns callers away.
+                Err(_) => {
+                    self.listeners.remove(index);
+                    return drop(self.listen(address));
+                }
+            };
+            let caller = self.callers.vacant_key();
+            if socket.own_process().is_ok()
+                && self.has_room(engine)
+                && socket.watch(&self.epoll, Role::Caller.token(caller)).is_ok()
+            {
+                self.callers.insert((address, socket));
+                self.greet(engine, caller);
+            }
+        }
+    }
+
+    fn greet(&mut self, engine: &mut Engine, caller: usize) {
+        let Some((_, socket)) = self.callers.get(caller) else { return };
+        let Some(greeting) = socket.receive().transpose() else { return };
+        let (address, mut socket) = self.callers.remove(caller);
+        let Ok((Message::Hello { from, identity }, files)) = greeting else { return };
+        if let Some(id) = engine.common.peers.find((address, from)) {
+            end_incoming(engine, id);
+        }
+        let (id, peer) = engine.common.peers.find_or_add((address, from));
+        let watched = socket.watch(&self.epoll, Role::Incoming.token(id));
+        peer.incoming = watched.and_then(|()| Incoming::new(socket, identity, &files)).ok();
+        engine.common.peers.prune(id);
+    }
+}
+
+/// What a peer sent before it went still counts.
+fn end_incoming(engine: &mut Engine, id: PeerId) {
+    engine.drain_ring(id);
+    if let Some(peer) = engine.common.peers.get_mut(id) {
+        peer.incoming = None;
+    }
+    engine.common.peers.prune(id);
+}
+
+fn end_outgoing(engine: &mut Engine, id: PeerId) {
+    engine.leave_ring(id);
+    engine.common.peers.prune(id);
+}

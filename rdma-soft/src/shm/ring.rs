@@ -1,0 +1,174 @@
+//! A ring from one producer to one consumer, neither of which trusts the other.
+//!
+//! A slot is one cache line, whose first word says which lap it belongs to, so a small message
+//! moves one line and nothing else. A larger one also takes a stretch of the ring's bytes.
+
+#![forbid(unsafe_code)]
+
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
+
+pub const SLOT_WORDS: usize = 8;
+/// The bits of a slot's first word that belong to the ring.
+pub const STAMP: u64 = 0xFFFF;
+/// Stretches start on cache lines.
+pub const LINE: usize = 64;
+
+/// The consumer's words. Processors fetch lines in pairs, so the busy one has two to itself.
+const CONSUMED: usize = 0;
+const AWAKE: usize = 16;
+const PULLS: usize = 17;
+pub const FIRST_SLOT: usize = 32;
+
+/// The shared words, which start as zeros. The model checker has its own.
+pub trait Words {
+    /// A power of two, below 2¹⁶.
+    const SLOTS: u64;
+    const BYTES: u64;
+
+    fn load(&self, index: usize, order: Ordering) -> u64;
+    fn store(&self, index: usize, value: u64, order: Ordering);
+    fn swap(&self, index: usize, value: u64, order: Ordering) -> u64;
+    fn fence(order: Ordering);
+}
+
+#[inline]
+fn slot_at<W: Words>(position: u64) -> (usize, u64) {
+    (FIRST_SLOT + (position % W::SLOTS) as usize * SLOT_WORDS, (position + 1) & STAMP)
+}
+
+#[derive(Debug)]
+pub struct Producer<W> {
+    pub words: W,
+    published: u64,
+    /// As last seen. The consumer's line is read only when this leaves no room.
+    consumed: u64,
+    /// Bytes ever taken, and ever given back.
+    taken: u64,
+    freed: u64,
+    /// What `taken` was after each slot.
+    ends: Box<[u64]>,
+}
+
+/// Where a message's bytes go. Nothing is taken until it is published.
+#[derive(Clone, Copy, Debug)]
+pub struct Room {
+    pub offset: usize,
+    end: u64,
+}
+
+impl<W: Words> Producer<W> {
+    pub fn new(words: W) -> Self {
+        let ends = vec![0; W::SLOTS as usize].into();
+        Self { words, published: 0, consumed: 0, taken: 0, freed: 0, ends }
+    }
+
+    /// How many slots have been published.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.published
+    }
+
+    /// How many slots the consumer is done with. A count that cannot be right is ignored.
+    pub fn refresh(&mut self) -> u64 {
+        let consumed = self.words.load(CONSUMED, Acquire);
+        if self.consumed < consumed && consumed <= self.published {
+            self.consumed = consumed;
+            self.freed = self.ends[((consumed - 1) % W::SLOTS) as usize];
+        }
+        self.consumed
+    }
+
+    /// Room for a slot and `len` bytes in one stretch, which is at most half of them, that leaves
+    /// `spare` slots free.
+    #[inline]
+    pub fn reserve(&mut self, len: usize, spare: u64) -> Option<Room> {
+        self.fit(len, spare).or_else(|| {
+            self.refresh();
+            self.fit(len, spare)
+        })
+    }
+
+    #[inline]
+    fn fit(&self, len: usize, spare: u64) -> Option<Room> {
+        let len = len.next_multiple_of(LINE) as u64;
+        let wraps = self.taken % W::BYTES + len > W::BYTES;
+        let start = if wraps { self.taken.next_multiple_of(W::BYTES) } else { self.taken };
+        let fits = self.published - self.consumed + spare < W::SLOTS
+            && start + len - self.freed <= W::BYTES;
+        fits.then_some(Room { offset: (start % W::BYTES) as usize, end: start + len })
+    }
+
+    /// Publishes a slot, with the bytes of the room that was last reserved.
+    #[inline]
+    pub fn publish(&mut self, room: Room, slot: &[u64; SLOT_WORDS]) {
+        let (first, stamp) = slot_at::<W>(self.published);
+        for (index, &word) in slot.iter().enumerate().skip(1) {
+            self.words.store(first + index, word, Relaxed);
+        }
+        self.words.store(first, slot[0] & !STAMP | stamp, Release);
+        self.ends[(self.published % W::SLOTS) as usize] = room.end;
+        (self.published, self.taken) = (self.published + 1, room.end);
+    }
+
+    /// Whether the consumer must be woken to see what has been published. It is true once a sleep.
+    #[inline]
+    pub fn must_wake(&self) -> bool {
+        W::fence(SeqCst);
+        self.words.load(AWAKE, Relaxed) == 0 && self.words.swap(AWAKE, 1, Relaxed) == 0
+    }
+
+    /// Whether the consumer can read this process's memory.
+    #[inline]
+    pub fn consumer_pulls(&self) -> bool {
+        self.words.load(PULLS, Relaxed) != 0
+    }
+}
+
+#[derive(Debug)]
+pub struct Consumer<W> {
+    pub words: W,
+    consumed: u64,
+}
+
+impl<W: Words> Consumer<W> {
+    pub fn new(words: W) -> Self {
+        Self { words, consumed: 0 }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        let (first, stamp) = slot_at::<W>(self.consumed);
+        self.words.load(first, Relaxed) & STAMP != stamp
+    }
+
+    /// A copy of the next slot, which the producer cannot change between its check and its use.
+    #[inline]
+    pub fn peek(&self) -> Option<[u64; SLOT_WORDS]> {
+        let (first, stamp) = slot_at::<W>(self.consumed);
+        let head = self.words.load(first, Acquire);
+        let word = |index| if index == 0 { head } else { self.words.load(first + index, Relaxed) };
+        (head & STAMP == stamp).then(|| std::array::from_fn(word))
+    }
+
+    /// Gives the next slot back, with its bytes.
+    #[inline]
+    pub fn release(&mut self) {
+        self.consumed += 1;
+        self.words.store(CONSUMED, self.consumed, Release);
+    }
+
+    /// Asks to be woken. Returns false if there is already something to take.
+    pub fn doze(&self) -> bool {
+        self.words.swap(AWAKE, 0, Relaxed);
+        W::fence(SeqCst);
+        self.is_empty()
+    }
+
+    pub fn wake(&self) {
+        self.words.swap(AWAKE, 1, Relaxed);
+    }
+
+    pub fn set_pulls(&self, pulls: bool) {
+        self.words.store(PULLS, pulls.into(), Relaxed);
+    }
+}

@@ -1,0 +1,189 @@
+//! The Unix sockets that hand files over, wake a sleeping peer, and tell when it has gone.
+//!
+//! Each address of a device listens under an abstract name, which leaves nothing in the file system
+//! and, like the address itself, belongs to the network namespace. Anyone can claim or dial such a
+//! name, so both ends ask the kernel whose the other is before a byte passes.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, Ipv6Addr};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
+};
+use smallvec::SmallVec;
+
+use super::VERSION;
+use crate::engine::{Access, Grant};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// The id that the kernel reports for every user who has none in our namespace.
+const OVERFLOW_USER: libc::uid_t = 65_534;
+const MESSAGE_WORDS: usize = 7;
+
+pub type Files = SmallVec<[OwnedFd; 2]>;
+
+/// What the dialling side says. The other side never speaks.
+#[derive(Clone, Copy, Debug)]
+pub enum Message {
+    /// The first message, with the ring and the board. `identity` is where the sender has the latter's.
+    Hello { from: IpAddr, identity: u64 },
+    /// The ring has something new.
+    Doorbell,
+    /// A region, with its file.
+    Region { key: u32, ticket: u64, grant: Grant },
+    /// A region's ticket has gone, so its memory can be let go.
+    Withdrawal,
+}
+
+impl Message {
+    fn encode(self) -> [u64; MESSAGE_WORDS] {
+        match self {
+            Self::Hello { from, identity } => {
+                let from = u128::from_be_bytes(rdma_wire::gid_of(from));
+                [0, (from >> 64) as u64, from as u64, identity, 0, 0, 0]
+            }
+            Self::Doorbell => [1, 0, 0, 0, 0, 0, 0],
+            Self::Region { key, ticket, grant: Grant { domain, access, start, len } } => {
+                [2, key.into(), ticket, domain, access.bits().into(), start, len]
+            }
+            Self::Withdrawal => [3, 0, 0, 0, 0, 0, 0],
+        }
+    }
+
+    fn decode(words: [u64; MESSAGE_WORDS]) -> Option<Self> {
+        Some(match words {
+            [0, high, low, identity, ..] => {
+                let from = Ipv6Addr::from(u128::from(high) << 64 | u128::from(low));
+                Self::Hello { from: from.to_canonical(), identity }
+            }
+            [1, ..] => Self::Doorbell,
+            [2, key, ticket, domain, access, start, len] => {
+                let access = Access::from_bits_truncate(access as u32);
+                Self::Region {
+                    key: key as u32,
+                    ticket,
+                    grant: Grant { domain, access, start, len },
+                }
+            }
+            [3, ..] => Self::Withdrawal,
+            _ => return None,
+        })
+    }
+}
+
+#[derive(Debug)]
+pub struct Socket {
+    fd: OwnedFd,
+    watcher: Option<Arc<OwnedFd>>,
+}
+
+fn name(address: IpAddr) -> io::Result<SocketAddrUnix> {
+    let name = format!("rdma-soft/shm/{VERSION}/{address}");
+    Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
+}
+
+impl Socket {
+    fn new() -> io::Result<Self> {
+        let fd = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+        Ok(Self { fd, watcher: None })
+    }
+
+    pub fn listen(address: IpAddr) -> io::Result<Self> {
+        let socket = Self::new()?;
+        net::bind(&socket.fd, &name(address)?)?;
+        net::listen(&socket.fd, 4096)?;
+        Ok(socket)
+    }
+
+    /// Connects to the device of an address, if it is this user's. It does not wait to be accepted.
+    pub fn dial(address: IpAddr) -> io::Result<Self> {
+        let socket = Self::new()?;
+        net::connect(&socket.fd, &name(address)?)?;
+        socket.own_process()?;
+        Ok(socket)
+    }
+
+    pub fn accept(&self) -> io::Result<Self> {
+        Ok(Self { fd: net::accept_with(&self.fd, FLAGS)?, watcher: None })
+    }
+
+    /// The process at the other end, or 0 if it has no id here. Another user's is an error.
+    pub fn own_process(&self) -> io::Result<libc::pid_t> {
+        let mut peer = libc::ucred { pid: 0, uid: OVERFLOW_USER, gid: 0 };
+        let (fd, mut len) = (self.fd.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+        // SAFETY: the kernel writes at most `len` bytes of `peer`. If it fails, the user is nobody's.
+        unsafe {
+            libc::getsockopt(
+                fd,
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                (&raw mut peer).cast(),
+                &mut len,
+            )
+        };
+        if peer.uid == OVERFLOW_USER || peer.uid != rustix::process::geteuid().as_raw() {
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it is another user's"));
+        }
+        Ok(peer.pid)
+    }
+
+    /// Has an epoll set report the socket under `token`, from now on.
+    pub fn watch(&mut self, watcher: &Arc<OwnedFd>, token: u64) -> io::Result<()> {
+        let data = EventData::new_u64(token);
+        Ok(match self.watcher.replace(watcher.clone()) {
+            None => epoll::add(watcher, &self.fd, data, EventFlags::IN),
+            Some(_) => epoll::modify(watcher, &self.fd, data, EventFlags::IN),
+        }?)
+    }
+
+    /// Never waits: it fails if the peer has left too much unread.
+    pub fn send(&self, message: Message, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let bytes = message.encode().map(u64::to_le_bytes);
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(files));
+        }
+        let bytes = [IoSlice::new(bytes.as_flattened())];
+        net::sendmsg(&self.fd, &bytes, &mut control, SendFlags::NOSIGNAL)?;
+        Ok(())
+    }
+
+    /// The next message, if one is waiting. The end of the connection and nonsense are errors.
+    pub fn receive(&self) -> io::Result<Option<(Message, Files)>> {
+        let mut bytes = [[0; 8]; MESSAGE_WORDS];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let into = &mut [IoSliceMut::new(bytes.as_flattened_mut())];
+        let len = match net::recvmsg(&self.fd, into, &mut control, RecvFlags::CMSG_CLOEXEC) {
+            Err(Errno::AGAIN) => return Ok(None),
+            received => received?.bytes,
+        };
+        let mut files = Files::new();
+        for item in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = item {
+                files.extend(rights);
+            }
+        }
+        match Message::decode(bytes.map(u64::from_le_bytes)) {
+            Some(message) if len == size_of_val(&bytes) => Ok(Some((message, files))),
+            _ => Err(io::ErrorKind::ConnectionAborted.into()),
+        }
+    }
+}
+
+impl Drop for Socket {
+    /// Closing is not enough while a forked child has a copy of the descriptor.
+    fn drop(&mut self) {
+        if let Some(watcher) = &self.watcher {
+            let _ = epoll::delete(watcher, &self.fd);
+        }
+        let _ = net::shutdown(&self.fd, Shutdown::Both);
+    }
+}

@@ -1,0 +1,140 @@
+//! Ranges of memory that others may be writing.
+
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
+
+use rdma_sys::dma;
+use rdma_wire::Atomic;
+
+use crate::engine::Denied;
+
+/// Bytes that stay mapped for `'a`. They are copied as an adapter would copy them.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    start: *mut u8,
+    len: usize,
+    writable: bool,
+    memory: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Span<'a> {
+    /// # Safety
+    ///
+    /// For `'a` the range must stay mapped, writably if `writable`, and be the device's to use.
+    #[inline]
+    pub unsafe fn new(start: *mut u8, len: usize, writable: bool) -> Self {
+        Self { start, len, writable, memory: PhantomData }
+    }
+
+    #[inline]
+    pub fn of<T: Plain>(items: &'a [T]) -> Self {
+        // SAFETY: the items are borrowed for `'a`, and are only read.
+        unsafe { Self::new(items.as_ptr().cast_mut().cast(), size_of_val(items), false) }
+    }
+
+    #[inline]
+    pub fn of_mut<T: Plain>(items: &'a mut [T]) -> Self {
+        // SAFETY: the items are borrowed exclusively for `'a`, and any bytes are valid ones.
+        unsafe { Self::new(items.as_mut_ptr().cast(), size_of_val(items), true) }
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    pub fn address(self) -> u64 {
+        self.start.expose_provenance() as u64
+    }
+
+    /// The range for the kernel to write.
+    pub(super) fn destination(self) -> Result<libc::iovec, Denied> {
+        let range = libc::iovec { iov_base: self.start.cast(), iov_len: self.len };
+        if self.writable { Ok(range) } else { Err(Denied) }
+    }
+
+    #[inline]
+    pub fn part(self, offset: u64, len: usize) -> Result<Self, Denied> {
+        match offset.checked_add(len as u64) {
+            Some(end) if end <= self.len as u64 => {
+                Ok(Self { start: self.start.wrapping_add(offset as usize), len, ..self })
+            }
+            _ => Err(Denied),
+        }
+    }
+
+    #[inline]
+    fn takes(self, source: Span<'_>) -> Result<(), Denied> {
+        if self.writable && self.len == source.len { Ok(()) } else { Err(Denied) }
+    }
+
+    /// Copies a span of the same length.
+    #[inline]
+    pub fn copy_from(self, source: Span<'_>) -> Result<(), Denied> {
+        self.takes(source)?;
+        // SAFETY: both are mapped for that length, this one writably.
+        unsafe { dma::copy(source.start, self.start, self.len) };
+        Ok(())
+    }
+
+    /// How much of the end must land last, and in one piece: an aligned word, or else a byte.
+    #[inline]
+    pub fn tail_len(self) -> usize {
+        let ends_in_word = self.len >= 8 && (self.start.addr() + self.len).is_multiple_of(8);
+        if ends_in_word { 8 } else { self.len.min(1) }
+    }
+
+    /// Copies as a WRITE does. Programs watch the end of a buffer to learn that it is all there.
+    #[inline]
+    pub fn land(self, source: Span<'_>) -> Result<(), Denied> {
+        self.takes(source)?;
+        let tail = self.tail_len();
+        let body = self.len - tail;
+        // SAFETY: both are mapped for `body + tail` bytes, this one writably. A tail of 8 is aligned
+        // here, and is loaded whole only where it is aligned in the source too.
+        unsafe {
+            if body > 0 {
+                dma::copy(source.start, self.start, body);
+            }
+            fence(Ordering::Release);
+            let (from, to) = (source.start.add(body), self.start.add(body));
+            if tail == 8 {
+                let word = if from.addr().is_multiple_of(8) {
+                    AtomicU64::from_ptr(from.cast()).load(Ordering::Relaxed)
+                } else {
+                    let mut word = 0_u64;
+                    dma::copy(from, (&raw mut word).cast(), 8);
+                    word
+                };
+                AtomicU64::from_ptr(to.cast()).store(word, Ordering::Relaxed);
+            } else if tail == 1 {
+                let byte = AtomicU8::from_ptr(from).load(Ordering::Relaxed);
+                AtomicU8::from_ptr(to).store(byte, Ordering::Relaxed);
+            }
+        }
+        Ok(())
+    }
+
+    /// Updates the word that this is, and returns what it held.
+    pub fn update(self, atomic: Atomic) -> Result<u64, Denied> {
+        if !self.writable || self.len != 8 || !self.start.addr().is_multiple_of(8) {
+            return Err(Denied);
+        }
+        // SAFETY: the word is aligned, and mapped writably.
+        let word = unsafe { AtomicU64::from_ptr(self.start.cast()) };
+        let (Ok(original) | Err(original)) =
+            word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |it| atomic.apply(it));
+        Ok(original)
+    }
+}
+
+/// A type that is nothing but its bytes.
+///
+/// # Safety
+///
+/// It must have no padding, and be valid whatever its bytes.
+pub unsafe trait Plain: Copy {}
+// SAFETY: an integer.
+unsafe impl Plain for u8 {}
+// SAFETY: an integer.
+unsafe impl Plain for u64 {}
