@@ -34,6 +34,8 @@ const BATCH_BYTES: u64 = 48 << 10;
 /// longer. It is below a time slice, so that being preempted does not count against a program.
 const WORTHWHILE_STANDBY: Time = 250 * MICROSECOND;
 const MAX_DISTRUST: Time = 256 * MILLISECOND;
+/// How long a program may only post before a post also does the work of a poll.
+const POSTS_POLL_AFTER: Time = 30 * MICROSECOND;
 
 /// The part of the bookkeeping that the lock guards.
 #[derive(Debug, Default)]
@@ -43,6 +45,7 @@ pub struct Duty {
     /// When the program last posted or polled.
     pub last_call: Time,
     pub stopping: bool,
+    last_poll: Time,
     standby_since: Time,
     no_standby_before: Time,
     distrust: Time,
@@ -184,6 +187,7 @@ impl Locked<'_> {
         driver.polls.store(driver.polls.load(Relaxed).wrapping_add(1), Relaxed);
         let duty = &mut self.duty;
         (duty.last_call, duty.posted, duty.polls) = (now, false, duty.polls.saturating_add(1));
+        duty.last_poll = now;
         let standby = driver.standby.load(Relaxed);
         if !standby && duty.polls >= POLLS_FOR_STANDBY && now >= duty.no_standby_before {
             duty.standby_since = now;
@@ -259,6 +263,11 @@ impl Locked<'_> {
         if !(standby && in_a_run && duty.batch.0 < BATCH_REQUESTS && duty.batch.1 < BATCH_BYTES) {
             self.send_now();
             self.duty.last_call = self.now;
+            // A long run of posts needs its ACKs read, and should not lose the engine to the thread.
+            if in_a_run && self.now > self.duty.last_poll + POSTS_POLL_AFTER {
+                self.drive_for(&AtomicBool::new(false));
+                self.duty.posted = true;
+            }
         }
     }
 

@@ -17,7 +17,7 @@ use crate::link::UdpLink;
 
 /// Management datagrams beyond this many are dropped; their senders repeat them.
 const MAX_MADS: usize = 4096;
-/// The most bursts that one call sends before it lets packets in again.
+/// The most bursts that one call sends before it gives the lock up.
 const MAX_BURSTS: usize = 8;
 /// How long after a packet the polls go on reading the sockets, on a device that has rings.
 const UDP_LINGER: Time = 10 * MILLISECOND;
@@ -146,6 +146,10 @@ impl State {
         self.engine.pay_acks();
         let mut bursts = 0;
         while bursts < MAX_BURSTS && self.engine.has_work() {
+            // UC and UD have no window, and the bursts may be filling our own socket.
+            if bursts > 0 {
+                self.link.receive(&mut self.engine, self.now);
+            }
             self.engine.transmit();
             if !self.engine.common.outbox.is_empty() {
                 self.udp_until = self.now + UDP_LINGER;
