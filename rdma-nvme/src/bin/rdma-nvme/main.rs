@@ -1,0 +1,60 @@
+//! `rdma-nvme`: serves block storage over RDMA, and reads, writes and measures it.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod cli;
+mod copy;
+mod inspect;
+mod serve;
+mod size;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use log::{Level, LevelFilter};
+
+use crate::cli::{Cli, Command};
+
+struct Stderr;
+
+impl log::Log for Stderr {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        let prefix = if record.level() <= Level::Warn { "warning: " } else { "" };
+        let _nowhere_to_say_so = writeln!(io::stderr(), "{prefix}{}", record.args());
+    }
+
+    fn flush(&self) {}
+}
+
+fn main() -> ExitCode {
+    let Cli { device, quiet, command } = Cli::parse();
+    if log::set_logger(&Stderr).is_ok() && !quiet {
+        log::set_max_level(LevelFilter::Info);
+    }
+    let context =
+        device.map_or_else(rdma::Context::open_default, |name| rdma::Context::open(&name));
+    let outcome = context.map_err(Into::into).and_then(|context| match command {
+        Command::Serve(options) => serve::run(&context, &options),
+        Command::Discover(options) => inspect::discover(&context, &options),
+        Command::Identify(options) => inspect::identify(&context, &options),
+        Command::Read(options) => copy::read(&context, &options, quiet),
+        Command::Write(options) => copy::write(&context, &options, quiet),
+        Command::Bench(options) => bench::run(&context, &options),
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+            if kind != Some(io::ErrorKind::BrokenPipe) {
+                eprintln!("error: {error:#}");
+            }
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,86 @@
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use indicatif::HumanBytes;
+use rdma::{Context, WaitMode};
+use rdma_nvme::store::{FileStore, MemoryStore};
+use rdma_nvme::target::{Namespace, Subsystem, Target};
+use rdma_nvme::{DEFAULT_PORT, Uuid};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::cli::Serve;
+
+pub fn run(context: &Context, options: &Serve) -> Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let addresses = resolve(&options.listen)
+        .with_context(|| format!("cannot look up --listen {:?}", options.listen))?;
+    let target = Target::start(context, &addresses[..], subsystem(options)?)?;
+
+    let mut out = io::stdout();
+    let files = options.files.iter().map(|path| path.display().to_string());
+    let sources = files.chain(std::iter::repeat_with(|| "memory".into()));
+    for (namespace, source) in target.namespaces().iter().zip(sources) {
+        let (id, size) = (namespace.id(), HumanBytes(namespace.size()));
+        let uuid = namespace.uuid().unwrap_or_default();
+        writeln!(out, "namespace {id}: {source}, {size}, {uuid}")?;
+    }
+    let (name, device) = (&options.nqn, context.device().name());
+    writeln!(out, "serving {name} on {device} at {}", target.local_addr())?;
+
+    signals.forever().next();
+    // A store may be stuck, so a second signal ends the program at once.
+    std::thread::spawn(move || signals.forever().next().map(|_| std::process::exit(1)));
+    target.stop().context("cannot flush")
+}
+
+fn subsystem(options: &Serve) -> Result<Subsystem> {
+    let Serve { files, uuid, read_only, nqn, .. } = options;
+    ensure!(uuid.is_empty() || uuid.len() == files.len(), "give one --uuid for each file, or none");
+    let mut namespaces = Vec::new();
+    for (index, path) in files.iter().enumerate() {
+        let store =
+            if *read_only { FileStore::open_read_only(path) } else { FileStore::open(path) };
+        let store = store.with_context(|| format!("cannot serve {}", path.display()))?;
+        namespaces.push(match uuid.get(index) {
+            Some(uuid) => Namespace::new(store, *uuid),
+            None => Namespace::of_file(store, nqn),
+        });
+    }
+    for &size in &options.memory {
+        let store = MemoryStore::new(size).context("cannot make a namespace in memory")?;
+        // After a restart it is empty, so no host must take it for the old one.
+        namespaces.push(Namespace::new(store, Uuid::new_v4()));
+    }
+    let block_size = options.block_size.try_into().context("--block-size is too large")?;
+    let namespaces =
+        namespaces.into_iter().map(|each| each.block_size(block_size).read_only(*read_only));
+    let subsystem = Subsystem::new(nqn.clone())
+        .max_connections(options.max_connections as usize)
+        .wait_mode(WaitMode::SpinThenSleep(Duration::from_micros(options.spin.into())));
+    let subsystem = options.allow.iter().cloned().fold(subsystem, Subsystem::allow);
+    Ok(namespaces.fold(subsystem, Subsystem::namespace))
+}
+
+fn resolve(text: &str) -> io::Result<Vec<SocketAddr>> {
+    match text.trim_matches(['[', ']']).parse::<IpAddr>() {
+        Ok(ip) => Ok(vec![(ip, DEFAULT_PORT).into()]),
+        Err(_) if text.contains(':') => Ok(text.to_socket_addrs()?.collect()),
+        Err(_) => Ok((text, DEFAULT_PORT).to_socket_addrs()?.collect()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_port_is_optional() {
+        let resolved = ["127.0.0.1", "127.0.0.1:9", "::1", "[::1]", "[::1]:9"]
+            .map(|text| super::resolve(text).unwrap()[0].to_string());
+        assert_eq!(
+            resolved,
+            ["127.0.0.1:4420", "127.0.0.1:9", "[::1]:4420", "[::1]:4420", "[::1]:9"]
+        );
+    }
+}

@@ -1,0 +1,57 @@
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::Store;
+
+/// A store in memory, which starts as zeros and is gone with the process.
+#[derive(Debug)]
+pub struct MemoryStore {
+    file: File,
+    size: u64,
+}
+
+impl MemoryStore {
+    /// Makes a store of `size` bytes. Reading from it can make all of them resident.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the system cannot make a file in memory of that size.
+    pub fn new(size: u64) -> io::Result<Self> {
+        let file = File::from(memfd_create("rdma-nvme", MemfdFlags::CLOEXEC)?);
+        file.set_len(size)?;
+        Ok(Self { file, size })
+    }
+}
+
+impl Store for MemoryStore {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact_at(into, offset)
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(data, offset)
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn try_read(&self, offset: u64, into: &mut [u8]) -> bool {
+        self.read(offset, into).is_ok()
+    }
+
+    fn try_write(&self, offset: u64, data: &[u8]) -> bool {
+        self.write(offset, data).is_ok()
+    }
+
+    fn mappable(&self) -> Option<&File> {
+        Some(&self.file)
+    }
+}
