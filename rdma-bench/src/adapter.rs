@@ -90,6 +90,14 @@ impl Adapter {
         self.gid(tuning.ipv6_gid, None).map(drop)
     }
 
+    /// The embedded device listens only on loopback, until a peer on another host needs more.
+    pub fn reach(&self, peer: IpAddr, local: IpAddr) -> Result<()> {
+        if self.context.device().is_embedded() && !peer.is_loopback() && peer != local {
+            rdma::soft::route_to(&self.context, peer)?;
+        }
+        Ok(())
+    }
+
     /// The GID that `-x` names, or else the best one. Within an InfiniBand subnet none is needed.
     ///
     /// The control connection may use another network, so its address only breaks ties.
@@ -115,7 +123,15 @@ impl Adapter {
         let best = entries.into_iter().min_by_key(|entry| {
             let ip = entry.gid().to_ip();
             let link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-            (entry.kind() != GidKind::RoceV2, ip.is_ipv6() != ipv6, link_local, Some(ip) != control)
+            let other_scope =
+                control.is_some_and(|control| control.is_loopback() != ip.is_loopback());
+            (
+                entry.kind() != GidKind::RoceV2,
+                other_scope,
+                ip.is_ipv6() != ipv6,
+                link_local,
+                Some(ip) != control,
+            )
         });
         best.map(Some).with_context(|| {
             format!("{name} port {number} has no GID; give its network interface an IP address")

@@ -37,8 +37,7 @@ pub fn run(
         Block::new(options, largest, adapter.context.attributes().max_responder_depth().into());
     terms.peer_read_limit = control.swap_parameters(peer.version, meeting.announce, &block)?;
 
-    let choices =
-        Choices::new(adapter, options, terms, control.local_address().ip(), largest, leads)?;
+    let choices = Choices::new(adapter, options, terms, control, largest, leads)?;
     let form = match choices.gid {
         _ if meeting.over_rdma && peer.version.has_long_keys() => KeyForm::LongBinary,
         _ if meeting.over_rdma => KeyForm::Binary,

@@ -20,6 +20,8 @@
 //! ```
 
 use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
 
 pub use rdma_soft::{Error as SettingsError, Faults, Limits, Link, Settings, Status};
 
@@ -48,13 +50,25 @@ pub fn open(settings: Settings) -> Result<Context> {
 ///
 /// Fails if the device is not the embedded one, or a probability is not from 0 to 1.
 pub fn set_faults(context: &Context, faults: &Faults) -> Result<()> {
+    Ok(instance(context)?.set_faults(faults)?)
+}
+
+/// Gives the instance the local address from which `peer` is reached, and returns the index of that
+/// GID. The connection manager does this by itself; a program that swaps addresses needs it for a
+/// peer on another host, as the device listens only on loopback until then.
+///
+/// # Errors
+///
+/// Fails if the device is not the embedded one, there is no route, or the address is taken.
+pub fn route_to(context: &Context, peer: IpAddr) -> Result<u8> {
+    Ok(instance(context)?.route(peer)?.gid_index)
+}
+
+fn instance(context: &Context) -> Result<Arc<rdma_soft::Device>> {
     let (name, table) = (context.device().name(), &*context.provider());
-    require!(
-        std::ptr::eq(table, rdma_soft::table()),
-        "{name} is not the embedded device, which alone takes faults"
-    );
+    require!(std::ptr::eq(table, rdma_soft::table()), "{name} is not the embedded device");
     // SAFETY: the context is open, and of that table.
-    Ok(unsafe { rdma_soft::Device::of(context.as_raw()) }.set_faults(faults)?)
+    Ok(unsafe { rdma_soft::Device::of(context.as_raw()) })
 }
 
 impl From<rdma_soft::Error> for Error {

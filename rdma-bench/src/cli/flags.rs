@@ -174,7 +174,7 @@ pub struct QueueFlags {
     /// Post this many requests with one call
     #[arg(short = 'l', long = "post_list", value_name = "COUNT", default_value = "1", value_parser = integer::<u32>)]
     pub post_list: u32,
-    /// Post this many receive requests with one call
+    /// Post receive requests again only once this many are used, with one call
     #[arg(long = "recv_post_list", value_name = "COUNT", default_value = "1", value_parser = integer::<u32>)]
     pub recv_post_list: u32,
     /// Send messages up to this size inline [default: 0; about 220 for latency on adapters]

@@ -217,7 +217,12 @@ pub fn sample_listing(unit: &str, samples: impl Iterator<Item = f64>) -> String 
     let mut text = format!("#, {unit}\n");
     for (index, sample) in (1..).zip(samples) {
         let rounded: f64 = format!("{sample:.5e}").parse().unwrap_or(sample);
-        let _ = writeln!(text, "{index}, {rounded}");
+        let _ = match format!("{rounded:e}").split_once('e') {
+            Some((digits, power)) if rounded >= 1e6 => {
+                writeln!(text, "{index}, {digits}e+{power:0>2}")
+            }
+            _ => writeln!(text, "{index}, {rounded}"),
+        };
     }
     text
 }

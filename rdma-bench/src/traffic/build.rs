@@ -1,7 +1,5 @@
 //! Making the memory and the queue pairs of one end, and connecting them by their keys.
 
-use std::net::IpAddr;
-
 use anyhow::{Context, Result, ensure};
 use rdma::{
     Address, CompletionQueue, Gid, GidEntry, Init, Interface, LinkLayer, Memory, Mtu, OpaqueRegion,
@@ -15,7 +13,7 @@ use super::rig::{Lane, Rig};
 use super::stream::CREDIT_DEPTH;
 use super::verify::{Checker, Message};
 use crate::adapter::Adapter;
-use crate::control::{Keys, Terms};
+use crate::control::{Control, Keys, Terms};
 use crate::options::Options;
 use crate::plan::{Connection, Metric, Test, Verb};
 
@@ -38,7 +36,7 @@ impl Choices {
         adapter: &Adapter,
         options: &Options,
         terms: Terms,
-        local: IpAddr,
+        control: &Control,
         largest: u32,
         leads: bool,
     ) -> Result<Self> {
@@ -47,6 +45,8 @@ impl Choices {
         let most_reads = terms
             .peer_read_limit
             .map_or(most_reads, |limit| limit.clamp(1, most_reads.max(1).into()) as u8);
+        let local = control.local_address().ip();
+        adapter.reach(control.peer_address().ip(), local)?;
         Ok(Self {
             terms,
             gid: adapter.gid(tuning.ipv6_gid || plan.managed && local.is_ipv6(), Some(local))?,
@@ -313,7 +313,7 @@ impl<'a> Unconnected<'a> {
                 Fresh::Joined(pair) => pair,
             };
             let receives = if shared.is_some() && !lanes.is_empty() { 0 } else { layout.receives };
-            let used = (0..receives).rev().map(|index| {
+            let used = (0..receives).map(|index| {
                 let start = base + layout.receive(index);
                 let memory = if layout.receive_len == 0 {
                     Memory::default()

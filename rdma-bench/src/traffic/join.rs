@@ -13,6 +13,9 @@ use crate::control::{GLANCE, Steps, managed};
 use crate::host::interrupt;
 use crate::plan::{Connection, Metric};
 
+/// How often a queue pair may be refused, a round trip each, within the timeout.
+const ATTEMPTS: usize = 20_000;
+
 impl Unconnected<'_> {
     /// The end that has a `listener` accepts.
     pub fn join(
@@ -25,7 +28,9 @@ impl Unconnected<'_> {
             .map(|listener| cm::Listener::bind_datagram(&self.adapter.context, listener.address()))
             .transpose()?;
         steps.barrier()?;
-        let (server, timeout) = (steps.control.peer_address(), steps.control.timeout());
+        let timeout = steps.control.timeout();
+        // perftest's server listens only after that barrier. A connector tries each address in turn.
+        let server = &vec![steps.control.peer_address(); ATTEMPTS][..];
         let mut connector = Connector::new();
         if let Some(source) = self.options.meeting.source {
             connector = connector.source(source);

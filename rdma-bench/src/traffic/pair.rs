@@ -83,11 +83,11 @@ pub enum Shared {
 
 impl Shared {
     #[inline]
-    pub fn post_receive(&mut self, memory: Memory, tag: u64) -> Result<()> {
+    pub fn post_receives(&mut self, list: &mut Vec<(Memory, u64)>) -> Result<()> {
         match self {
-            Self::Rc(queue) => queue.post_receive(memory, tag),
-            Self::Uc(queue) => queue.post_receive(memory, tag),
-            Self::Ud(queue) => queue.post_receive(memory, tag),
+            Self::Rc(queue) => queue.post_receives(list),
+            Self::Uc(queue) => queue.post_receives(list),
+            Self::Ud(queue) => queue.post_receives(list),
         }?;
         Ok(())
     }
@@ -133,11 +133,11 @@ impl Pair {
     }
 
     #[inline]
-    pub fn post_receive(&mut self, memory: Memory, tag: u64) -> Result<()> {
+    pub fn post_receives(&mut self, list: &mut Vec<(Memory, u64)>) -> Result<()> {
         match self {
-            Self::Rc(pair) => pair.post_receive(memory, tag),
-            Self::Uc(pair) => pair.post_receive(memory, tag),
-            Self::Ud(pair, _) => pair.post_receive(memory, tag),
+            Self::Rc(pair) => pair.post_receives(list),
+            Self::Uc(pair) => pair.post_receives(list),
+            Self::Ud(pair, _) => pair.post_receives(list),
         }?;
         Ok(())
     }

@@ -78,19 +78,15 @@ pub fn is_receive(completion: &Completion) -> bool {
 }
 
 impl Rig {
-    /// Posts again the used receives of a lane, or of the shared queue, in lists of `list`.
+    /// Posts again the used receives of a lane, or of the shared queue, once there are `least`.
     #[inline]
-    pub(super) fn replenish(&mut self, lane: usize, list: usize) -> Result<()> {
+    pub(super) fn replenish(&mut self, lane: usize, least: usize) -> Result<()> {
         let Lane { pair, used, .. } = &mut self.lanes[lane];
-        while used.len() >= list {
-            for (memory, tag) in used.drain(used.len() - list..) {
-                match &mut self.shared {
-                    Some(shared) => shared.post_receive(memory, tag)?,
-                    None => pair.post_receive(memory, tag)?,
-                }
-            }
+        match &mut self.shared {
+            _ if used.len() < least => Ok(()),
+            Some(shared) => shared.post_receives(used),
+            None => pair.post_receives(used),
         }
-        Ok(())
     }
 
     /// Makes sure that every receive is posted.

@@ -148,6 +148,21 @@ macro_rules! receive_methods {
             $receiver.post(target.into(), tag)
         }
 
+        /// Posts each memory in `list` as a receive with its tag, all with one doorbell. The list is
+        /// left empty, to be filled again.
+        ///
+        /// # Errors
+        ///
+        /// Fails as [`post_receive`](Self::post_receive) does for any of them, and then gives all
+        /// back. If it is the provider that refuses one, those before it are posted.
+        pub fn post_receives(
+            &mut self,
+            list: &mut Vec<(crate::Memory, u64)>,
+        ) -> Result<(), crate::PostError> {
+            let $this = self;
+            $receiver.post_list(list)
+        }
+
         /// How many more receives the queue takes now.
         #[inline]
         pub fn receive_room(&self) -> usize {

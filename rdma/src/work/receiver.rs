@@ -1,8 +1,9 @@
 //! The one place where requests reach a receive queue, shared or not.
 
 use std::ffi::c_int;
-use std::ptr::null_mut;
+use std::ptr::{self, null_mut};
 use std::sync::Arc;
+use std::{mem, slice};
 
 use rdma_sys::*;
 
@@ -42,6 +43,8 @@ pub(crate) struct Receiver {
     /// the queue pair is destroyed.
     raw: *mut (),
     segments: Vec<ibv_sge>,
+    /// The requests of a list, and all their segments. They mean nothing between posts.
+    list: (Vec<ibv_recv_wr>, Vec<ibv_sge>),
     /// The first of the ring's headers, on a datagram queue.
     header: Option<ibv_sge>,
     max_segments: u32,
@@ -74,7 +77,16 @@ impl Receiver {
             producer.ring.headers.get_or_init(|| headers);
         }
         let segments = Vec::with_capacity(max_segments as usize + 1);
-        Ok(Self { producer, raw, segments, header, max_segments, domain, target })
+        Ok(Self {
+            producer,
+            raw,
+            segments,
+            list: Default::default(),
+            header,
+            max_segments,
+            domain,
+            target,
+        })
     }
 
     pub(crate) fn as_raw(&self) -> *mut () {
@@ -132,39 +144,109 @@ impl Receiver {
     #[inline]
     unsafe fn post_described(&mut self, entry: Entry) -> Result<Ticket, PostError> {
         // SAFETY: there is room.
+        let id = unsafe { self.admit(entry) };
+        let (sg_list, num_sge) = (self.segments.as_mut_ptr(), self.segments.len() as i32);
+        let mut request = ibv_recv_wr { wr_id: id.0, next: null_mut(), sg_list, num_sge };
+        // SAFETY: the ring owns the memory, and this is its latest entry.
+        unsafe { self.submit(slice::from_mut(&mut request)) }.map(|()| self.producer.ticket(id))
+    }
+
+    /// Posts the whole list with one call, or nothing if any of it fails the checks.
+    pub(crate) fn post_list(&mut self, list: &mut Vec<(Memory, u64)>) -> Result<(), PostError> {
+        let (mut requests, mut segments) = mem::take(&mut self.list);
+        requests.clear();
+        segments.clear();
+        let mut entries = list.drain(..).map(|(memory, tag)| Entry {
+            memory,
+            tag,
+            operation: Operation::Receive,
+        });
+        while let Some(mut entry) = entries.next() {
+            if let Err(error) = self.describe(&mut entry.memory) {
+                // SAFETY: they are the latest entries, and the provider has not seen them.
+                let earlier = unsafe { self.take_back(&requests) };
+                return Err(PostError::new(error, earlier.chain([entry]).chain(entries)));
+            }
+            // SAFETY: `describe` found room.
+            let (wr_id, num_sge) = (unsafe { self.admit(entry) }.0, self.segments.len() as i32);
+            requests.push(ibv_recv_wr { wr_id, next: null_mut(), sg_list: null_mut(), num_sge });
+            segments.extend(&self.segments);
+        }
+        let mut next_segment = segments.as_mut_ptr();
+        for request in &mut requests {
+            request.sg_list = next_segment;
+            next_segment = next_segment.wrapping_add(request.num_sge as usize);
+        }
+        let mut outcome = Ok(());
+        if !requests.is_empty() {
+            // SAFETY: `describe` passed each request's memory, which the ring's latest entries own.
+            outcome = unsafe { self.submit(&mut requests) };
+        }
+        self.list = (requests, segments);
+        outcome
+    }
+
+    /// Gives the entry to the ring, and a datagram the header that goes with its place there.
+    ///
+    /// # Safety
+    ///
+    /// There must be room.
+    #[inline]
+    unsafe fn admit(&mut self, entry: Entry) -> WorkId {
+        // SAFETY: the caller's contract.
         let id = unsafe { self.producer.push(entry) };
         if self.header.is_some() {
             self.segments[0].addr += (self.producer.ring.position(id) * DATAGRAM_HEADER_LEN) as u64;
         }
-        let (sg_list, num_sge) = (self.segments.as_mut_ptr(), self.segments.len() as i32);
-        let (mut request, mut bad) =
-            (ibv_recv_wr { wr_id: id.0, next: null_mut(), sg_list, num_sge }, null_mut());
-        // SAFETY: the queue is alive, and the ring owns the memory and the header's region.
+        id
+    }
+
+    /// # Safety
+    ///
+    /// The requests, at least one, must be the ring's latest entries, in order, with no `next`. The
+    /// adapter may write their segments while the ring holds them.
+    #[inline]
+    unsafe fn submit(&mut self, requests: &mut [ibv_recv_wr]) -> Result<(), PostError> {
+        let (first, mut bad) = (requests.as_mut_ptr(), null_mut());
+        // SAFETY: each link stays within the slice. The queue is alive, as it had room, and the ring
+        // owns the memory and the headers' region.
         let result = unsafe {
+            (1..requests.len()).for_each(|index| (*first.add(index - 1)).next = first.add(index));
             match self.target {
-                ReceiveTarget::QueuePair(_) => {
-                    ibv_post_recv(self.raw.cast(), &mut request, &mut bad)
-                }
-                ReceiveTarget::Shared(_) => {
-                    ibv_post_srq_recv(self.raw.cast(), &mut request, &mut bad)
-                }
+                ReceiveTarget::QueuePair(_) => ibv_post_recv(self.raw.cast(), first, &mut bad),
+                ReceiveTarget::Shared(_) => ibv_post_srq_recv(self.raw.cast(), first, &mut bad),
             }
         };
         if result == 0 && bad.is_null() {
-            Ok(self.producer.ticket(id))
-        } else {
-            Err(self.recover(result, (!bad.is_null()).then_some(id)))
+            return Ok(());
         }
+        let from_bad = requests.iter().position(|request| ptr::eq(request, bad));
+        Err(self.recover(result, from_bad.map(|index| &requests[index..])))
     }
 
-    /// Unless the provider named the request as refused it may have taken it, so the ring keeps it.
+    /// # Safety
+    ///
+    /// The requests must be the ring's latest entries, in order, and the provider must have none.
+    unsafe fn take_back(
+        &mut self,
+        requests: &[ibv_recv_wr],
+    ) -> impl Iterator<Item = Entry> + use<> {
+        // SAFETY: the caller's contract, and they are taken back latest first.
+        let entries = requests
+            .iter()
+            .rev()
+            .map(|request| unsafe { self.producer.take_back(WorkId(request.wr_id)) });
+        entries.collect::<Vec<_>>().into_iter().rev()
+    }
+
+    /// Unless the provider named requests as refused it may have taken them, so the ring keeps them.
     #[cold]
-    fn recover(&mut self, result: c_int, refused: Option<WorkId>) -> PostError {
+    fn recover(&mut self, result: c_int, refused: Option<&[ibv_recv_wr]>) -> PostError {
         let cause = errno_of(if result == 0 { libc::EINVAL } else { result });
         let error = self.domain.provider().error(cause, "post to the receive queue");
-        if let Some(id) = refused {
-            // SAFETY: it is the latest request, and the provider refused it.
-            return PostError::new(error, [unsafe { self.producer.take_back(id) }]);
+        if let Some(refused) = refused {
+            // SAFETY: they are the latest requests, and the provider refused them.
+            return PostError::new(error, unsafe { self.take_back(refused) });
         }
         self.producer.close(UNCERTAIN);
         if let ReceiveTarget::QueuePair(handle) = &self.target {
