@@ -307,6 +307,11 @@ impl Report {
 
 /// The verdict of `-w` and `-y`. With several sizes, one that reaches the limit is enough.
 pub fn check_limits(document: &Document, output: &Output) -> Result<()> {
+    let Document { plan, setup, .. } = document;
+    // As in perftest, an end that only repeats its peer's figures does not judge them.
+    if !(setup.leads || plan.bidirectional || plan.consumes_receives()) {
+        return Ok(());
+    }
     let best = |column: usize| {
         document.results.iter().map(|row| rates(row, output.gigabits)[column]).fold(0.0, f64::max)
     };
