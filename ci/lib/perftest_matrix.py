@@ -152,31 +152,39 @@ def alone(program: str, words: list[str], ends: list[End]) -> None:
     require(end.process.returncode == 0 and "verified" in end.read("stderr"), "it was not verified")
 
 
-def main(program: str, matrix: str) -> int:
-    links, failures = Path(tempfile.mkdtemp()), 0
-    lines = [line for line in Path(matrix).read_text().splitlines() if line and not line.startswith("#")]
-    for tool in {line.split()[0] for line in lines if line.startswith("ib_")}:
-        (links / tool).symlink_to(program)
-    for line in filter(re.compile(os.environ.get("ONLY", "")).search, lines):
-        start = time.monotonic()
-        ends: list[End] = []
-        try:
-            if line.startswith("ib_"):
-                both_roles(links, line.split(), ends)
-            else:
-                alone(program, line.split(), ends)
-            print(f"test result: ok. 1 passed; 0 failed; {line} ({time.monotonic() - start:.1f} s)")
-        except Fault as fault:
-            failures += 1
+def passes(program: str, links: Path, line: str, tries: int = 4) -> bool:
+    start = time.monotonic()
+    ends: list[End] = []
+    try:
+        if line.startswith("ib_"):
+            both_roles(links, line.split(), ends)
+        else:
+            alone(program, line.split(), ends)
+        print(f"test result: ok. 1 passed; 0 failed; {line} ({time.monotonic() - start:.1f} s)")
+        return True
+    except Fault as fault:
+        # On a loaded machine perftest can fail to calibrate its clock, which says nothing about us.
+        if tries == 1 or not any("Correlation coefficient" in end.read("stderr") for end in ends):
             print(f"test result: FAILED. 0 passed; 1 failed; {line}\n{fault}")
             for end in ends:
                 print(f"{end.name}, status {end.process.poll()}: {end.read('stderr').strip()}")
-        finally:
-            for end in ends:
-                end.process.kill()
-                end.process.wait()
-            sys.stdout.flush()
-    return min(failures, 1)
+            return False
+    finally:
+        for end in ends:
+            end.process.kill()
+            end.process.wait()
+        sys.stdout.flush()
+    return passes(program, links, line, tries - 1)
+
+
+def main(program: str, matrix: str) -> int:
+    links = Path(tempfile.mkdtemp())
+    lines = [line for line in Path(matrix).read_text().splitlines() if line and not line.startswith("#")]
+    lines = list(filter(re.compile(os.environ.get("ONLY", "")).search, lines))
+    for tool in {line.split()[0] for line in lines if line.startswith("ib_")}:
+        (links / tool).symlink_to(program)
+    results = [passes(program, links, line) for line in lines]
+    return 0 if results and all(results) else 1
 
 
 if __name__ == "__main__":
