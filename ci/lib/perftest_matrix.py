@@ -26,7 +26,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 STOCK = Path("/usr/bin")
-PATIENCE = float(os.environ.get("PATIENCE", 120))
+PATIENCE = float(os.environ.get("PATIENCE", 300))
 PORTS = itertools.count(19000)
 ROW = re.compile(r"^ \d+ ", re.MULTILINE)
 

@@ -21,13 +21,17 @@ pub struct Adapter {
 }
 
 impl Adapter {
+    /// Opens the device, and moves this thread to the CPUs that the test is to run on.
     /// `loopback` allows the embedded device on a machine that has no other.
     pub fn open(place: &Place, loopback: bool) -> Result<Self> {
+        // First, so that the embedded device's thread is pinned too.
+        affinity::place(place.cpus.as_ref(), None)?;
         let context = match &place.device {
             Some(name) => Context::open(name)?,
             None if loopback => Context::open_default_or_soft()?,
             None => Context::open_default()?,
         };
+        affinity::place(place.cpus.as_ref(), context.device().numa_node())?;
         let named = place.device.is_some()
             || std::env::var_os("RDMA_DEVICE").is_some_and(|name| !name.is_empty());
         if context.device().is_embedded() && !named {
@@ -56,10 +60,6 @@ impl Adapter {
 
     pub fn name(&self) -> &str {
         self.context.device().name()
-    }
-
-    pub fn pin(&self, place: &Place) -> Result<()> {
-        affinity::place(place.cpus.as_ref(), self.context.device().numa_node())
     }
 
     /// Refuses a test that this device cannot run, before any peer is kept waiting.

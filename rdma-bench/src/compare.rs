@@ -60,8 +60,10 @@ pub fn run(flags: &CompareFlags) -> Result<()> {
             (Some(_), None) => ("-".into(), flags.fail_over.map(|_| "missing")),
             _ => ("-".into(), None),
         };
-        let [old, new] =
-            [old, new].map(|value| value.map_or("-".into(), |value| format!("{value:.3}")));
+        let [old, new] = [old, new].map(|value| {
+            value
+                .map_or("-".into(), |&value| format!("{value:.*}", if value < 0.1 { 6 } else { 3 }))
+        });
         let mark = failure.map(|word| format!("  {word}")).unwrap_or_default();
         writeln!(text, "{label:>10} {old:>13} {new:>13} {change:>9}{mark}")?;
         failures.extend(failure.map(|_| label));

@@ -413,7 +413,7 @@ impl Tuning {
             ("-Q", self.cq_moderation, 1, self.tx_depth),
             ("-I", self.inline_size.unwrap_or(0), 0, 1024),
             ("-o", self.outstanding_reads.unwrap_or(1).into(), 1, 255),
-            ("--burst_size", self.burst_size, 1, u32::MAX),
+            ("--burst_size", self.burst_size, 1, 1 << 20),
             ("--latency_gap", self.latency_gap_us, 0, 1_000_000),
             ("-m", self.mtu.unwrap_or(256), 256, 4096),
             ("-S", self.service_level.into(), 0, 15),

@@ -58,13 +58,14 @@ pub fn test(options: &Options) -> Result<()> {
     interrupt::install()?;
     report::check_destinations(&options.output)?;
     let Options { meeting, place, .. } = options;
-    let adapter = Adapter::open(place, meeting.peer == Peer::Child)?;
+    let adapter = match meeting.peer {
+        Peer::Child => Adapter::open(&loopback::first_end_place(place), true)?,
+        _ => Adapter::open(place, false)?,
+    };
     adapter.check(options)?;
     Counters::read(&adapter).check_names(&options.output.counters)?;
-    // The child is started first, so that it does not inherit this end's CPUs.
     let mut child =
         (meeting.peer == Peer::Child).then(|| SecondEnd::start(options, &adapter)).transpose()?;
-    adapter.pin(&if child.is_some() { loopback::first_end_place(place) } else { place.clone() })?;
     report::waiting(options)?;
     let document = match (&meeting.peer, &child) {
         (_, Some(child)) => client(&child.host(), &child.redirect(options), &adapter),

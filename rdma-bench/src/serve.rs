@@ -70,7 +70,6 @@ struct Server<'a> {
 pub fn run(place: &Place, meeting: &Meeting, limits: &Limits) -> Result<()> {
     interrupt::install()?;
     let adapter = Adapter::open(place, false)?;
-    adapter.pin(place)?;
     let listener = Listener::bind(meeting, &adapter)?;
     note(format_args!(
         "serving {} on port {}, for up to {} a message, {} queue pairs and {} of memory",
@@ -135,6 +134,7 @@ impl Server<'_> {
     fn admit(&self, control: &mut Control) -> Result<(Options, MutexGuard<'_, ()>)> {
         let hello = control.receive_hello()?;
         self.limits.check(&hello)?;
+        ensure!(self.meeting.over_rdma || !hello.plan.managed, "-R needs `serve -R`");
         let output =
             Output { style: Style::Nothing, peak: hello.plan.has_peak(), ..Output::default() };
         let Hello { plan, tuning } = hello.clone();

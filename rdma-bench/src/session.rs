@@ -50,7 +50,7 @@ pub fn run(
         gid: choices.gid.map(|entry| entry.gid().to_string()),
         mtu_bytes: terms.mtu,
         inline_bytes: choices.inline_size,
-        outstanding_reads: choices.outstanding_reads,
+        read_depth: choices.outstanding_reads,
         extended_post: unconnected.posts_extended(),
         ..peer.setup(options, adapter)?
     })?;

@@ -56,6 +56,8 @@ impl Supervisor<'_> {
         total: &mut Measurement,
         mut show: impl FnMut(&Measurement) -> Result<()>,
     ) -> Result<()> {
+        interrupt::check()?;
+        self.control.show_life();
         let mut watch = Watch::new(self.size, self.length);
         let start = self.clock.now();
         let after = |seconds: u64| Some(start + self.clock.ticks(Duration::from_secs(seconds)));

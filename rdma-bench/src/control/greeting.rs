@@ -129,7 +129,7 @@ impl Control {
 
     /// Settles page size, cache line and MTU, offering `mtu` bytes.
     pub fn settle(&mut self, mtu: u32) -> Result<Terms> {
-        let mut larger = |mine: u32, name: &str| -> Result<u32> {
+        let mut common = |mine: u32, name: &str| -> Result<u32> {
             let theirs = self
                 .swap(&mine.to_be_bytes())?
                 .iter()
@@ -138,10 +138,12 @@ impl Control {
                 theirs <= LARGEST_PAGE && (theirs == 0 || theirs.is_power_of_two()),
                 "the peer claims a {name} of {theirs} bytes"
             );
-            Ok(mine.max(theirs))
+            // perftest takes the larger. Two ends of ours need not, and so neither can make the
+            // other allocate more than it planned to.
+            Ok(if self.framed { mine.min(theirs).max(CACHE_LINE) } else { mine.max(theirs) })
         };
-        let page_size = larger(rustix::param::page_size() as u32, "page")?;
-        let cache_line = larger(CACHE_LINE, "cache line")?.min(page_size);
+        let page_size = common(rustix::param::page_size() as u32, "page")?;
+        let cache_line = common(CACHE_LINE, "cache line")?.min(page_size);
         let mtu = match self.swap(&[b'0' + (mtu / 128).ilog2() as u8, 0])?[0] {
             code @ b'1'..=b'5' => mtu.min(128 << (code - b'0')),
             _ => mtu,

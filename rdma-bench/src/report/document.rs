@@ -41,7 +41,8 @@ pub struct Setup {
     pub gid: Option<String>,
     pub mtu_bytes: u32,
     pub inline_bytes: u32,
-    pub outstanding_reads: u8,
+    /// READs and atomics served at once.
+    pub read_depth: u8,
     /// Requests are posted with the `ibv_wr_*` calls.
     pub extended_post: bool,
     pub control_over_rdma: bool,

@@ -114,6 +114,9 @@ fn draw(title: &str, axis: &str, metric: Metric, mut lines: Vec<Line>) -> Result
             .label(name)
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
     }
+    // Where lines coincide, the first must be the one seen.
+    let first = LineSeries::new(lines[0].1.iter().map(place), COLOURS[0].filled().stroke_width(2));
+    chart.draw_series(first.point_size(3))?;
     chart
         .configure_series_labels()
         .position(SeriesLabelPosition::UpperLeft)

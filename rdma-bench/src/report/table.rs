@@ -65,7 +65,7 @@ pub fn settings(document: &Document) -> Vec<Setting> {
             "",
         ),
         (!plan.test.fetches(), "Max inline data ", "Max_inline_data", &setup.inline_bytes, "[B]"),
-        (plan.test.fetches(), "Outstand reads  ", "Outstand_reads", &setup.outstanding_reads, ""),
+        (plan.test.fetches(), "Outstand reads  ", "Outstand_reads", &setup.read_depth, ""),
         (true, "rdma_cm QPs\t ", "rdma_cm_QPs", &switch(plan.managed), ""),
     ];
     all.into_iter()

@@ -111,6 +111,9 @@ pub fn footprint(plan: &Plan, tuning: &Tuning, page: usize) -> u64 {
     let layout = Layout::new(plan, tuning, plan.sizes.largest(), page, 64);
     let requests = u64::from(tuning.tx_depth + layout.receives);
     let rounding = if tuning.huge_pages && tuning.region_per_queue_pair { 2 << 20 } else { 1 };
-    u64::from(plan.queue_pairs)
-        * ((layout.len() as u64).next_multiple_of(rounding) + requests * BYTES_PER_REQUEST)
+    let times = plan.length.iterations().filter(|_| plan.has_peak()).map_or(0, |count| 16 * count);
+    let each =
+        (layout.len() as u64).next_multiple_of(rounding) + requests * BYTES_PER_REQUEST + times;
+    // Patterns are made, and checked, in copies of one message.
+    u64::from(plan.queue_pairs) * each + 2 * u64::from(plan.sizes.largest())
 }

@@ -9,7 +9,6 @@ use super::pair::Action;
 use super::rig::Rig;
 use super::stream::{Quota, Round, Stream};
 use super::verify::{Checker, Message};
-use crate::host::interrupt;
 use crate::options::Options;
 use crate::plan::Length;
 use crate::stats::Measurement;
@@ -30,7 +29,6 @@ impl Rounds<'_> {
             (self.leads || plan.bidirectional, !self.leads || plan.bidirectional);
         let mut first = 0;
         loop {
-            interrupt::check()?;
             let wanted = match plan.length {
                 Length::Iterations(count) => (count - first).min(slots.into()),
                 Length::Timed { seconds, .. }
