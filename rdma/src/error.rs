@@ -61,13 +61,20 @@ pub enum ErrorKind {
     ConnectionRefused,
     /// The peer said no; see [`Error::private_data`].
     Rejected,
+    /// One end has closed the connection, or this direction of it, in good order.
+    Closed,
+    /// The peer died or left without closing, or the path to it failed.
+    ConnectionLost,
+    /// The peer broke the protocol or exceeded a limit.
+    Protocol,
     /// Any other failure of the device or the system.
     Other,
 }
 
 impl Error {
+    /// An error of one's own, for a layer that is built on this crate.
     #[cold]
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Box::new(Details {
             kind,
             message: message.into(),
@@ -86,7 +93,7 @@ impl Error {
 
     /// The error of a system call made in order to `action`.
     #[cold]
-    pub(crate) fn os(action: &str, cause: impl Into<io::Error>) -> Self {
+    pub fn os(action: &str, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();
         let errno = cause.raw_os_error();
         let (kind, advice) = match errno.unwrap_or(0) {
@@ -150,6 +157,9 @@ impl From<Error> for io::Error {
             ErrorKind::AddressInUse => io::ErrorKind::AddrInUse,
             ErrorKind::Unreachable => io::ErrorKind::HostUnreachable,
             ErrorKind::ConnectionRefused | ErrorKind::Rejected => io::ErrorKind::ConnectionRefused,
+            ErrorKind::Closed => io::ErrorKind::BrokenPipe,
+            ErrorKind::ConnectionLost => io::ErrorKind::ConnectionReset,
+            ErrorKind::Protocol => io::ErrorKind::InvalidData,
             ErrorKind::Completion(_) | ErrorKind::QueuePairFailed => {
                 io::ErrorKind::ConnectionAborted
             }
@@ -165,7 +175,8 @@ impl From<Error> for io::Error {
 pub struct Refused<T>(Box<(Error, T)>);
 
 impl<T> Refused<T> {
-    pub(crate) fn new(error: Error, value: T) -> Self {
+    /// Pairs an error with the value to give back.
+    pub fn new(error: Error, value: T) -> Self {
         Self(Box::new((error, value)))
     }
 

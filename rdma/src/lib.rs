@@ -26,6 +26,7 @@
 //!
 //! | To | Start at |
 //! |---|---|
+//! | send messages, streams, calls and bulk data, with no queue pair in sight | [`transport`] |
 //! | find and inspect a device | [`Device`], [`Context`], [`Port`], [`Feature`] |
 //! | register memory | [`ProtectionDomain::buffer`], [`RegionBuilder`], [`BufferPool`] |
 //! | connect | [`QueuePair`], [`QueuePairBuilder`], [`Address`], or [`cm`] by IP address |
@@ -51,13 +52,14 @@ mod queue_pair;
 pub mod soft;
 #[cfg(feature = "tokio")]
 mod tokio;
+pub mod transport;
 mod work;
 
 /// The raw bindings.
 pub use rdma_sys as sys;
 
 #[cfg(feature = "tokio")]
-pub use self::tokio::AsyncCompletionQueue;
+pub use self::tokio::{AsyncCompletionQueue, watch};
 pub use completion::{
     Completion, CompletionQueue, CompletionQueueBuilder, Completions, Operation, Origin, Status,
     WaitMode,

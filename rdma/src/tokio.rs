@@ -22,8 +22,14 @@ fn watch_error(cause: io::Error) -> Error {
     Error::os("watch a descriptor", cause)
 }
 
-/// Watches a duplicate, so that the same descriptor can be watched more than once.
-fn watch(source: impl AsFd) -> Result<AsyncFd<OwnedFd>> {
+/// Registers a descriptor, such as a [`Handshake`]'s, for reading with the current tokio runtime.
+///
+/// It watches a duplicate, so the same descriptor can be watched more than once.
+///
+/// # Errors
+///
+/// Fails outside a runtime, and if the process has no descriptor left.
+pub fn watch(source: impl AsFd) -> Result<AsyncFd<OwnedFd>> {
     if ::tokio::runtime::Handle::try_current().is_err() {
         return Err(Error::invalid("this call needs to be made within a tokio runtime"));
     }

@@ -185,6 +185,35 @@ impl Memory {
         self.len() == 0
     }
 
+    /// Tells beforehand whether the queue pairs of `domain` would take this memory.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`WrongDomain`](crate::ErrorKind) unless every piece is registered there.
+    #[inline]
+    pub fn check_domain(&self, domain: &ProtectionDomain) -> Result<()> {
+        self.segments().try_for_each(|segment| segment.region.in_domain(domain, |_| ()))
+    }
+
+    /// Tells beforehand whether a READ in `domain` could land in this memory.
+    ///
+    /// # Errors
+    ///
+    /// Fails as posting the READ would.
+    pub fn check_read_target(&self, domain: &ProtectionDomain) -> Result<()> {
+        self.check_domain(domain)?;
+        for (index, segment) in self.segments().enumerate() {
+            require!(
+                segment.writable,
+                "the adapter cannot write to a shared buffer or a read-only file"
+            );
+            if index > 0 || !segment.is_remotely_writable_in(domain) {
+                domain.context().require(crate::Feature::ReadIntoAnyMemory)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Takes the first piece, if it is a [`Buffer`].
     #[inline]
     pub fn pop_buffer(&mut self) -> Option<Buffer> {

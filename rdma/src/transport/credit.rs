@@ -1,0 +1,214 @@
+//! The two kinds of flow control.
+//!
+//! *Slots* are posted receives: a frame needs one, so RNR cannot happen. They come back whether or
+//! not the program reads, so replies and credits always get through. The *window* bounds the
+//! messages that the program has yet to take.
+
+use super::wire::{Header, Malformed};
+
+/// The fewest slots with which a credit does not call for a credit in return.
+pub(super) const MIN_SLOTS: u16 = 4;
+/// More than this many at once is no honest peer's offer.
+const MAX_OFFERED: u16 = 4096;
+
+/// Every count runs from the start of the connection, and wraps.
+#[derive(Debug, Default)]
+pub(super) struct Credit {
+    /// Our slots: those posted, those that the peer was told of, and those that it has filled.
+    posted: u16,
+    told: u16,
+    filled: u16,
+    /// How many to keep posted.
+    pub(super) target: u16,
+    /// The peer's slots: those that it offered, and those that we have used.
+    offered: u16,
+    used: u16,
+
+    pub(super) window: u32,
+    /// The cost of the peer's messages: those that arrived, were taken, and were reported taken.
+    arrived: u32,
+    consumed: u32,
+    reported: u32,
+    /// The cost of ours: those admitted, and those that the peer reported taken.
+    admitted: u32,
+    released: u32,
+}
+
+impl Credit {
+    pub(super) fn new(target: u16) -> Self {
+        Self { target, ..Self::default() }
+    }
+
+    #[inline]
+    pub(super) fn available(&self) -> u16 {
+        self.offered.wrapping_sub(self.used)
+    }
+
+    /// The last slot is only for a frame that brings new ones, or both ends could run dry.
+    #[inline]
+    pub(super) fn can_send(&self) -> bool {
+        self.available() >= if self.posted == self.told { 2 } else { 1 }
+    }
+
+    /// The number of frames sent.
+    #[inline]
+    pub(super) fn used(&self) -> u16 {
+        self.used
+    }
+
+    #[inline]
+    pub(super) fn posted(&self) -> u16 {
+        self.posted
+    }
+
+    /// How many more receives should be posted.
+    #[inline]
+    pub(super) fn shortfall(&self) -> u16 {
+        self.target.saturating_sub(self.posted.wrapping_sub(self.filled))
+    }
+
+    #[inline]
+    pub(super) fn note_posted(&mut self) {
+        self.posted = self.posted.wrapping_add(1);
+    }
+
+    /// Tells of every posted slot by other means than a frame.
+    pub(super) fn tell(&mut self) -> u16 {
+        self.told = self.posted;
+        self.told
+    }
+
+    /// Uses a slot, and gives the header of the frame that goes into it.
+    #[inline]
+    pub(super) fn stamp(&mut self, filler: bool) -> Header {
+        self.used = self.used.wrapping_add(1);
+        self.reported = self.consumed;
+        Header { slots: self.tell(), filler, consumed: self.consumed }
+    }
+
+    #[inline]
+    pub(super) fn peer_is_short_of_slots(&self) -> bool {
+        self.told.wrapping_sub(self.filled) < self.target / 2
+    }
+
+    #[inline]
+    pub(super) fn window_update_is_due(&self) -> bool {
+        self.consumed.wrapping_sub(self.reported) >= self.window / 4
+    }
+
+    /// Whether the peer should hear from us even if there is nothing else to say.
+    #[inline]
+    pub(super) fn update_is_due(&self) -> bool {
+        (self.peer_is_short_of_slots() && self.posted != self.told) || self.window_update_is_due()
+    }
+
+    pub(super) fn open(&mut self, offered: u8, window: u32) {
+        (self.offered, self.window) = (offered.into(), window);
+    }
+
+    #[inline]
+    pub(super) fn take_header(&mut self, header: Header) -> Result<(), Malformed> {
+        if self.filled == self.told {
+            return Err("sent a frame that it had no credit for");
+        }
+        self.filled = self.filled.wrapping_add(1);
+        if !(self.available()..=MAX_OFFERED).contains(&header.slots.wrapping_sub(self.used)) {
+            return Err("gave an impossible number of credits");
+        }
+        if header.consumed.wrapping_sub(self.released) > self.admitted.wrapping_sub(self.released) {
+            return Err("claimed to have read more than was sent");
+        }
+        (self.offered, self.released) = (header.slots, header.consumed);
+        Ok(())
+    }
+
+    /// A message of any size may start while the window is not full.
+    #[inline]
+    pub(super) fn window_is_open(&self) -> bool {
+        self.admitted.wrapping_sub(self.released) < self.window
+    }
+
+    #[inline]
+    pub(super) fn admit(&mut self, cost: u32) {
+        self.admitted = self.admitted.wrapping_add(cost);
+    }
+
+    #[inline]
+    pub(super) fn arrive(&mut self, cost: u32) -> Result<(), Malformed> {
+        if self.arrived.wrapping_sub(self.reported) >= self.window {
+            return Err("sent more than the window allows");
+        }
+        self.arrived = self.arrived.wrapping_add(cost);
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn consume(&mut self, cost: u32) {
+        self.consumed = self.consumed.wrapping_add(cost);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    struct End {
+        credit: Credit,
+        to_send: u32,
+        in_flight: VecDeque<Header>,
+    }
+
+    impl End {
+        fn new(to_send: u32) -> Self {
+            let mut end = Self { credit: Credit::new(MIN_SLOTS), to_send, in_flight: [].into() };
+            end.repost();
+            end.credit.tell();
+            end.credit.open(MIN_SLOTS as u8, 1 << 20);
+            end
+        }
+
+        fn repost(&mut self) -> bool {
+            let missing = self.credit.shortfall();
+            (0..missing).for_each(|_| self.credit.note_posted());
+            missing > 0
+        }
+
+        fn send(&mut self) -> bool {
+            let sends = self.credit.can_send() && (self.to_send > 0 || self.credit.update_is_due());
+            if sends {
+                self.to_send = self.to_send.saturating_sub(1);
+                self.in_flight.push_back(self.credit.stamp(false));
+            }
+            sends
+        }
+    }
+
+    fn step(ends: &mut [End; 2], choice: usize) -> bool {
+        let (this, other) = (choice % 2, 1 - choice % 2);
+        match choice / 2 {
+            0 => ends[this].send(),
+            1 => ends[this].repost(),
+            _ => match ends[other].in_flight.pop_front() {
+                Some(header) => ends[this].credit.take_header(header).map(|()| true).unwrap(),
+                None => false,
+            },
+        }
+    }
+
+    #[test]
+    fn in_any_order_of_events_all_is_sent_and_then_the_credits_fall_silent() {
+        for seed in 0..300 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let most = if seed == 0 { 100_000 } else { 50 };
+            let mut ends = [End::new(most), End::new(random.u32(..most))];
+            let settled = (0..most * 100).any(|_| {
+                let first = random.usize(..6);
+                !(0..6).any(|offset| step(&mut ends, (first + offset) % 6))
+            });
+            assert!(settled, "seed {seed}: the credits go back and forth for ever");
+            assert_eq!(ends.map(|end| end.to_send), [0, 0], "seed {seed}: deadlock");
+        }
+    }
+}

@@ -1,0 +1,319 @@
+use std::fmt;
+use std::net::SocketAddr;
+use std::ops::Range;
+
+use super::channel::{Channel, Common};
+use super::errors::closed;
+use super::{Body, CallId, Endpoint, Message, Request, Transfer, TransferId};
+use crate::{Deadline, Error, ErrorKind, Memory, QueuePair, Refused, Result};
+
+/// While records are being batched, the adapter is asked after so many whether it has caught up.
+const RECORDS_PER_POLL: u32 = 32;
+
+/// Names one of an [`Endpoint`]'s connections. It is never used for another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PeerId {
+    pub(super) index: usize,
+    pub(super) serial: u64,
+}
+
+/// The operations of one of an [`Endpoint`]'s connections. None of them blocks.
+///
+/// What they queue goes out at once, unless the sender is ahead of the adapter or of the peer; then
+/// it goes as the endpoint makes progress. A send that is refused gives its registered memory back.
+pub struct Peer<'a> {
+    endpoint: &'a mut Endpoint,
+    id: PeerId,
+}
+
+const PRESENT: &str = "a connection keeps its place until it is removed";
+
+impl<'a> Peer<'a> {
+    /// `id` must be a connection that has not been removed.
+    #[inline]
+    pub(super) fn new(endpoint: &'a mut Endpoint, id: PeerId) -> Self {
+        Self { endpoint, id }
+    }
+
+    #[inline]
+    pub(super) fn parts(&mut self) -> (&mut Channel, &mut Common) {
+        let Endpoint { channels, common, .. } = self.endpoint;
+        (channels[self.id.index].as_mut().expect(PRESENT), common)
+    }
+
+    #[inline]
+    fn channel(&self) -> &Channel {
+        self.endpoint.channel(self.id)
+    }
+
+    /// Whether the handshake is done.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the connection could not be made.
+    pub fn is_connected(&self) -> Result<bool> {
+        self.channel().is_connected()
+    }
+
+    /// This end's address, unless the connection was made from an offer or is still being dialled.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.channel().addresses.map(|(local, _)| local)
+    }
+
+    /// The peer's address, likewise.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.channel().addresses.map(|(_, peer)| peer)
+    }
+
+    /// A random number that both ends know the connection by, and that outlasts a reconnect.
+    pub fn session(&self) -> u64 {
+        self.channel().session.id
+    }
+
+    /// After a reconnect, the messages that the peer's program never took, counted from 0 at the
+    /// start of the session. It took all before them, and the count goes on from the first of them.
+    pub fn undelivered(&self) -> Range<u64> {
+        self.channel().undelivered.clone()
+    }
+
+    /// The longest message, request or reply that the peer takes, once it is connected.
+    pub fn max_message(&self) -> usize {
+        self.channel().theirs.max_message as usize
+    }
+
+    /// The queue pair, while the connection stands, to read its attributes.
+    pub fn queue_pair(&self) -> Option<&QueuePair> {
+        self.channel().pair.as_ref()
+    }
+
+    /// Whether [`try_send`](Self::try_send) would take a message now, whatever its size.
+    ///
+    /// # Errors
+    ///
+    /// Fails if it never will.
+    #[inline]
+    pub fn can_send(&self) -> Result<bool> {
+        self.channel().can_send()
+    }
+
+    /// Sends a message, or queues it.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`QueueFull`](ErrorKind) unless it [can send](Self::can_send), if the message is
+    /// too long for the peer, and once the connection is closed or lost.
+    #[inline(always)]
+    pub fn try_send<'b>(&mut self, message: impl Into<Body<'b>>) -> Result<(), Refused<Memory>> {
+        match self.keep_pace().and_then(|()| self.can_send()) {
+            Ok(true) => {
+                let (channel, common) = self.parts();
+                channel.send(message.into(), common)
+            }
+            other => Err(turn_away(other.err(), message.into())),
+        }
+    }
+
+    /// Polls now and then while records are queued, so that they wait only if the sender is ahead.
+    #[inline(always)]
+    pub(super) fn keep_pace(&mut self) -> Result<()> {
+        let channel = self.channel();
+        let queues = channel.is_ahead() || !channel.outbox.is_empty();
+        let due = channel.outbox.batched.is_multiple_of(RECORDS_PER_POLL);
+        if (queues && due) || !channel.outbox.payloads.is_empty() {
+            self.endpoint.poll()?;
+        }
+        Ok(())
+    }
+
+    /// Whether all that was sent has been handed to the adapter, and needs no more progress.
+    ///
+    /// # Errors
+    ///
+    /// Fails once the connection is lost.
+    #[inline]
+    pub fn is_flushed(&self) -> Result<bool> {
+        self.channel().is_flushed()
+    }
+
+    /// Takes the next message, if it has arrived.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Closed`](ErrorKind) after the peer's last message, and with another kind after
+    /// the last that arrived on a connection that was lost.
+    #[inline(always)]
+    pub fn try_receive(&mut self) -> Result<Option<Message>> {
+        let (channel, common) = self.parts();
+        channel.receive(common)
+    }
+
+    /// Tells the peer that no more messages follow. Its messages, and calls, go on.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the connection is lost.
+    pub fn finish(&mut self) -> Result<()> {
+        let (channel, common) = self.parts();
+        channel.finish(common)
+    }
+
+    /// Whether [`try_call`](Self::try_call) would take a call now.
+    ///
+    /// # Errors
+    ///
+    /// Fails if it never will.
+    #[inline]
+    pub fn can_call(&self) -> Result<bool> {
+        self.channel().can_call()
+    }
+
+    /// Starts a call. Unless it is cancelled it gets one outcome: the reply, or an error at the
+    /// deadline or when the connection ends.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`try_send`](Self::try_send) does.
+    #[inline]
+    pub fn try_call<'b>(
+        &mut self,
+        request: impl Into<Body<'b>>,
+        deadline: impl Into<Deadline>,
+    ) -> Result<CallId, Refused<Memory>> {
+        match self.keep_pace().and_then(|()| self.can_call()) {
+            Ok(true) => {
+                let (channel, common) = self.parts();
+                channel.call(request.into(), deadline.into(), common)
+            }
+            other => Err(turn_away(other.err(), request.into())),
+        }
+    }
+
+    /// Takes the outcome of whichever call has one.
+    #[inline]
+    pub fn try_next_reply(&mut self) -> Option<(CallId, Result<Message>)> {
+        self.parts().0.caller.outcomes.pop_front()
+    }
+
+    /// Gives up on a call, and tells the peer, which may have acted on it already.
+    pub fn cancel_call(&mut self, call: CallId) {
+        let (channel, common) = self.parts();
+        channel.cancel(call, common);
+    }
+
+    /// Takes the peer's next call, if one has arrived.
+    ///
+    /// # Errors
+    ///
+    /// Fails once the connection is closed or lost.
+    #[inline]
+    pub fn try_receive_request(&mut self) -> Result<Option<Request>> {
+        let (channel, _) = self.parts();
+        match channel.callee.requests.pop_front() {
+            None => channel.is_open().map(|_| None),
+            request => Ok(request),
+        }
+    }
+
+    /// Whether a request's caller still waits: it has not cancelled, timed out, left or been answered.
+    pub fn is_awaited(&self, request: &Request) -> bool {
+        self.channel().is_open().unwrap_or(false)
+            && self.channel().callee.place_of(request).is_some()
+    }
+
+    /// Answers a call, in any order. There is always room. A reply that is not
+    /// [awaited](Self::is_awaited) is dropped.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the reply is too long for the peer, which then still waits, or the connection is lost.
+    #[inline]
+    pub fn reply<'b>(
+        &mut self,
+        request: &Request,
+        reply: impl Into<Body<'b>>,
+    ) -> Result<(), Refused<Memory>> {
+        if let Err(error) = self.keep_pace() {
+            return Err(turn_away(Some(error), reply.into()));
+        }
+        let (channel, common) = self.parts();
+        channel.reply(request, reply.into(), common)
+    }
+
+    /// Starts a transfer, behind any that are under way.
+    ///
+    /// # Errors
+    ///
+    /// Fails, before anything is moved, if a block lies outside either region, the memory was not
+    /// exported for this to this connection, or the local region is not registered in its domain.
+    pub fn start_transfer(&mut self, transfer: Transfer) -> Result<TransferId> {
+        let (channel, common) = self.parts();
+        channel.start_transfer(transfer, common)
+    }
+
+    /// How many bytes a transfer has moved, until it is finished or cancelled.
+    pub fn transferred(&self, transfer: TransferId) -> Option<u64> {
+        self.channel().transfers.moved(transfer)
+    }
+
+    /// Whether all of a transfer has landed. After a yes or an error, the transfer is forgotten.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the transfer did; any part of it may then have landed.
+    pub fn try_finish_transfer(&mut self, transfer: TransferId) -> Result<bool> {
+        self.parts().0.transfers.try_finish(transfer)
+    }
+
+    /// Posts no more of a transfer, and forgets it. What the adapter already has still lands.
+    pub fn cancel_transfer(&mut self, transfer: TransferId) {
+        let (channel, common) = self.parts();
+        channel.transfers.cancel(transfer);
+        channel.transmit(common);
+    }
+
+    /// Starts to close in good order: what was sent, and transfers, are completed first.
+    pub fn start_close(&mut self, deadline: impl Into<Deadline>) {
+        let (channel, common) = self.parts();
+        channel.begin_close(deadline.into(), common);
+    }
+
+    /// Whether the connection has ended, and the peer's adapter had all that was sent.
+    ///
+    /// # Errors
+    ///
+    /// Fails if it has ended otherwise, or the peer closed with messages unread.
+    pub fn is_closed(&self) -> Result<bool> {
+        if self.channel().ended { self.channel().verdict().map(|()| true) } else { Ok(false) }
+    }
+
+    /// Ends the connection now. The peer sees it as lost.
+    pub fn abort(&mut self) {
+        let (channel, common) = self.parts();
+        channel.fail(closed("this end has aborted the connection"), common);
+        let _the_next_progress_fails_too = self.endpoint.bury();
+    }
+}
+
+impl Endpoint {
+    /// `id` must be a connection that has not been removed.
+    #[inline]
+    pub(super) fn channel(&self, id: PeerId) -> &Channel {
+        self.channels[id.index].as_ref().expect(PRESENT)
+    }
+}
+
+#[cold]
+fn turn_away(error: Option<Error>, body: Body<'_>) -> Refused<Memory> {
+    let full =
+        || Error::new(ErrorKind::QueueFull, "the connection has no room now; wait for news of it");
+    Refused::new(error.unwrap_or_else(full), body.into_memory())
+}
+
+impl fmt::Debug for Peer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Peer")
+            .field("id", &self.id)
+            .field("address", &self.peer_addr())
+            .finish_non_exhaustive()
+    }
+}

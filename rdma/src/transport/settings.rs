@@ -1,0 +1,163 @@
+use std::time::Duration;
+
+use super::errors::invalid;
+use super::wire::{MAX_LEN, MIN_WINDOW};
+use crate::{ProtectionDomain, QueuePairBuilder, Result, WaitMode};
+
+/// How connections are made. It is plain data, and can make any number of them.
+///
+/// ```no_run
+/// # use rdma::transport::Settings;
+/// # fn demo(context: rdma::Context) -> rdma::Result<()> {
+/// let settings = Settings::new().traffic_class(104).max_message(1 << 20);
+/// let connection = settings.connect(&context, "server:7471", std::time::Duration::from_secs(5))?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub(super) max_message: usize,
+    pub(super) window: usize,
+    pub(super) max_calls: u16,
+    pub(super) pool_len: usize,
+    pub(super) queue_depth: u32,
+    pub(super) keep_alive: Option<Duration>,
+    pub(super) linger: Duration,
+    pub(super) wait_mode: WaitMode,
+    pub(super) domain: Option<ProtectionDomain>,
+    pub(super) pairs: QueuePairBuilder,
+}
+
+/// The shallowest queue that has room for slots, payloads and transfers together.
+pub(super) const MIN_DEPTH: u32 = 16;
+const MAX_DEPTH: u32 = 4096;
+
+impl Settings {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self {
+            max_message: 64 << 20,
+            window: 4 << 20,
+            max_calls: 256,
+            pool_len: 16 << 20,
+            queue_depth: 128,
+            keep_alive: Some(Duration::from_secs(5)),
+            linger: Duration::from_secs(5),
+            wait_mode: WaitMode::default(),
+            domain: None,
+            // Credits rule RNR out, so a peer that causes it is broken.
+            pairs: QueuePairBuilder::new().rnr_retry(0),
+        }
+    }
+
+    /// The longest message, request or reply that this end takes, up to 1 GiB. Default: 64 MiB.
+    #[must_use]
+    pub fn max_message(self, max_message: usize) -> Self {
+        Self { max_message, ..self }
+    }
+
+    /// How many bytes of messages may wait unread, and of requests unanswered, before the sender is
+    /// held back: from 32 KiB to 1 GiB. The smaller of the two ends' counts. Default: 4 MiB.
+    #[must_use]
+    pub fn window(self, window: usize) -> Self {
+        Self { window, ..self }
+    }
+
+    /// How many calls may be open in each direction. The smaller of the two ends' counts.
+    /// Default: 256.
+    #[must_use]
+    pub fn max_calls(self, max_calls: u16) -> Self {
+        Self { max_calls, ..self }
+    }
+
+    /// How many bytes of receives an endpoint lends to its busy connections, beyond the 32 KiB that
+    /// each always has. Default: 16 MiB.
+    #[must_use]
+    pub fn pool_len(self, pool_len: usize) -> Self {
+        Self { pool_len, ..self }
+    }
+
+    /// The depth of each send and receive queue, from 16 to 4096. It is lowered as far as the
+    /// device needs. Default: 128.
+    #[must_use]
+    pub fn queue_depth(self, queue_depth: u32) -> Self {
+        Self { queue_depth, ..self }
+    }
+
+    /// After how much silence the peer's adapter is probed. The connection is lost if the probe
+    /// fails, or after six such times of silence. Default: 5 seconds.
+    #[must_use]
+    pub fn keep_alive(self, keep_alive: Option<Duration>) -> Self {
+        Self { keep_alive, ..self }
+    }
+
+    /// How long a connection that is dropped may take to close in good order. Default: 5 seconds.
+    #[must_use]
+    pub fn linger(self, linger: Duration) -> Self {
+        Self { linger, ..self }
+    }
+
+    /// How blocking calls pass the time.
+    #[must_use]
+    pub fn wait_mode(self, wait_mode: WaitMode) -> Self {
+        Self { wait_mode, ..self }
+    }
+
+    /// Puts the connections in this domain, where they share buffers, and where each peer reaches
+    /// whatever is exported to any. By default every connection or endpoint has one of its own.
+    #[must_use]
+    pub fn domain(self, domain: &ProtectionDomain) -> Self {
+        Self { domain: Some(domain.clone()), ..self }
+    }
+
+    /// The traffic class; on RoCE v2, the IP header's DSCP and ECN byte.
+    #[must_use]
+    pub fn traffic_class(self, traffic_class: u8) -> Self {
+        self.queue_pairs(|pairs| pairs.traffic_class(traffic_class))
+    }
+
+    /// The service level, up to 15.
+    #[must_use]
+    pub fn service_level(self, service_level: u8) -> Self {
+        self.queue_pairs(|pairs| pairs.service_level(service_level))
+    }
+
+    /// The GID to send from.
+    #[must_use]
+    pub fn gid_index(self, gid_index: u8) -> Self {
+        self.queue_pairs(|pairs| pairs.gid_index(gid_index))
+    }
+
+    /// Sets any other attribute of the queue pairs but their depths and label.
+    #[must_use]
+    pub fn queue_pairs(self, change: impl FnOnce(QueuePairBuilder) -> QueuePairBuilder) -> Self {
+        Self { pairs: change(self.pairs), ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let ranges = [
+            ("max_message", self.max_message, 1, MAX_LEN),
+            ("window", self.window, MIN_WINDOW, MAX_LEN),
+            ("max_calls", self.max_calls.into(), 1, u16::MAX.into()),
+            ("queue_depth", self.queue_depth as usize, MIN_DEPTH as usize, MAX_DEPTH as usize),
+        ];
+        for (name, value, least, most) in ranges {
+            if !(least..=most).contains(&value) {
+                return Err(invalid(format!(
+                    "`{name}` must be from {least} to {most}, not {value}"
+                )));
+            }
+        }
+        if self.keep_alive.is_some_and(|time| time < Duration::from_millis(1)) {
+            return Err(invalid(
+                "`keep_alive` must be at least a millisecond, or `None` for never",
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::new()
+    }
+}

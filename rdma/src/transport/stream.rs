@@ -1,0 +1,161 @@
+use std::io::{self, BufRead, Read, Write};
+use std::net::ToSocketAddrs;
+use std::time::Duration;
+
+use super::connection::until_closed;
+use super::{Connection, Message, Peer};
+use crate::{Context, Deadline, Result};
+
+/// The reading side of a stream: the peer's messages, with their boundaries ignored.
+#[derive(Debug, Default)]
+pub(super) struct Reader {
+    current: Option<Message>,
+    position: usize,
+}
+
+impl Reader {
+    pub(super) fn unread(&self) -> &[u8] {
+        self.current.as_ref().map_or(&[], |message| &message[self.position..])
+    }
+
+    pub(super) fn consume(&mut self, len: usize) {
+        self.position += len.min(self.unread().len());
+    }
+
+    /// Whether there are bytes to read now.
+    pub(super) fn fill(&mut self, peer: &mut Peer<'_>) -> Result<bool> {
+        while self.unread().is_empty() {
+            (self.current, self.position) = (None, 0);
+            self.current = peer.try_receive()?;
+            if self.current.is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Passes up to `most` bytes that have arrived to `sink`. An error keeps until the next `fill`.
+    pub(super) fn drain(&mut self, peer: &mut Peer<'_>, most: usize, mut sink: impl FnMut(&[u8])) {
+        let mut left = most;
+        while left > 0 && self.fill(peer).unwrap_or(false) {
+            let len = self.unread().len().min(left);
+            sink(&self.unread()[..len]);
+            self.consume(len);
+            left -= len;
+        }
+    }
+}
+
+/// A [`Connection`] as a stream of bytes, like `std::net::TcpStream`.
+///
+/// A write returns once the adapter has the bytes, so there is no need to flush. A read gives 0 after
+/// the peer's [`shutdown`](Self::shutdown) or orderly close, and an error if the peer died.
+#[derive(Debug)]
+pub struct Stream {
+    connection: Connection,
+    reader: Reader,
+    read_timeout: Option<Duration>,
+    write_timeout: Option<Duration>,
+}
+
+impl From<Connection> for Stream {
+    fn from(connection: Connection) -> Self {
+        Self { connection, reader: Reader::default(), read_timeout: None, write_timeout: None }
+    }
+}
+
+impl Stream {
+    /// Connects with the default settings. For others, convert a [`Connection`].
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`Connection::connect`] does.
+    pub fn connect(
+        context: &Context,
+        to: impl ToSocketAddrs,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Self> {
+        Connection::connect(context, to, deadline).map(Self::from)
+    }
+
+    /// How long a read may wait before it fails with `TimedOut`. Default: for ever.
+    pub fn set_read_timeout(&mut self, timeout: Option<Duration>) {
+        self.read_timeout = timeout;
+    }
+
+    /// How long a write, a flush or a shutdown may wait. Default: for ever.
+    pub fn set_write_timeout(&mut self, timeout: Option<Duration>) {
+        self.write_timeout = timeout;
+    }
+
+    /// Ends the writing half. Reading goes on.
+    ///
+    /// # Errors
+    ///
+    /// Fails as a flush does.
+    pub fn shutdown(&mut self) -> io::Result<()> {
+        Ok(self.connection.finish(self.write_timeout)?)
+    }
+
+    /// Does what [`Connection::close`] does.
+    ///
+    /// # Errors
+    ///
+    /// Fails as that does.
+    pub fn close(self, deadline: impl Into<Deadline>) -> Result<()> {
+        self.connection.close(deadline)
+    }
+
+    /// The connection, for its addresses and its domain.
+    pub fn connection(&self) -> &Connection {
+        &self.connection
+    }
+}
+
+impl BufRead for Stream {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        let Self { connection, reader, read_timeout, .. } = self;
+        until_closed(
+            connection
+                .wait(*read_timeout, "bytes to read", |peer| Ok(reader.fill(peer)?.then_some(()))),
+        )?;
+        Ok(reader.unread())
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.reader.consume(len);
+    }
+}
+
+impl Read for Stream {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let mut len = 0;
+        if !into.is_empty() && !self.fill_buf()?.is_empty() {
+            self.reader.drain(&mut self.connection.nonblocking(), into.len(), |bytes| {
+                into[len..len + bytes.len()].copy_from_slice(bytes);
+                len += bytes.len();
+            });
+        }
+        Ok(len)
+    }
+}
+
+impl Write for Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if bytes.is_empty() {
+            return Ok(0);
+        }
+        let mut pacer = self.connection.endpoint.pacer(self.write_timeout);
+        let written = self.connection.wait_on(&mut pacer, "room to write", |peer| {
+            let (channel, common) = peer.parts();
+            channel.end_burst();
+            Ok(Some(channel.send_chunks(bytes, common)?).filter(|&len| len > 0))
+        })?;
+        self.connection.flush_taken(&mut pacer)?;
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(self.connection.flush(self.write_timeout)?)
+    }
+}

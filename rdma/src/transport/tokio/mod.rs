@@ -1,0 +1,11 @@
+//! The transport on tokio. A task of the runtime makes the progress, so connections work while
+//! their owners are busy elsewhere.
+
+mod connection;
+mod driver;
+mod endpoint;
+mod stream;
+
+pub use connection::AsyncConnection;
+pub use endpoint::{AsyncEndpoint, AsyncListener};
+pub use stream::AsyncStream;

@@ -1,0 +1,158 @@
+use std::hash::{BuildHasher, RandomState};
+use std::ops::{Bound, RangeBounds};
+use std::sync::{Arc, LazyLock};
+
+use super::super::errors::invalid;
+use crate::{Access, Export, OpaqueRegion, ProtectionDomain, RemoteRegion, Result};
+
+const MAGIC: [u8; 3] = *b"RDD";
+const VERSION: u8 = 1;
+const MAX_DOMAINS: usize = 255;
+const ENTRY_LEN: usize = 8 + RemoteRegion::LEN;
+
+/// What peers know a domain by. It tells them nothing about this process's memory.
+pub(in super::super) fn domain_name(domain: &ProtectionDomain) -> u64 {
+    static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    SECRET.hash_one(domain.as_raw())
+}
+
+/// Memory that peers may read or write, until this is revoked or dropped.
+///
+/// It is open to the peer of every connection in the domains that it was exported to, at the cost of
+/// one registration a domain. The region itself needs no remote rights, and may be GPU memory.
+#[derive(Debug)]
+pub struct Exported {
+    exports: Vec<Export>,
+    descriptor: Descriptor,
+}
+
+impl Exported {
+    /// Opens a range of a region to the peers of some domains, such as `[connection.domain()]`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the range is empty or outside the region, without a domain or with more than 255,
+    /// and if a device cannot register the memory.
+    pub fn new<'a>(
+        region: &OpaqueRegion,
+        range: impl RangeBounds<usize>,
+        access: Access,
+        domains: impl IntoIterator<Item = &'a ProtectionDomain>,
+    ) -> Result<Self> {
+        let range: (Bound<usize>, _) = (range.start_bound().cloned(), range.end_bound().cloned());
+        let (mut exports, mut keys) = (Vec::new(), Vec::<(u64, RemoteRegion)>::new());
+        for domain in domains {
+            let name = domain_name(domain);
+            if keys.len() <= MAX_DOMAINS && keys.iter().all(|(known, _)| *known != name) {
+                let export = region.export(domain, range, access)?;
+                keys.push((name, export.remote()));
+                exports.push(export);
+            }
+        }
+        if !(1..=MAX_DOMAINS).contains(&keys.len()) {
+            return Err(invalid(format!(
+                "memory is exported to 1 to {MAX_DOMAINS} domains at once"
+            )));
+        }
+        Ok(Self {
+            exports,
+            descriptor: Descriptor { access: access & Access::all(), keys: keys.into() },
+        })
+    }
+
+    /// What those peers need to reach it.
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.descriptor
+    }
+
+    /// Ends the access, as dropping does. A peer that goes on using it loses its connection.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a device could not end it; the descriptor may then still work.
+    pub fn revoke(self) -> Result<()> {
+        self.exports.into_iter().try_for_each(Export::end)
+    }
+}
+
+/// A peer's [`Exported`] memory. Send it as [bytes](Self::to_bytes), or through serde.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Descriptor {
+    access: Access,
+    /// By the name of the exporter's domain. There is at least one, and all have one length.
+    keys: Arc<[(u64, RemoteRegion)]>,
+}
+
+impl Descriptor {
+    /// The number of bytes exported.
+    pub fn len(&self) -> usize {
+        self.keys[0].1.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What may be done with them.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    pub(super) fn in_domain(&self, name: u64) -> Option<RemoteRegion> {
+        self.keys.iter().find(|(known, _)| *known == name).map(|&(_, remote)| remote)
+    }
+
+    /// The serialized form: 6 bytes, and 32 for each domain.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes =
+            [&MAGIC[..], &[VERSION, self.access.bits() as u8, self.keys.len() as u8]].concat();
+        for (name, remote) in &*self.keys {
+            bytes.extend(name.to_le_bytes());
+            bytes.extend(remote.to_bytes());
+        }
+        bytes
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    ///
+    /// # Errors
+    ///
+    /// Fails on anything else, and on a later version of the format.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let damaged = || invalid(format!("these {} bytes are not a descriptor", bytes.len()));
+        let Some(&[version, access, count, ref entries @ ..]) = bytes.strip_prefix(&MAGIC) else {
+            return Err(damaged());
+        };
+        if version != VERSION {
+            return Err(invalid(format!(
+                "the descriptor has format version {version}; upgrade this end"
+            )));
+        }
+        if count == 0 || entries.len() != usize::from(count) * ENTRY_LEN {
+            return Err(damaged());
+        }
+        let entry = |entry: &[u8]| {
+            let (name, remote) = entry.split_first_chunk().ok_or_else(damaged)?;
+            Ok((u64::from_le_bytes(*name), RemoteRegion::from_bytes(remote)?))
+        };
+        let keys = entries.chunks(ENTRY_LEN).map(entry).collect::<Result<Arc<[_]>>>()?;
+        let one_len = keys.iter().all(|(_, remote)| remote.len() == keys[0].1.len());
+        let access = Access::from_bits(access.into()).filter(|_| one_len).ok_or_else(damaged)?;
+        Ok(Self { access, keys })
+    }
+}
+
+#[cfg(feature = "serde")]
+impl serde::Serialize for Descriptor {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.to_bytes().serialize(serializer)
+    }
+}
+
+#[cfg(feature = "serde")]
+impl<'de> serde::Deserialize<'de> for Descriptor {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        Self::from_bytes(&Vec::<u8>::deserialize(from)?).map_err(serde::de::Error::custom)
+    }
+}

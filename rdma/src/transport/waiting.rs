@@ -1,0 +1,138 @@
+//! Blocking, as a loop over progress.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+
+use super::errors::timed_out;
+use super::{Endpoint, Event};
+use crate::{Deadline, Error, Result, WaitMode};
+
+/// Reading the clock costs as much as a poll.
+const POLLS_PER_CLOCK_READING: u32 = 32;
+
+/// Sleeps until a descriptor is readable, a signal arrives or the deadline passes.
+pub(super) fn sleep_on(fds: &mut [PollFd<'_>], deadline: Deadline) -> Result<()> {
+    let timeout = deadline.remaining().and_then(|left| Timespec::try_from(left).ok());
+    match poll(fds, timeout.as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(errno) => Err(Error::os("wait for an event", errno)),
+    }
+}
+
+pub(super) fn readable(fd: BorrowedFd<'_>) -> PollFd<'_> {
+    PollFd::from_borrowed_fd(fd, PollFlags::IN)
+}
+
+/// Decides between polling on, sleeping and giving up. A short wait never reads the clock.
+pub(super) struct Pacer<D> {
+    /// Until the first reading, when it becomes the deadline.
+    patience: Option<D>,
+    pub(super) deadline: Deadline,
+    mode: WaitMode,
+    polls: u32,
+    idle_since: Option<Instant>,
+}
+
+impl<D: Into<Deadline>> Pacer<D> {
+    #[inline]
+    pub(super) fn new(patience: D, mode: WaitMode) -> Self {
+        let patience = Some(patience);
+        Self { patience, deadline: Deadline::NEVER, mode, polls: 0, idle_since: None }
+    }
+
+    /// Whether to sleep, after a poll that did not end the wait.
+    #[inline]
+    pub(super) fn should_sleep(&mut self, busy: bool, waiting_for: &str) -> Result<bool> {
+        self.polls = self.polls.wrapping_add(1);
+        if busy {
+            self.idle_since = None;
+        }
+        if !self.polls.is_multiple_of(POLLS_PER_CLOCK_READING) && self.mode != WaitMode::Sleep {
+            return Ok(false);
+        }
+        if let Some(patience) = self.patience.take() {
+            self.deadline = patience.into();
+        }
+        let now = Instant::now();
+        if self.deadline.instant().is_some_and(|at| at <= now) {
+            return Err(timed_out(waiting_for));
+        }
+        let sleeps = !busy && now - *self.idle_since.get_or_insert(now) >= self.mode.spin_time();
+        // After a sleep, one poll decides.
+        self.polls = if sleeps { POLLS_PER_CLOCK_READING - 1 } else { 0 };
+        Ok(sleeps)
+    }
+}
+
+impl Endpoint {
+    /// Prepares to sleep on the descriptor. Returns `false` if there is work or news already: make
+    /// progress, take the news, and arm again. No wake-up is lost.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device does.
+    pub fn arm(&mut self) -> Result<bool> {
+        self.catch_up();
+        Ok(self.common.ready.is_empty() && self.incoming.is_empty() && self.arm_device()?)
+    }
+
+    /// Like `arm`, straight after a progress, for a caller that does not go by the news.
+    pub(super) fn arm_device(&mut self) -> Result<bool> {
+        self.tick = None;
+        Ok(!self.has_work() && self.completions.arm()?)
+    }
+
+    /// Whether something is left for the next progress, of which no descriptor will tell.
+    pub(super) fn has_work(&self) -> bool {
+        let common = &self.common;
+        common.deferred.len() + common.urgent.len() + common.doomed.len() > 0
+    }
+
+    /// Makes progress until there is news.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`progress`](Self::progress) does, and at the deadline.
+    #[inline]
+    pub fn wait(&mut self, deadline: impl Into<Deadline>) -> Result<Event> {
+        let mut pacer = self.pacer(deadline);
+        self.wait_until(&mut pacer, "news", |this| Ok(this.try_next()))
+    }
+
+    #[inline]
+    pub(super) fn pacer<D: Into<Deadline>>(&self, patience: D) -> Pacer<D> {
+        Pacer::new(patience, self.common.settings.wait_mode)
+    }
+
+    #[inline(always)]
+    pub(super) fn wait_until<T>(
+        &mut self,
+        pacer: &mut Pacer<impl Into<Deadline>>,
+        waiting_for: &str,
+        mut attempt: impl FnMut(&mut Self) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let mut polled = None;
+        loop {
+            if let Some(value) = attempt(self)? {
+                return Ok(value);
+            }
+            if let Some(busy) = polled
+                && pacer.should_sleep(busy, waiting_for)?
+            {
+                self.sleep(pacer.deadline)?;
+            }
+            polled = Some(self.progress()?);
+        }
+    }
+
+    #[cold]
+    fn sleep(&mut self, deadline: Deadline) -> Result<()> {
+        if self.arm_device()? {
+            sleep_on(&mut [readable(self.as_fd())], deadline.earliest(self.next_deadline()))?;
+        }
+        Ok(())
+    }
+}

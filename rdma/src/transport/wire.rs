@@ -1,0 +1,342 @@
+//! The bytes on the wire, as docs/transport-wire.md describes them. This needs only `std`.
+
+/// The longest message that travels inside a frame.
+pub(super) const EAGER_LIMIT: usize = 8192;
+pub(super) const HEADER_LEN: usize = 8;
+/// The longest frame: a header, and a request of the longest eager length.
+pub(super) const FRAME_LEN: usize = HEADER_LEN + 2 * WORD + EAGER_LIMIT;
+pub(super) const WORD: usize = 4;
+
+/// The upper bound of a message limit and of a window.
+pub(super) const MAX_LEN: usize = 1 << 30;
+pub(super) const MIN_WINDOW: usize = 1 << 15;
+
+const MAGIC: [u8; 3] = *b"RDT";
+const VERSION: u8 = 1;
+
+/// What the peer did wrong, to follow the words "the peer".
+pub(super) type Malformed = &'static str;
+
+/// Takes fields off the front of some bytes.
+struct Fields<'a>(&'a [u8]);
+
+impl Fields<'_> {
+    #[inline]
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+        let (field, rest) = self.0.split_first_chunk().ok_or("sent something that is cut short")?;
+        self.0 = rest;
+        Ok(*field)
+    }
+
+    #[inline]
+    fn word(&mut self) -> Result<u32, Malformed> {
+        self.take().map(u32::from_le_bytes)
+    }
+
+    fn long(&mut self) -> Result<u64, Malformed> {
+        self.take().map(u64::from_le_bytes)
+    }
+}
+
+/// The start of every frame. Both counts run from the start of the connection, and wrap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Header {
+    /// How many receives the sender has posted for frames.
+    pub(super) slots: u16,
+    /// Whether the frame was sent only to use up a slot.
+    pub(super) filler: bool,
+    /// The cost of the messages that the sender's program has taken.
+    pub(super) consumed: u32,
+}
+
+impl Header {
+    #[inline]
+    pub(super) fn to_bytes(self) -> [u8; HEADER_LEN] {
+        let Self { slots, filler, consumed } = self;
+        (u64::from(slots) | u64::from(filler) << 16 | u64::from(consumed) << 32).to_le_bytes()
+    }
+
+    /// The header, and the records behind it.
+    #[inline]
+    pub(super) fn parse(frame: &[u8]) -> Result<(Self, &[u8]), Malformed> {
+        let mut fields = Fields(frame);
+        let (first, consumed) = (fields.word()?, fields.word()?);
+        if first >> 17 != 0 {
+            return Err("set an unknown flag in a frame");
+        }
+        Ok((Self { slots: first as u16, filler: first >> 16 != 0, consumed }, fields.0))
+    }
+}
+
+/// The bytes of a message, request or reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Content<'a> {
+    Here(&'a [u8]),
+    /// So many bytes follow as a SEND of their own, once they are granted a receive.
+    Announced(u32),
+}
+
+impl Content<'_> {
+    #[inline]
+    pub(super) fn len(self) -> usize {
+        match self {
+            Self::Here(bytes) => bytes.len(),
+            Self::Announced(len) => len as usize,
+        }
+    }
+
+    /// What it takes of a window.
+    #[inline]
+    pub(super) fn cost(self) -> u32 {
+        match self {
+            Self::Here(bytes) => (WORD + bytes.len()) as u32,
+            Self::Announced(len) => len.max(EAGER_LIMIT as u32),
+        }
+    }
+}
+
+/// What some content is. A call is known by its place in the caller's table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Message,
+    Request(u32),
+    Reply(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Record<'a> {
+    Data(Purpose, Content<'a>),
+    Cancel(u32),
+    /// Takes the place of the reply to a call that was cancelled.
+    Cancelled(u32),
+    /// The next `count` announced payloads have receives, straight after frame number `after`.
+    Grant {
+        after: u16,
+        count: u16,
+    },
+    /// No more messages follow.
+    Finish,
+    /// Nothing more follows, and the sender's program has taken this many messages.
+    Close {
+        taken: u64,
+    },
+}
+
+mod kind {
+    pub(super) const MESSAGE: u32 = 1;
+    pub(super) const REQUEST: u32 = 2;
+    pub(super) const REPLY: u32 = 3;
+    pub(super) const CANCEL: u32 = 4;
+    pub(super) const CANCELLED: u32 = 5;
+    pub(super) const GRANT: u32 = 6;
+    pub(super) const FINISH: u32 = 7;
+    pub(super) const CLOSE: u32 = 8;
+    /// Added to one of the first three.
+    pub(super) const ANNOUNCED: u32 = 0x80;
+}
+
+impl<'a> Record<'a> {
+    /// Its kind, then up to two words, then bytes.
+    #[inline(always)]
+    fn parts(self) -> (u32, Option<u32>, Option<u32>, &'a [u8]) {
+        match self {
+            Self::Data(purpose, content) => {
+                let (kind, call) = match purpose {
+                    Purpose::Message => (kind::MESSAGE, None),
+                    Purpose::Request(call) => (kind::REQUEST, Some(call)),
+                    Purpose::Reply(call) => (kind::REPLY, Some(call)),
+                };
+                match content {
+                    Content::Here(bytes) => (kind, call, None, bytes),
+                    Content::Announced(len) => (kind | kind::ANNOUNCED, call, Some(len), &[]),
+                }
+            }
+            Self::Cancel(call) => (kind::CANCEL, Some(call), None, &[]),
+            Self::Cancelled(call) => (kind::CANCELLED, Some(call), None, &[]),
+            Self::Grant { after, count } => {
+                (kind::GRANT, Some(u32::from(after) | u32::from(count) << 16), None, &[])
+            }
+            Self::Finish => (kind::FINISH, None, None, &[]),
+            Self::Close { taken } => {
+                (kind::CLOSE, Some(taken as u32), Some((taken >> 32) as u32), &[])
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn len(self) -> usize {
+        let (_, first, second, bytes) = self.parts();
+        WORD * (1 + usize::from(first.is_some()) + usize::from(second.is_some())) + bytes.len()
+    }
+
+    /// `into` must be exactly [`len`](Self::len) bytes.
+    #[inline(always)]
+    pub(super) fn emit(self, into: &mut [u8]) {
+        let (kind, first, second, bytes) = self.parts();
+        let (lead, mut at) = (kind | ((into.len() - WORD) as u32) << 8, 0);
+        for word in [Some(lead), first, second].into_iter().flatten() {
+            into[at..at + WORD].copy_from_slice(&word.to_le_bytes());
+            at += WORD;
+        }
+        into[at..].copy_from_slice(bytes);
+    }
+
+    /// The first record, and the bytes behind it.
+    #[inline(always)]
+    pub(super) fn parse(records: &'a [u8]) -> Result<(Self, &'a [u8]), Malformed> {
+        let mut fields = Fields(records);
+        let lead = fields.word()?;
+        let (body, rest) = fields
+            .0
+            .split_at_checked((lead >> 8) as usize)
+            .ok_or("sent a record that is longer than its frame")?;
+        if lead & 0xff == kind::MESSAGE && body.len() <= EAGER_LIMIT {
+            return Ok((Self::Data(Purpose::Message, Content::Here(body)), rest));
+        }
+        Ok((Self::parse_body(lead & 0xff, Fields(body))?, rest))
+    }
+
+    fn parse_body(code: u32, mut body: Fields<'a>) -> Result<Self, Malformed> {
+        let data = |purpose, body: &mut Fields<'a>| match code & kind::ANNOUNCED {
+            0 if body.0.len() > EAGER_LIMIT => Err("put too long a message in a frame"),
+            0 => Ok(Self::Data(purpose, Content::Here(std::mem::take(&mut body.0)))),
+            _ => match body.word()? {
+                0 => Err("announced an empty payload"),
+                len => Ok(Self::Data(purpose, Content::Announced(len))),
+            },
+        };
+        let record = match (code & !kind::ANNOUNCED, code) {
+            (kind::MESSAGE, _) => data(Purpose::Message, &mut body)?,
+            (kind::REQUEST, _) => data(Purpose::Request(body.word()?), &mut body)?,
+            (kind::REPLY, _) => data(Purpose::Reply(body.word()?), &mut body)?,
+            (_, kind::CANCEL) => Self::Cancel(body.word()?),
+            (_, kind::CANCELLED) => Self::Cancelled(body.word()?),
+            (_, kind::GRANT) => {
+                let word = body.word()?;
+                Self::Grant { after: word as u16, count: (word >> 16) as u16 }
+            }
+            (_, kind::FINISH) => Self::Finish,
+            (_, kind::CLOSE) => Self::Close { taken: body.long()? },
+            _ => return Err("sent a record of an unknown kind"),
+        };
+        if body.0.is_empty() {
+            Ok(record)
+        } else {
+            Err("sent a record that is too long for its kind")
+        }
+    }
+}
+
+/// What each end says of itself as a connection is made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Hello {
+    pub(super) max_message: u32,
+    pub(super) window: u32,
+    pub(super) max_calls: u16,
+    /// The slots that the other end may use at once. The end that dials gives none.
+    pub(super) slots: u8,
+    /// Whether this takes the place of an earlier connection of the session.
+    pub(super) resumes: bool,
+    pub(super) session: u64,
+    /// How many of the session's messages this end's program has taken.
+    pub(super) taken: u64,
+    /// Names this end's protection domain in descriptors.
+    pub(super) domain: u64,
+    /// On iWARP, the address and key of a byte to READ.
+    pub(super) probe: (u64, u32),
+}
+
+impl Hello {
+    pub(super) const LEN: usize = 52;
+
+    pub(super) fn to_bytes(self) -> Vec<u8> {
+        let fields: [&[u8]; 11] = [
+            &MAGIC,
+            &[VERSION],
+            &self.max_message.to_le_bytes(),
+            &self.window.to_le_bytes(),
+            &self.max_calls.to_le_bytes(),
+            &[self.slots, self.resumes.into()],
+            &self.session.to_le_bytes(),
+            &self.taken.to_le_bytes(),
+            &self.domain.to_le_bytes(),
+            &self.probe.0.to_le_bytes(),
+            &self.probe.1.to_le_bytes(),
+        ];
+        fields.concat()
+    }
+
+    /// Ignores what follows, since connection managers pad.
+    pub(super) fn parse(bytes: &[u8]) -> Result<Self, Refusal> {
+        match bytes.strip_prefix(&MAGIC) {
+            Some([VERSION, rest @ ..]) => Self::parse_fields(Fields(rest))
+                .ok()
+                .filter(Self::is_within_limits)
+                .ok_or(Refusal::Malformed),
+            Some([_, ..]) => Err(Refusal::Version),
+            _ => Err(Refusal::Malformed),
+        }
+    }
+
+    fn parse_fields(mut fields: Fields<'_>) -> Result<Self, Malformed> {
+        let (max_message, window) = (fields.word()?, fields.word()?);
+        let [calls_low, calls_high, slots, flags @ 0..=1] = fields.take()? else {
+            return Err("set an unknown flag");
+        };
+        Ok(Self {
+            max_message,
+            window,
+            max_calls: u16::from_le_bytes([calls_low, calls_high]),
+            slots,
+            resumes: flags == 1,
+            session: fields.long()?,
+            taken: fields.long()?,
+            domain: fields.long()?,
+            probe: (fields.long()?, fields.word()?),
+        })
+    }
+
+    fn is_within_limits(&self) -> bool {
+        (1..=MAX_LEN).contains(&(self.max_message as usize))
+            && (MIN_WINDOW..=MAX_LEN).contains(&(self.window as usize))
+            && self.max_calls > 0
+    }
+}
+
+/// Why a hello is turned down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Refusal {
+    Malformed = 1,
+    Version = 2,
+    UnknownSession = 3,
+    Full = 4,
+    Unwanted = 5,
+}
+
+impl Refusal {
+    pub(super) fn to_bytes(self) -> Vec<u8> {
+        [&MAGIC[..], &[VERSION, self as u8]].concat()
+    }
+
+    /// The codes are the same in every version.
+    pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
+        let code = *bytes.strip_prefix(&MAGIC)?.get(1)?;
+        [Self::Malformed, Self::Version, Self::UnknownSession, Self::Full, Self::Unwanted]
+            .into_iter()
+            .find(|&refusal| refusal as u8 == code)
+    }
+
+    pub(super) fn reason(self) -> &'static str {
+        match self {
+            Self::Malformed => "the two ends do not both speak rdma::transport",
+            Self::Version => {
+                "the two ends speak different versions of rdma::transport; upgrade the older"
+            }
+            Self::UnknownSession => {
+                "the server does not resume this session, so nobody can say which messages it took"
+            }
+            Self::Full => "the server has no room for another connection",
+            Self::Unwanted => "the server's program turned the connection down",
+        }
+    }
+}
