@@ -29,6 +29,7 @@ mod stats;
 mod supervise;
 mod terminal;
 mod traffic;
+mod transport;
 
 use std::ffi::OsString;
 use std::process::ExitCode;

@@ -26,6 +26,12 @@ pub enum Test {
     ReadLat,
     SendLat,
     AtomicLat,
+    MsgLat,
+    MsgBw,
+    StreamBw,
+    CallLat,
+    CallRate,
+    TransferBw,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +49,7 @@ pub enum Metric {
 }
 
 impl Test {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 14] = [
         Self::WriteBw,
         Self::ReadBw,
         Self::SendBw,
@@ -52,6 +58,12 @@ impl Test {
         Self::ReadLat,
         Self::SendLat,
         Self::AtomicLat,
+        Self::MsgLat,
+        Self::MsgBw,
+        Self::StreamBw,
+        Self::CallLat,
+        Self::CallRate,
+        Self::TransferBw,
     ];
 
     fn facts(self) -> (&'static str, Verb, Metric, &'static str) {
@@ -66,6 +78,16 @@ impl Test {
             Self::SendLat => ("send-lat", Send, Latency, "One-way latency of SEND and RECV"),
             Self::AtomicLat => {
                 ("atomic-lat", Atomic, Latency, "Round-trip latency of atomic operations")
+            }
+            Self::MsgLat => {
+                ("msg-lat", Send, Latency, "One-way latency of the transport's messages")
+            }
+            Self::MsgBw => ("msg-bw", Send, Bandwidth, "Bandwidth of the transport's messages"),
+            Self::StreamBw => ("stream-bw", Send, Bandwidth, "Bandwidth of a byte stream"),
+            Self::CallLat => ("call-lat", Send, Latency, "Round-trip latency of a call"),
+            Self::CallRate => ("call-rate", Send, Bandwidth, "Rate of calls, with -t open at once"),
+            Self::TransferBw => {
+                ("transfer-bw", Write, Bandwidth, "Bandwidth of a transfer of scattered blocks")
             }
         }
     }
@@ -84,6 +106,12 @@ impl Test {
 
     pub fn about(self) -> &'static str {
         self.facts().3
+    }
+
+    /// Whether it tests `rdma::transport`, of which perftest knows nothing.
+    pub fn is_transport(self) -> bool {
+        use Test::*;
+        matches!(self, MsgLat | MsgBw | StreamBw | CallLat | CallRate | TransferBw)
     }
 
     /// The perftest program that runs this test.
@@ -203,6 +231,9 @@ pub struct Plan {
     /// The connection manager connects the queue pairs under test.
     pub managed: bool,
     pub verify: bool,
+    /// The most bytes over which transfer-bw scatters its blocks.
+    #[serde(default)]
+    pub span: u64,
 }
 
 impl Plan {
@@ -215,7 +246,7 @@ impl Plan {
     /// perftest draws the line at 20,000 iterations.
     pub fn has_peak(&self) -> bool {
         let fits = |count| count <= 20_000 && count * u64::from(self.queue_pairs) <= 1 << 22;
-        self.length.iterations().is_some_and(fits) && !self.verify
+        self.length.iterations().is_some_and(fits) && !self.verify && !self.test.is_transport()
     }
 
     /// Refuses a plan that cannot run. It may have come from a peer.
@@ -286,7 +317,7 @@ impl Plan {
     }
 
     /// Each setting by the name that the user knows it by.
-    fn settings(&self) -> [(&'static str, String); 11] {
+    fn settings(&self) -> [(&'static str, String); 12] {
         let switch = |on| String::from(if on { "on" } else { "off" });
         let sizes = match self.sizes {
             Sizes::Bytes(size) => format!("{size} bytes"),
@@ -309,6 +340,7 @@ impl Plan {
             ("--write_with_imm", switch(self.immediate)),
             ("--rdma_cm", switch(self.managed)),
             ("--verify", switch(self.verify)),
+            ("--span", format!("{} bytes", self.span)),
         ]
     }
 
@@ -400,6 +432,9 @@ pub struct Tuning {
 impl Tuning {
     /// Refuses settings that cannot run, or that do not fit `plan`. They may have come from a peer.
     pub fn check(&self, plan: &Plan) -> Result<()> {
+        if plan.test.is_transport() {
+            crate::transport::check(plan, self)?;
+        }
         let ranges = [
             ("-t", self.tx_depth, 1, MAX_DEPTH),
             ("-r", self.rx_depth, 1, MAX_DEPTH),

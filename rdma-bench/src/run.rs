@@ -14,8 +14,8 @@ use crate::loopback::{self, SecondEnd};
 use crate::options::{Options, Peer};
 use crate::report::document::{Document, Setup};
 use crate::report::{self, Report};
-use crate::session;
 use crate::terminal::note;
+use crate::{session, transport};
 
 /// A peer that has been greeted.
 pub struct Met<'a> {
@@ -141,7 +141,8 @@ fn agree_and_conduct(
 pub fn conduct(mut peer: Met<'_>, options: &Options, adapter: &Adapter) -> Result<Document> {
     let mut report = Report::new(options);
     let counters = Counters::read(adapter);
-    let ran = session::run(&mut peer, options, adapter, &mut report);
+    let run = if options.plan.test.is_transport() { transport::run } else { session::run };
+    let ran = run(&mut peer, options, adapter, &mut report);
     let ran = ran
         .map_err(|error| peer.control.explain(error))
         .inspect_err(|error| peer.control.give_up(error));

@@ -103,6 +103,9 @@ pub enum RateUnit {
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Traffic")]
 pub struct TrafficFlags {
+    /// transfer-bw: scatter the blocks over at most this much memory [default: 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub span: Option<Size>,
     /// The message size, such as 4096, 64K or 1MiB [default: 64K for bandwidth, 2 for latency]
     #[arg(short, long, value_parser = size)]
     pub size: Option<Size>,

@@ -117,7 +117,7 @@ fn command() -> Command {
 /// The test that a program of this name stands in for.
 pub fn linked_test(program: &OsString) -> Option<Test> {
     let name = Path::new(program).file_name()?;
-    Test::ALL.into_iter().find(|test| *name == *test.perftest_name())
+    Test::ALL.into_iter().find(|test| !test.is_transport() && *name == *test.perftest_name())
 }
 
 /// `--json` takes its file after `=`, because a bare word is the host. No host ends in `.json`.

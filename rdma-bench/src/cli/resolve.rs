@@ -45,6 +45,7 @@ impl TestFlags {
         let bandwidth = (test.metric() == Metric::Bandwidth, "bandwidth tests");
         let receiving = test.verb() == Verb::Send || traffic.write_with_imm;
         let receiving = (receiving, "send tests and --write_with_imm");
+        let raw = (!test.is_transport(), "the tests of raw verbs");
         let rules = [
             ("-A", traffic.atomic.is_some(), (test.verb() == Verb::Atomic, "atomic tests")),
             ("-I", queues.inline_size.is_some(), (!test.fetches(), "send and write tests")),
@@ -52,6 +53,9 @@ impl TestFlags {
             ("-r", queues.rx_depth.is_some_and(|depth| depth != 1), receiving),
             ("--recv_post_list", queues.recv_post_list != 1, receiving),
             ("--recv_post_list", queues.recv_post_list != 1, bandwidth),
+            ("--span", traffic.span.is_some(), (test == Test::TransferBw, "transfer-bw")),
+            ("-r", queues.rx_depth.is_some(), raw),
+            ("-Q", queues.cq_mod.is_some(), raw),
             ("-l", queues.post_list != 1, bandwidth),
             ("-N", output.no_peak, bandwidth),
             ("-w", output.limit_bw.is_some(), bandwidth),
@@ -119,6 +123,7 @@ impl TestFlags {
             immediate: traffic.write_with_imm,
             managed: self.network.rdma_cm,
             verify: self.verify,
+            span: traffic.span.map_or(256 << 20, |span| span.bytes),
         }
     }
 

@@ -19,6 +19,9 @@ pub fn switch(on: bool) -> &'static str {
 
 pub fn title(document: &Document) -> String {
     let plan = &document.plan;
+    if plan.test.is_transport() {
+        return format!("Transport {} Test", plan.test.name());
+    }
     let verb = match plan.test.verb() {
         Verb::Send => "Send".into(),
         Verb::Write if plan.immediate => "RDMA_Write_imm".into(),
@@ -39,7 +42,8 @@ pub type Setting = (&'static str, &'static str, String, &'static str);
 pub fn settings(document: &Document) -> Vec<Setting> {
     let Document { plan, tuning, setup, .. } = document;
     let sends = setup.leads || plan.bidirectional;
-    let receives = plan.consumes_receives() && (!setup.leads || plan.bidirectional);
+    let raw = !plan.test.is_transport();
+    let receives = raw && plan.consumes_receives() && (!setup.leads || plan.bidirectional);
     let bandwidth = plan.test.metric() == Metric::Bandwidth;
     let all: [(bool, &str, &str, &dyn ToString, &str); 13] = [
         (true, "PCIe relax order", "PCIe_relax_order", &switch(tuning.relaxed_ordering), ""),
@@ -54,7 +58,7 @@ pub fn settings(document: &Document) -> Vec<Setting> {
             "",
         ),
         (receives, "RX depth        ", "RX_depth", &tuning.rx_depth, ""),
-        (bandwidth, "CQ Moderation   ", "CQ_Moderation", &tuning.cq_moderation, ""),
+        (bandwidth && raw, "CQ Moderation   ", "CQ_Moderation", &tuning.cq_moderation, ""),
         (true, "Mtu             ", "Mtu", &setup.mtu_bytes, "[B]"),
         (true, "Link type       ", "Link_type", &setup.link, ""),
         (

@@ -108,6 +108,9 @@ impl Layout {
 
 /// About how much memory one end of this test needs.
 pub fn footprint(plan: &Plan, tuning: &Tuning, page: usize) -> u64 {
+    if plan.test.is_transport() {
+        return crate::transport::footprint(plan);
+    }
     let layout = Layout::new(plan, tuning, plan.sizes.largest(), page, 64);
     let requests = u64::from(tuning.tx_depth + layout.receives);
     let rounding = if tuning.huge_pages && tuning.region_per_queue_pair { 2 << 20 } else { 1 };

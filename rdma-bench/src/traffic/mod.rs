@@ -16,4 +16,4 @@ pub use ping_pong::PingPong;
 pub use rig::Rig;
 pub use rounds::Rounds;
 pub use stream::{Quota, Stream};
-pub use verify::Checker;
+pub use verify::{Checker, Message};
