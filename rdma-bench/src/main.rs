@@ -17,6 +17,7 @@ mod cli;
 mod compare;
 mod control;
 mod devices;
+mod doctor;
 mod host;
 mod loopback;
 mod options;
@@ -61,6 +62,7 @@ fn work(job: Job) -> Result<()> {
         Job::Test(options) => run::test(&options),
         Job::Serve(place, meeting, limits) => serve::run(&place, &meeting, &limits),
         Job::Devices => devices::run(),
+        Job::Doctor(flags) => doctor::run(&flags),
         Job::Compare(flags) => compare::run(&flags),
         Job::Completions(shell) => report::print(cli::completions(shell)),
         Job::Manual => report::print(cli::manual()?),

@@ -10,6 +10,7 @@ mod values;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, Subcommand};
@@ -36,6 +37,7 @@ pub enum Job {
     Test(Box<Options>),
     Serve(Place, Meeting, Limits),
     Devices,
+    Doctor(DoctorFlags),
     Compare(CompareFlags),
     Completions(Shell),
     Manual,
@@ -47,6 +49,8 @@ enum Tool {
     Serve(ServeFlags),
     /// List the devices with their ports and GIDs
     Devices,
+    /// Explain why RDMA does not work here, or to a host that runs `serve`
+    Doctor(DoctorFlags),
     /// Show the change between two results saved with --json
     Compare(CompareFlags),
     /// Print a completion script for a shell
@@ -73,6 +77,30 @@ struct ServeFlags {
     place: PlaceFlags,
     #[command(flatten)]
     meeting: MeetingFlags,
+}
+
+#[derive(Args, Debug)]
+pub struct DoctorFlags {
+    /// Also make real transfers to this host, which runs `rdma-bench serve`
+    pub host: Option<String>,
+    /// The device to examine [default: $RDMA_DEVICE, or all]
+    #[arg(short = 'd', long = "ib-dev", value_name = "NAME")]
+    pub device: Option<String>,
+    /// The device's port to examine [default: all]
+    #[arg(short = 'i', long = "ib-port", value_name = "PORT")]
+    pub ib_port: Option<u8>,
+    /// The GID to make the transfers from
+    #[arg(short = 'x', long = "gid-index", value_name = "INDEX")]
+    pub gid_index: Option<u8>,
+    /// The port that the host serves on
+    #[arg(short, long, default_value = "18515")]
+    pub port: u16,
+    /// How long to wait for the host
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = values::seconds)]
+    pub timeout: Duration,
+    /// How long to watch the error counters
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = values::seconds)]
+    pub interval: Duration,
 }
 
 #[derive(Args, Debug)]
@@ -162,6 +190,7 @@ pub fn parse(arguments: &[OsString]) -> Result<Job> {
             },
         ),
         Tool::Devices => Job::Devices,
+        Tool::Doctor(flags) => Job::Doctor(flags),
         Tool::Compare(flags) => Job::Compare(flags),
         Tool::Completions { shell } => Job::Completions(shell),
         Tool::Man => Job::Manual,
@@ -198,8 +227,9 @@ pub fn manual() -> io::Result<Vec<u8>> {
         )?;
     }
     let tools = command();
-    let tools =
-        tools.get_subcommands().filter(|tool| ["serve", "compare"].contains(&tool.get_name()));
+    let tools = tools
+        .get_subcommands()
+        .filter(|tool| ["serve", "doctor", "compare"].contains(&tool.get_name()));
     let tools = tools.map(|tool| (tool.get_name().to_uppercase(), tool.clone()));
     for (title, tool) in
         [("THE TESTS".to_owned(), test_command(Test::WriteBw))].into_iter().chain(tools)

@@ -40,7 +40,11 @@ pub struct Counters(BTreeMap<String, u64>);
 impl Counters {
     /// A port whose counters cannot be read has none to show; that does not stop a test.
     pub fn read(adapter: &Adapter) -> Self {
-        Self(adapter.context.port_counters(adapter.port.number()).unwrap_or_default())
+        Self::of_port(&adapter.context, adapter.port.number())
+    }
+
+    pub fn of_port(context: &rdma::Context, port: u8) -> Self {
+        Self(context.port_counters(port).unwrap_or_default())
     }
 
     /// By how much each counter has risen.

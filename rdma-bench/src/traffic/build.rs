@@ -344,9 +344,15 @@ impl<'a> Unconnected<'a> {
 
 fn check_families(mine: Gid, theirs: Gid) -> Result<()> {
     let (mine, theirs) = (mine.to_ip(), theirs.to_ip());
-    ensure!(
-        mine.is_ipv4() == theirs.is_ipv4(),
-        "this end's GID is {mine} and the peer's {theirs}, of another IP family; give both ends --ipv6 or neither, or choose with -x (see `rdma-bench devices`)"
-    );
+    ensure!(mine.is_ipv4() == theirs.is_ipv4(), FamilyMismatch { mine, theirs });
     Ok(())
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "this end's GID is {mine} and the peer's {theirs}, of another IP family; give both ends --ipv6 or neither, or choose with -x (see `rdma-bench devices`)"
+)]
+pub struct FamilyMismatch {
+    mine: std::net::IpAddr,
+    theirs: std::net::IpAddr,
 }

@@ -10,7 +10,7 @@ mod rounds;
 mod stream;
 mod verify;
 
-pub use build::{Choices, Unconnected};
+pub use build::{Choices, FamilyMismatch, Unconnected};
 pub use layout::footprint;
 pub use ping_pong::PingPong;
 pub use rig::Rig;

@@ -1,0 +1,133 @@
+//! The chain from the kernel's device to this process: library, provider and device node.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::Result;
+use rdma::{Context, Device, Feature};
+
+use super::Chart;
+
+const INSTALL: [&str; 2] = [
+    "  sudo apt-get install libibverbs1 ibverbs-providers librdmacm1    # Debian, Ubuntu",
+    "  sudo dnf install libibverbs librdmacm                            # Fedora, RHEL",
+];
+
+fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> =
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+/// The devices to examine. It says why each one that the kernel has is not among them.
+pub fn devices(chart: &mut Chart, named: Option<&str>) -> Result<Vec<Device>> {
+    if named == Some("soft") {
+        return Ok(vec![Device::find("soft")?]);
+    }
+    let has_library = rdma::sys::system().is_ok();
+    if has_library {
+        chart.fine("libibverbs is installed")?;
+    } else {
+        chart.problem("libibverbs is not installed", &INSTALL)?;
+    }
+    let (listed, in_kernel) =
+        (Device::list().unwrap_or_default(), names_in("/sys/class/infiniband"));
+    let is_wanted = |name: &str| named.is_none_or(|named| named == name);
+    let is_listed = |name: &str| listed.iter().any(|device| device.name() == name);
+    for name in in_kernel.iter().filter(|name| is_wanted(name) && !is_listed(name)) {
+        if check_device_node(chart, name)? && has_library {
+            chart.problem(format_args!("libibverbs has no provider for {name}"), &INSTALL)?;
+        }
+    }
+    let mut all: Vec<_> =
+        listed.iter().map(Device::name).chain(in_kernel.iter().map(String::as_str)).collect();
+    all.sort_unstable();
+    all.dedup();
+    match named {
+        _ if all.is_empty() => no_device(chart)?,
+        Some(name) if !all.contains(&name) => chart.problem(
+            format_args!("there is no device {name:?}; this machine has {}", all.join(", ")),
+            &["Correct -d or RDMA_DEVICE."],
+        )?,
+        _ => {}
+    }
+    Ok(listed.into_iter().filter(|device| is_wanted(device.name())).collect())
+}
+
+fn no_device(chart: &mut Chart) -> Result<()> {
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let interface = interfaces.iter().find(|interface| !interface.is_loopback());
+    chart.problem(
+        "the kernel has no RDMA device",
+        &[
+            "If the machine has an adapter, load its driver; `lspci -k` names it.",
+            "For SoftRoCE on any Ethernet interface (in a container, run this on the host):",
+            "  sudo modprobe rdma_rxe",
+            &format!(
+                "  sudo rdma link add rxe0 type rxe netdev {}",
+                interface.map_or("eth0", |found| &found.name)
+            ),
+            "Or use the embedded device, which needs no root:",
+            "  export RDMA_DEVICE=soft",
+        ],
+    )
+}
+
+/// Says whether the device's node can be opened, and reports it if not.
+pub fn check_device_node(chart: &mut Chart, name: &str) -> Result<bool> {
+    let folder = Path::new("/sys/class/infiniband_verbs");
+    let serves = |node: &String| {
+        fs::read_to_string(folder.join(node).join("ibdev"))
+            .is_ok_and(|device| device.trim() == name)
+    };
+    let Some(node) = names_in(folder).into_iter().find(serves) else {
+        if !Path::new("/sys/class/infiniband").join(name).exists() {
+            return Ok(true);
+        }
+        chart.problem(
+            format_args!("the kernel offers {name} to no program"),
+            &["  sudo modprobe ib_uverbs"],
+        )?;
+        return Ok(false);
+    };
+    let node = format!("/dev/infiniband/{node}");
+    match File::options().read(true).write(true).open(&node) {
+        Ok(_) => return Ok(true),
+        Err(error) if error.raw_os_error() == Some(rustix::io::Errno::ACCESS.raw_os_error()) => {
+            chart.problem(
+                format_args!("this user may not read and write {node}, the device node of {name}"),
+                &[&format!("  sudo chmod 666 {node}    # rdma-core's udev rules do this at boot")],
+            )?
+        }
+        Err(error) => {
+            let fault = if error.kind() == ErrorKind::NotFound {
+                "is missing".into()
+            } else {
+                format!("does not open ({error})")
+            };
+            chart.problem(
+                format_args!("{node}, the device node of {name}, {fault}"),
+                &[
+                    "Pass it into the container (for a pod, request it from an RDMA device plugin):",
+                    &format!("  docker run --device {node} --device /dev/infiniband/rdma_cm --ulimit memlock=-1 ..."),
+                ],
+            )?;
+        }
+    }
+    Ok(false)
+}
+
+pub fn check_connection_manager(chart: &mut Chart, context: &Context) -> Result<()> {
+    if context.supports(Feature::ConnectionManager) {
+        return chart.fine("the connection manager is available");
+    }
+    let fix = [
+        "Install librdmacm, pass /dev/infiniband/rdma_cm into a container, and:",
+        "  sudo modprobe rdma_ucm",
+    ];
+    let what = "the connection manager is not available, so nothing can connect by IP address";
+    if context.device().is_iwarp() { chart.problem(what, &fix) } else { chart.warning(what, &fix) }
+}

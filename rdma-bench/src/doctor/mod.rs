@@ -1,0 +1,106 @@
+//! `rdma-bench doctor`: why RDMA does not work here, and the command that fixes it.
+
+mod installation;
+mod memory;
+mod ports;
+mod remote;
+
+use std::fmt::Display;
+use std::thread;
+
+use anyhow::{Result, ensure};
+use rdma::{Context, Device};
+
+use crate::cli::DoctorFlags;
+use crate::host::counters::Counters;
+use crate::report;
+use crate::terminal::printable;
+
+/// The findings, printed as they are made.
+#[derive(Default)]
+struct Chart {
+    problems: u32,
+}
+
+impl Chart {
+    fn fine(&mut self, what: impl Display) -> Result<()> {
+        Self::print("ok", what, &[])
+    }
+
+    /// Something that works, but may bite.
+    fn warning(&mut self, what: impl Display, fix: &[&str]) -> Result<()> {
+        Self::print("warning", what, fix)
+    }
+
+    fn problem(&mut self, what: impl Display, fix: &[&str]) -> Result<()> {
+        self.problems += 1;
+        Self::print("PROBLEM", what, fix)
+    }
+
+    fn print(verdict: &str, what: impl Display, fix: &[&str]) -> Result<()> {
+        let lines = fix.iter().map(|line| format!("           {}\n", printable(line)));
+        report::print(format!(
+            "{verdict:<8} {}\n{}",
+            printable(&what.to_string()),
+            lines.collect::<String>()
+        ))
+    }
+}
+
+pub fn run(flags: &DoctorFlags) -> Result<()> {
+    let mut chart = Chart::default();
+    let named =
+        flags.device.clone().or(std::env::var("RDMA_DEVICE").ok()).filter(|name| !name.is_empty());
+    let mut contexts = Vec::new();
+    for device in installation::devices(&mut chart, named.as_deref())? {
+        contexts.extend(open(&mut chart, &device)?);
+    }
+    if let Some(context) = contexts.iter().find(|context| !context.device().is_embedded()) {
+        memory::check(&mut chart, context)?;
+        installation::check_connection_manager(&mut chart, context)?;
+    }
+    let usable = ports::check(&mut chart, &contexts, flags.ib_port)?;
+    watch_counters(&mut chart, &usable, flags)?;
+    if let (Some(host), Some((context, port))) = (&flags.host, usable.first()) {
+        remote::check(&mut chart, host, context, *port, flags)?;
+    }
+    let problems = chart.problems;
+    ensure!(problems == 0, "found {problems} problem{}", if problems == 1 { "" } else { "s" });
+    Ok(())
+}
+
+fn open(chart: &mut Chart, device: &Device) -> Result<Option<Context>> {
+    match device.open() {
+        Ok(context) => chart.fine(format_args!("{} opens", device.name())).map(|()| Some(context)),
+        Err(error) if installation::check_device_node(chart, device.name())? => {
+            chart.problem(error, &[]).map(|()| None)
+        }
+        Err(_) => Ok(None),
+    }
+}
+
+fn watch_counters(chart: &mut Chart, ports: &[(&Context, u8)], flags: &DoctorFlags) -> Result<()> {
+    let before: Vec<_> =
+        ports.iter().map(|&(context, port)| Counters::of_port(context, port)).collect();
+    if !ports.is_empty() {
+        thread::sleep(flags.interval);
+    }
+    for (&(context, port), before) in ports.iter().zip(before) {
+        let (name, time) = (context.device().name(), flags.interval);
+        let risen = Counters::of_port(context, port).since(&before).troubles();
+        let risen: Vec<_> = risen.iter().map(|(counter, by)| format!("{counter} +{by}")).collect();
+        if risen.is_empty() {
+            chart.fine(format_args!("{name} port {port}: no error counter rose in {time:?}"))?;
+        } else {
+            chart.warning(
+                format_args!("{name} port {port}: counters rose in {time:?}: {}", risen.join(", ")),
+                &[
+                    "Symbol, CRC and link errors point to the cable. Retries, sequence errors and duplicates",
+                    "mean lost packets: check flow control (PFC) and ECN on the switches. Follow them with:",
+                    &format!("  watch -d rdma statistic show link {name}/{port}"),
+                ],
+            )?;
+        }
+    }
+    Ok(())
+}

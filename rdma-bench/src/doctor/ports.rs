@@ -1,0 +1,109 @@
+//! Links and addresses.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use rdma::{Context, GidEntry, LinkLayer, PhysicalState, Port, PortState};
+
+use super::Chart;
+
+/// What keeps a port from working, and how to mend that.
+struct Fault(String, Vec<String>);
+
+/// Returns the ports that can carry traffic. Spare ports are often unplugged, so a fault is a
+/// problem only if none can.
+pub fn check<'a>(
+    chart: &mut Chart,
+    contexts: &'a [Context],
+    only: Option<u8>,
+) -> Result<Vec<(&'a Context, u8)>> {
+    let (mut usable, mut faults) = (Vec::new(), Vec::new());
+    for context in contexts {
+        for port in
+            only.map_or_else(|| context.ports(), |number| Ok(vec![context.port(number)?]))?
+        {
+            let (name, gids) = (
+                format!("{} port {}", context.device().name(), port.number()),
+                context.gids(port.number())?,
+            );
+            let interface = gids.iter().find_map(GidEntry::interface).unwrap_or("INTERFACE".into());
+            let needs_gid =
+                port.link_layer() == LinkLayer::Ethernet && !context.device().is_iwarp();
+            let add_address = format!("  sudo ip address add ADDRESS/PREFIX dev {interface}");
+            if let Some(Fault(what, fix)) = link_fault(context, &port, &interface) {
+                faults.push(Fault(format!("{name} {what}"), fix));
+            } else if needs_gid && gids.is_empty() {
+                let container = "In a container, the interface must be in its network namespace: try --network host.";
+                faults.push(Fault(
+                    format!("{name} has no usable GID"),
+                    vec![add_address, container.into()],
+                ));
+            } else {
+                chart.fine(format_args!(
+                    "{name} is active: {}, MTU {}",
+                    port.link_layer(),
+                    port.active_mtu()
+                ))?;
+                if needs_gid && gids.iter().all(is_link_local) {
+                    chart.warning(
+                        format_args!(
+                            "{name} has only link-local GIDs, which most peers will not use"
+                        ),
+                        &[&add_address],
+                    )?;
+                }
+                usable.push((context, port.number()));
+            }
+        }
+    }
+    for Fault(what, fix) in faults {
+        let fix: Vec<_> = fix.iter().map(String::as_str).collect();
+        if usable.is_empty() { chart.problem(what, &fix) } else { chart.warning(what, &fix) }?;
+    }
+    Ok(usable)
+}
+
+fn is_link_local(entry: &GidEntry) -> bool {
+    matches!(entry.gid().to_ip(), IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
+fn link_fault(context: &Context, port: &Port, interface: &str) -> Option<Fault> {
+    let fault = |what: &str, fix: &[&str]| {
+        Some(Fault(what.into(), fix.iter().map(|&line| line.into()).collect()))
+    };
+    let (name, number) = (context.device().name(), port.number());
+    let ibportstate =
+        |action| format!("  sudo ibportstate -C {name} -P {number} -D 0 {number} {action}");
+    match (port.state(), port.physical_state()) {
+        (PortState::Active | PortState::ActiveDefer, _) => None,
+        _ if port.link_layer() != LinkLayer::InfiniBand => fault(
+            "is down",
+            &[
+                &format!("  sudo ip link set {interface} up    # `rdma link` names the interface"),
+                "If it is up and has no carrier, check the cable and the switch port.",
+            ],
+        ),
+        (PortState::Init | PortState::Armed, _) => fault(
+            "has a link, and is waiting for a subnet manager",
+            &[
+                "Enable the switch's, or start one on any host of the fabric:",
+                "  sudo systemctl start opensm",
+            ],
+        ),
+        (_, PhysicalState::Polling) => fault(
+            "is polling: it hears nothing from the far end",
+            &[
+                "Check that the cable is seated at both ends, and that the switch port is enabled. Then:",
+                &ibportstate("reset"),
+            ],
+        ),
+        (_, PhysicalState::Training | PhysicalState::ErrorRecovery) => fault(
+            "is stuck training: the two ends hear each other, but cannot agree on a link",
+            &[
+                "Try another cable, and check that both ends allow a common speed. Then:",
+                &ibportstate("reset"),
+            ],
+        ),
+        (_, state) => fault(&format!("is down ({state})"), &[&ibportstate("enable")]),
+    }
+}

@@ -1,0 +1,154 @@
+//! Real transfers to a host that runs `serve`, narrowed down until the cause shows.
+
+use std::ffi::OsString;
+
+use anyhow::{Result, bail};
+use rdma::{Context, ErrorKind, LinkLayer, Mtu, Status};
+
+use super::Chart;
+use crate::adapter::Adapter;
+use crate::cli::{self, DoctorFlags, Job};
+use crate::options::Style;
+use crate::run;
+use crate::traffic::FamilyMismatch;
+
+/// One packet at any MTU.
+const SMALL: &str = "--size=8";
+const LARGE: &str = "--size=65536";
+
+/// A command line of `write-bw`, to which each try adds its own words.
+struct Probe<'a> {
+    host: &'a str,
+    words: Vec<String>,
+}
+
+impl Probe<'_> {
+    /// Moves and verifies a few messages, and gives the MTU that the two ends agreed on.
+    fn transfer(&self, extra: &[&str]) -> Result<u32> {
+        let words = self
+            .words
+            .iter()
+            .map(String::as_str)
+            .chain(extra.iter().copied())
+            .chain(["--", self.host]);
+        let Job::Test(mut options) = cli::parse(&words.map(OsString::from).collect::<Vec<_>>())?
+        else {
+            bail!("the probe is not a test");
+        };
+        (options.output.style, options.output.quiet) = (Style::Nothing, true);
+        let adapter = Adapter::open(&options.place, false)?;
+        Ok(run::client(self.host, &options, &adapter)?.setup.mtu_bytes)
+    }
+}
+
+fn went_unanswered(error: &anyhow::Error) -> bool {
+    let unanswered = ErrorKind::Completion(Status::RetryExceeded);
+    error
+        .chain()
+        .filter_map(|cause| cause.downcast_ref::<rdma::Error>())
+        .any(|cause| cause.kind() == unanswered)
+}
+
+pub fn check(
+    chart: &mut Chart,
+    host: &str,
+    context: &Context,
+    port: u8,
+    flags: &DoctorFlags,
+) -> Result<()> {
+    let (device, link) = (context.device(), context.port(port)?);
+    let mut words: Vec<_> =
+        ["rdma-bench", "write-bw", "--verify", "--iters=5"].map(String::from).into();
+    words.extend([
+        format!("--ib-dev={}", device.name()),
+        format!("--ib-port={port}"),
+        format!("--port={}", flags.port),
+        format!("--timeout={}", flags.timeout.as_secs_f64()),
+    ]);
+    words.extend(flags.gid_index.map(|index| format!("--gid-index={index}")));
+    words.extend(device.is_iwarp().then(|| "--rdma_cm".into()));
+    let mut probe = Probe { host, words };
+
+    let mtu = match probe.transfer(&[SMALL]) {
+        Ok(mtu) => mtu,
+        Err(error) if error.is::<FamilyMismatch>() => {
+            let what = format!("the GID families differ: {error:#}");
+            let Ok(mtu) = probe.transfer(&[SMALL, "--ipv6"]) else {
+                return chart.problem(
+                    what,
+                    &[
+                        "Give both RDMA interfaces an address of one family:",
+                        "  sudo ip address add ADDRESS/PREFIX dev INTERFACE",
+                    ],
+                );
+            };
+            chart.problem(
+                what,
+                &[
+                    "IPv6 works. Use it at both ends, or give both an IPv4 address:",
+                    &format!("  rdma-bench write-bw --ipv6 {host}"),
+                ],
+            )?;
+            probe.words.push("--ipv6".into());
+            mtu
+        }
+        Err(error) if went_unanswered(&error) && link.link_layer() == LinkLayer::InfiniBand => {
+            let what = format!("{host} answers over TCP, but not over InfiniBand");
+            return chart.problem(
+                what,
+                &[
+                    "Check that both ports are on one subnet and in one partition:",
+                    "  sudo ibtracert THIS_LID ITS_LID",
+                ],
+            );
+        }
+        Err(error) if went_unanswered(&error) => {
+            return chart.problem(
+                format_args!("{host} answers over TCP, but not even the smallest RoCE packet: UDP port 4791 seems blocked"),
+                &[
+                    "Open it at both hosts, and in any firewall or security group between them:",
+                    "  sudo iptables -I INPUT -p udp --dport 4791 -j ACCEPT",
+                    "If it is open, check that each host can ping the other's GID (`rdma-bench devices`).",
+                ],
+            );
+        }
+        Err(error) => {
+            let serve =
+                if device.is_iwarp() { "  rdma-bench serve -R" } else { "  rdma-bench serve" };
+            return chart.problem(
+                format_args!("no transfer to {host}: {error:#}"),
+                &["That host must be running:", serve],
+            );
+        }
+    };
+    if (mtu as usize) < link.active_mtu().bytes() {
+        chart.warning(
+            format_args!("the MTUs differ: {} here and {mtu} at {host}; programs that do not negotiate will fail", link.active_mtu()),
+            &["Give both interfaces, and the switches, the same MTU:", "  sudo ip link set INTERFACE mtu 9000"],
+        )?;
+    }
+    check_full_packets(chart, &probe, mtu)
+}
+
+fn check_full_packets(chart: &mut Chart, probe: &Probe<'_>, mtu: u32) -> Result<()> {
+    let host = probe.host;
+    let error = match probe.transfer(&[LARGE]) {
+        Ok(_) => {
+            return chart.fine(format_args!("wrote to {host} at MTU {mtu}, and every byte arrived"));
+        }
+        Err(error) => error,
+    };
+    let smaller = std::iter::successors(Some(mtu / 2), |mtu| Some(mtu / 2));
+    let mut smaller =
+        smaller.take_while(|&mtu| went_unanswered(&error) && mtu as usize >= Mtu::MIN.bytes());
+    match smaller.find(|mtu| probe.transfer(&[LARGE, &format!("--mtu={mtu}")]).is_ok()) {
+        Some(works) => chart.problem(
+            format_args!("the network to {host} drops packets of MTU {mtu}, which both ports use; {works} gets through"),
+            &[
+                &format!("Raise the switches' MTU to at least {}, or lower both interfaces':", mtu + 104),
+                &format!("  sudo ip link set INTERFACE mtu {}", if works == 1024 { 1500 } else { works + 104 }),
+            ],
+        ),
+        None => chart.problem(format_args!("small transfers to {host} work, but large ones fail: {error:#}"), &[]),
+    }
+}
