@@ -1,0 +1,133 @@
+//! Runs the examples of the verbs and the connection manager, as their comments say to.
+
+use std::io::{BufRead, BufReader, Read};
+use std::net::SocketAddr;
+use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
+
+use rdma::Feature;
+use rdma_testkit::{Fixture, Outcome, Suite, test};
+
+fn command(fixture: &Fixture, program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env("RDMA_DEVICE", fixture.context().device().name()).stdout(Stdio::piped());
+    command
+}
+
+fn output(command: &mut Command) -> Outcome<String> {
+    let output = command.stderr(Stdio::inherit()).output()?;
+    assert!(output.status.success(), "{command:?}: {}", output.status);
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// An example in its `listen` role, which is killed if it is still running when dropped.
+struct Server {
+    child: Child,
+    output: BufReader<ChildStdout>,
+    address: String,
+}
+
+impl Server {
+    fn start(fixture: &Fixture, program: &str, arguments: &[&str]) -> Outcome<Self> {
+        let any_port = SocketAddr::new(fixture.address()?, 0).to_string();
+        let mut child =
+            command(fixture, program).args(["listen", &any_port]).args(arguments).spawn()?;
+        let output = BufReader::new(child.stdout.take().ok_or("no pipe")?);
+        let (mut server, mut line) =
+            (Self { child, output, address: String::new() }, String::new());
+        server.output.read_line(&mut line)?;
+        server.address =
+            line.trim().strip_prefix("listening on ").ok_or("the server did not start")?.into();
+        Ok(server)
+    }
+
+    fn call(&self, fixture: &Fixture, program: &str, arguments: &[&str]) -> Outcome<String> {
+        output(command(fixture, program).args(["connect", &self.address]).args(arguments))
+    }
+
+    fn finish(mut self) -> Outcome<String> {
+        let mut rest = String::new();
+        self.output.read_to_string(&mut rest)?;
+        assert!(self.child.wait()?.success());
+        Ok(rest)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _already_gone = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+fn send_receive(fixture: &Fixture) -> Outcome {
+    let program = env!("CARGO_BIN_EXE_send_receive");
+    let server = Server::start(fixture, program, &[])?;
+    assert_eq!(server.call(fixture, program, &[])?, "received \"hello, client\"\n");
+    assert_eq!(server.finish()?, "received \"hello, server\"\n");
+    Ok(())
+}
+
+fn one_sided(fixture: &Fixture) -> Outcome {
+    let program = env!("CARGO_BIN_EXE_one_sided");
+    let server = Server::start(fixture, program, &[])?;
+    assert_eq!(server.call(fixture, program, &[])?, "the counter was 0\nread back \"hello\"\n");
+    assert_eq!(server.finish()?, "the counter is 42\nthe note is \"hello\"\n");
+    Ok(())
+}
+
+fn echoes(fixture: &Fixture, server: &str) -> Outcome {
+    let server = Server::start(fixture, server, &[])?;
+    for (client, message) in
+        [(env!("CARGO_BIN_EXE_cm_echo"), "one"), (env!("CARGO_BIN_EXE_tokio_echo"), "two")]
+    {
+        assert_eq!(server.call(fixture, client, &[message])?, format!("echoed {message:?}\n"));
+    }
+    Ok(())
+}
+
+fn cm_echo(fixture: &Fixture) -> Outcome {
+    echoes(fixture, env!("CARGO_BIN_EXE_cm_echo"))
+}
+
+fn tokio_echo(fixture: &Fixture) -> Outcome {
+    echoes(fixture, env!("CARGO_BIN_EXE_tokio_echo"))
+}
+
+fn srq_server(fixture: &Fixture) -> Outcome {
+    echoes(fixture, env!("CARGO_BIN_EXE_srq_server"))
+}
+
+fn multicast(fixture: &Fixture) -> Outcome {
+    let local = fixture.address()?.to_string();
+    let said =
+        output(command(fixture, env!("CARGO_BIN_EXE_multicast")).args([&local, "239.77.1.2"]))?;
+    let mut lines: Vec<_> = said.lines().collect();
+    lines.sort_unstable();
+    assert_eq!(lines, [0, 1, 2].map(|member| format!("heard from \"member {member}\"")));
+    Ok(())
+}
+
+fn direct_pull(fixture: &Fixture) -> Outcome {
+    let (program, folder) = (env!("CARGO_BIN_EXE_direct_pull"), tempfile::tempdir()?);
+    let [source, copy] =
+        ["source", "copy"].map(|name| folder.path().join(name).display().to_string());
+    let contents: Vec<_> = (0..3_000_001u32).map(|index| (index % 251) as u8).collect();
+    std::fs::write(&source, &contents)?;
+    let server = Server::start(fixture, program, &[&source])?;
+    assert_eq!(server.call(fixture, program, &[&copy])?, "pulled 3000001 bytes\n");
+    server.finish()?;
+    assert!(std::fs::read(&copy)? == contents);
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    let tests = [
+        test!(send_receive).needs(Feature::DirectConnect),
+        test!(one_sided).needs(Feature::DirectConnect).needs(Feature::Atomics),
+        test!(cm_echo),
+        test!(tokio_echo),
+        test!(srq_server).needs(Feature::SharedReceiveQueue),
+        test!(multicast).needs(Feature::Multicast),
+        test!(direct_pull).needs(Feature::ReadIntoAnyMemory),
+    ];
+    Suite::new(include_str!("skips.txt")).tests(tests).run()
+}
