@@ -12,9 +12,6 @@ use super::registry::Registry;
 use crate::os::{Object, Readiness, errno_of};
 use crate::{Context, Error, Feature, Result};
 
-/// The vendor that rxe reports.
-const NO_VENDOR: u32 = 0xff_ffff;
-
 #[derive(Clone, Copy)]
 pub(crate) struct Options {
     pub(super) capacity: u32,
@@ -31,7 +28,6 @@ pub(crate) struct Handle {
     /// No other queue of the process ever has it.
     pub(crate) id: u64,
     pub(super) options: Options,
-    may_be_rxe: bool,
     pub(super) registry: Registry,
     pub(super) readiness: Readiness,
     channel: Channel,
@@ -109,8 +105,7 @@ impl Handle {
             provider.created(raw, format_args!("make a completion queue of {capacity} entries"));
         let raw = raw.map_err(|error| error.or_locked_memory().or_lacking(needed))?;
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        let may_be_rxe = context.attributes().vendor_id() == NO_VENDOR;
-        Ok(Self { raw, id, options, may_be_rxe, registry: Registry::default(), readiness, channel })
+        Ok(Self { raw, id, options, registry: Registry::default(), readiness, channel })
     }
 
     pub(crate) fn context(&self) -> &Context {
@@ -135,11 +130,7 @@ impl Handle {
                 true => self.poll_extended(completions, timestamps),
             }
         };
-        let count = usize::try_from(result).map_err(|_| self.poll_error(result))?.min(N);
-        if self.may_be_rxe {
-            completions[..count].iter_mut().for_each(mend_invalidate_flag);
-        }
-        Ok(count)
+        usize::try_from(result).map(|count| count.min(N)).map_err(|_| self.poll_error(result))
     }
 
     #[cold]
@@ -200,13 +191,6 @@ impl Handle {
             ibv_req_notify_cq(self.raw.get(), solicited_only.into())
         };
         provider.check(result, "ask for a completion event")
-    }
-}
-
-/// rxe passes on the kernel's bit for an invalidated key, which libibverbs uses for checksums.
-fn mend_invalidate_flag(completion: &mut ibv_wc) {
-    if completion.wc_flags & IBV_WC_IP_CSUM_OK != 0 {
-        completion.wc_flags |= IBV_WC_WITH_INV;
     }
 }
 
