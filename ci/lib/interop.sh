@@ -52,7 +52,7 @@ await_listener() {
     # The embedded connection manager claims a port with a Unix socket named for it.
     *-cm) probe="grep -q '@rdma-soft/cm/.*/$port\$' /proc/net/unix" ;;
   esac
-  (on "${1/preload/here}" sh -c "until $probe; do sleep 0.05; done")
+  (on "${1/preload/here}" sh -c "until $probe; do sleep 0.2; done")
 }
 
 # await_both PID PID: fails if either process does. The other is then given a moment to say what it
@@ -62,7 +62,7 @@ await_both() {
   has_ended() { [[ ! -e /proc/$1 ]]; }
   until has_ended "$first"; do
     read -r first second <<<"$second $first"
-    sleep 0.02
+    sleep 0.05
   done
   wait "$first" || status=$?
   ((status == 0)) || wait_until 1 has_ended "$second" || kill "$second"
