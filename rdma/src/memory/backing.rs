@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull, null_mut};
 use std::sync::atomic::AtomicBool;
 
@@ -41,8 +42,19 @@ pub(super) enum Owner {
         offset: u64,
     },
     Foreign {
-        _guard: Box<dyn Send + Sync>,
+        _guard: Guard,
     },
+}
+
+/// The owner of foreign memory: the only code of a caller's that the library's destructors run.
+pub(super) struct Guard(pub(super) Option<Box<dyn Send + Sync>>);
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        // Unwinding out of a queue pair's teardown would free its rings before it is destroyed.
+        let owner = AssertUnwindSafe(self.0.take());
+        let _already_reported = catch_unwind(move || drop(owner)).map_err(std::mem::forget);
+    }
 }
 
 impl Backing {
@@ -124,7 +136,7 @@ impl Backing {
     pub(super) fn take_vec(&mut self) -> Option<Vec<u8>> {
         let Owner::Vec { capacity } = self.owner else { return None };
         let start = self.start();
-        self.owner = Owner::Foreign { _guard: Box::new(()) };
+        self.owner = Owner::Foreign { _guard: Guard(None) };
         // SAFETY: these are the parts that `from_vec` took, and they can be taken only once.
         Some(unsafe { Vec::from_raw_parts(start, self.len, capacity) })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rdma_sys::*;
 
-use super::backing::{Backing, Owner};
+use super::backing::{Backing, Guard, Owner};
 use super::region::{Region, Rights};
 use super::{BufferPool, MemoryRegion, OpaqueRegion};
 use crate::{Error, ProtectionDomain, Refused, Result};
@@ -151,7 +151,8 @@ impl<R> RegionBuilder<R> {
     }
 
     /// Registers memory that something else allocated, such as a GPU driver. `owner` is dropped
-    /// once the adapter is done with the memory. The region has no host view.
+    /// once the adapter is done with the memory; a panic in its destructor goes no further. The
+    /// region has no host view.
     ///
     /// # Errors
     ///
@@ -168,7 +169,7 @@ impl<R> RegionBuilder<R> {
         len: usize,
         owner: impl Send + Sync + 'static,
     ) -> Result<OpaqueRegion> {
-        let owner = Owner::Foreign { _guard: Box::new(owner) };
+        let owner = Owner::Foreign { _guard: Guard(Some(Box::new(owner))) };
         self.register(Backing::new(start.expose_provenance() as u64, len, owner)).map(OpaqueRegion)
     }
 }

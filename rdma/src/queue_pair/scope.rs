@@ -6,7 +6,7 @@
 use std::io::{self, Write};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::{mem, process, ptr};
+use std::{process, ptr};
 
 use rdma_sys::*;
 
@@ -247,24 +247,13 @@ impl<T> Drop for Scope<'_, '_, T> {
         if self.in_flight.is_empty() && !self.lost_track {
             return;
         }
-        // Destroying may drop a region's foreign owner, whose panic must not get past the abort.
-        let abort = AbortUnlessForgotten;
         self.core.close(DESTROYED);
         // SAFETY: both producers are closed.
-        if unsafe { self.core.handle().destroy() }.is_ok() {
-            mem::forget(abort);
+        if let Err(error) = unsafe { self.core.handle().destroy() } {
+            let why = "a queue pair that may write borrowed memory cannot be destroyed";
+            let _nothing_else_to_do = writeln!(io::stderr(), "rdma: aborting: {why} ({error})");
+            process::abort();
         }
-    }
-}
-
-struct AbortUnlessForgotten;
-
-impl Drop for AbortUnlessForgotten {
-    fn drop(&mut self) {
-        let message =
-            b"rdma: aborting: a queue pair that may write borrowed memory cannot be destroyed\n";
-        let _nothing_else_to_do = io::stderr().write_all(message);
-        process::abort();
     }
 }
 
