@@ -16,7 +16,7 @@ use crate::lock;
 /// How often the thread checks, on standby, that the program still polls.
 const STANDBY_TICK: Time = 500 * MICROSECOND;
 /// How long it stays awake for more packets, which spares their sender the cost of waking it.
-const LINGER: Time = 50 * MICROSECOND;
+const LINGER: Time = 100 * MICROSECOND;
 /// It lingers only if the program has made no call for this long, and so hardly needs the processor.
 const PASSIVE_AFTER: Time = 5 * MILLISECOND;
 
@@ -54,11 +54,15 @@ pub fn run(driver: &Driver) {
 
 fn work(driver: &Driver, peers: RawFd) {
     let mut sockets = Vec::new();
-    let (mut lapsed, mut last_busy) = (false, 0);
+    let (mut lapsed, mut slept, mut last_busy) = (false, false, 0);
     let (mut cause, mut last_served) = (Cause::default(), 0);
     loop {
         let mut state = driver.lock_if_free().unwrap_or_else(|| {
-            std::thread::yield_now();
+            // In a busy loop, whoever waits goes first. After a sleep, yielding to a program that
+            // spins on this processor would cost its whole time slice.
+            if !slept {
+                std::thread::yield_now();
+            }
             driver.lock()
         });
         state.duty.asleep_until = 0;
@@ -111,6 +115,7 @@ fn work(driver: &Driver, peers: RawFd) {
                 if deadline == NEVER { NEVER } else { deadline - now },
             );
         }
+        slept = standby || sleeps;
         sockets.clear();
     }
 }

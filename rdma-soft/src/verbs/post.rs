@@ -1,6 +1,7 @@
 //! Posting: the program's work requests are copied into the engine's.
 
 use std::ffi::c_int;
+use std::mem::offset_of;
 use std::ptr::with_exposed_provenance;
 
 use rdma_sys::*;
@@ -209,44 +210,52 @@ impl Qp {
     }
 }
 
-/// Hands a linked list to `post`, and points `bad` at the request that it stopped on, if it fails.
-///
-/// # Safety
-///
-/// `bad` must be null or writable.
-#[inline]
-unsafe fn post_list<W>(
-    first: *mut W,
-    bad: *mut *mut W,
-    next: impl Fn(*mut W) -> *mut W,
-    post: impl FnOnce(Chain<'_, W, &dyn Fn(*mut W) -> *mut W>) -> Result<(), Refusal>,
-) -> c_int {
-    let mut current = first;
-    let Err(refusal) = post(Chain { current: &mut current, upcoming: first, next: &next }) else {
-        return 0;
-    };
-    // SAFETY: the caller's contract.
-    if let Some(bad) = unsafe { bad.as_mut() } {
-        *bad = current;
-    }
-    Failure::from(refusal).report()
-}
-
 /// Walks a linked list of work requests, and remembers the last that it gave out.
-struct Chain<'a, W, F> {
-    current: &'a mut *mut W,
+struct Chain<W> {
+    current: *mut W,
     upcoming: *mut W,
-    next: F,
 }
 
-impl<W, F: Fn(*mut W) -> *mut W> Iterator for Chain<'_, W, F> {
+impl<W> Chain<W> {
+    /// # Safety
+    ///
+    /// `first` must be null, or start a list of send or receive requests that outlives the chain.
+    #[inline]
+    unsafe fn new(first: *mut W) -> Self {
+        Self { current: first, upcoming: first }
+    }
+
+    /// Hands the requests to `post`. If it fails, points `bad` at the one that it stopped on.
+    ///
+    /// # Safety
+    ///
+    /// `bad` must be null or writable.
+    #[inline]
+    unsafe fn post(
+        mut self,
+        bad: *mut *mut W,
+        post: impl FnOnce(&mut Self) -> Result<(), Refusal>,
+    ) -> c_int {
+        let Err(refusal) = post(&mut self) else { return 0 };
+        // SAFETY: the caller's contract.
+        if let Some(bad) = unsafe { bad.as_mut() } {
+            *bad = self.current;
+        }
+        Failure::from(refusal).report()
+    }
+}
+
+impl<W> Iterator for Chain<W> {
     type Item = *mut W;
 
     #[inline]
     fn next(&mut self) -> Option<*mut W> {
-        *self.current = Some(self.upcoming).filter(|wr| !wr.is_null())?;
-        self.upcoming = (self.next)(*self.current);
-        Some(*self.current)
+        const LINK: usize = offset_of!(ibv_send_wr, next);
+        const { assert!(LINK == offset_of!(ibv_recv_wr, next)) };
+        self.current = Some(self.upcoming).filter(|wr| !wr.is_null())?;
+        // SAFETY: the constructor's contract; both kinds of request have their link there.
+        self.upcoming = unsafe { self.current.byte_add(LINK).cast::<*mut W>().read() };
+        Some(self.current)
     }
 }
 
@@ -258,12 +267,8 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: the verb's contract.
     unsafe {
         let qp = Qp::at(qp);
-        post_list(
-            first,
-            bad,
-            |wr| (*wr).next,
-            |chain| qp.post(&mut qp.driver.lock(), chain.map(|wr| qp.translate(wr))),
-        )
+        Chain::new(first)
+            .post(bad, |chain| qp.post(&mut qp.driver.lock(), chain.map(|wr| qp.translate(wr))))
     }
 }
 
@@ -285,15 +290,10 @@ pub unsafe extern "C" fn post_recv(
     // SAFETY: the verb's contract.
     unsafe {
         let qp = Qp::at(qp);
-        post_list(
-            first,
-            bad,
-            |wr| (*wr).next,
-            |chain| {
-                let requests = chain.map(|wr| receive(wr, qp.capacity.max_recv_sge));
-                qp.driver.lock().engine.post_receive(qp.number, requests)
-            },
-        )
+        Chain::new(first).post(bad, |chain| {
+            let requests = chain.map(|wr| receive(wr, qp.capacity.max_recv_sge));
+            qp.driver.lock().engine.post_receive(qp.number, requests)
+        })
     }
 }
 
@@ -305,16 +305,11 @@ pub unsafe extern "C" fn post_srq_recv(
     // SAFETY: the verb's contract.
     unsafe {
         let srq = Srq::at(srq);
-        post_list(
-            first,
-            bad,
-            |wr| (*wr).next,
-            |mut chain| {
-                let mut state = srq.pd.context.lock();
-                let queue = &mut state.engine.common.srqs[srq.id];
-                chain.try_for_each(|wr| queue.post(receive(wr, srq.max_segments)?))
-            },
-        )
+        Chain::new(first).post(bad, |chain| {
+            let mut state = srq.pd.context.lock();
+            let queue = &mut state.engine.common.srqs[srq.id];
+            chain.try_for_each(|wr| queue.post(receive(wr, srq.max_segments)?))
+        })
     }
 }
 
