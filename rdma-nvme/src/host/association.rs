@@ -5,9 +5,10 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma::{Deadline, OpaqueRegion, ProtectionDomain};
+use rdma::{Deadline, OpaqueRegion};
 
-use super::link::{Link, Patience, data_region};
+use super::domain::Domain;
+use super::link::{Link, Patience};
 use super::settings::derive_uuid;
 use super::{ControllerInfo, DiscoveryEntry, Host, NamespaceInfo};
 use crate::error::require;
@@ -29,16 +30,14 @@ const HAS_DESCRIPTORS: (u16, u8) = (1, 3);
 #[derive(Clone, Debug)]
 pub(super) struct Origin {
     pub(super) host: Host,
-    /// No other controller shares it.
-    pub(super) domain: ProtectionDomain,
+    pub(super) domain: Domain,
     addresses: Vec<SocketAddr>,
     subsystem: Nqn,
 }
 
 impl Origin {
     pub(super) fn new(host: &Host, addresses: Vec<SocketAddr>, subsystem: Nqn) -> Result<Self> {
-        let domain = host.context.protection_domain()?;
-        Ok(Self { host: host.clone(), domain, addresses, subsystem })
+        Ok(Self { host: host.clone(), domain: Domain::new(host)?, addresses, subsystem })
     }
 }
 
@@ -64,7 +63,7 @@ impl Association {
         let mut this = Self {
             origin: Origin { addresses: vec![admin.peer()], ..origin.clone() },
             admin,
-            page: data_region(&origin.domain).allocate(PAGE)?,
+            page: origin.domain.region().allocate(PAGE)?,
             interrupt,
             controller: ConnectData::ANY_CONTROLLER,
             max_queue_size: 0,

@@ -6,7 +6,6 @@ use rdma::{OpaqueRegion, RegionBuilder};
 
 use super::association::Origin;
 use super::keeper::Shared;
-use super::link::data_region;
 use super::{ControllerInfo, NamespaceInfo, Queue};
 use crate::{Error, Result};
 
@@ -66,10 +65,11 @@ impl Controller {
 
     /// Starts to describe memory for this controller's reads and writes.
     ///
-    /// Where the device has memory windows, the target can reach a slice only while its command is
-    /// in flight, and only in the command's direction. Elsewhere it can reach the whole region.
+    /// With [memory windows](super::Host::windows), the target can reach a slice only while its
+    /// command is in flight, and only in the command's direction. Without, it can reach the whole
+    /// region at any time.
     pub fn region(&self) -> RegionBuilder<OpaqueRegion> {
-        data_region(&self.shared().origin.domain).relaxed_ordering()
+        self.shared().origin.domain.region().relaxed_ordering()
     }
 
     /// The number of I/O queues that the target granted.

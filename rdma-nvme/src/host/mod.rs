@@ -28,6 +28,7 @@
 mod association;
 mod asynchronous;
 mod controller;
+mod domain;
 mod io;
 mod keeper;
 mod link;

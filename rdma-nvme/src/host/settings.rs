@@ -24,6 +24,7 @@ pub struct Host {
     pub(super) io_timeout: Duration,
     pub(super) keep_alive: Duration,
     pub(super) reconnect_for: Duration,
+    pub(super) windows: bool,
     pub(super) wait_mode: WaitMode,
 }
 
@@ -49,6 +50,7 @@ impl Host {
             io_timeout: Duration::from_secs(30),
             keep_alive: Duration::from_secs(5),
             reconnect_for: Duration::from_secs(60),
+            windows: true,
             wait_mode: WaitMode::default(),
         }
     }
@@ -81,6 +83,9 @@ impl Host {
         /// How long to keep trying after the connection is lost. Commands wait meanwhile, and are
         /// then sent again. With zero they fail at once. Default: 60 s.
         reconnect_for: Duration;
+        /// Whether to use memory windows where the device has them. Doing without saves a request
+        /// for each command, and trusts the target with all of the controller's memory. Default: yes.
+        windows: bool;
         /// How a queue's waits pass the time.
         wait_mode: WaitMode;
     }

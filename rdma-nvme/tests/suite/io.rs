@@ -35,14 +35,14 @@ fn every_size_crosses_and_the_image_stays_raw(fixture: &Fixture) -> Outcome {
         Namespace::new(MemoryStore::new(SIZE as u64)?, Uuid::new_v4()),
     ];
     let target = start(fixture, subsystem(namespaces))?;
-    let controller = host(fixture).connect(target.local_addr(), &name())?;
-    assert_eq!(controller.namespaces(), target.namespaces());
 
     let mut expected = vec![0; SIZE + 100];
-    for namespace in [2, 1] {
+    for (namespace, windows) in [(2, true), (2, false), (1, true)] {
+        let controller = host(fixture).windows(windows).connect(target.local_addr(), &name())?;
+        assert_eq!(controller.namespaces(), target.namespaces());
         let mut client = Client::of(&controller, namespace)?;
         for (first, len) in [(1, 512), (8, 4096), (21, 4608), (1792, 128 << 10)] {
-            let data = noise(first + u64::from(namespace), len);
+            let data = noise(2 * first + u64::from(windows), len);
             client.write(first, &data)?;
             assert!(client.read(first, len)? == data);
             expected[first as usize * 512..][..len].copy_from_slice(&data);

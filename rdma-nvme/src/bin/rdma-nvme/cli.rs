@@ -129,11 +129,14 @@ pub struct Connection {
     /// Seconds to keep reconnecting after the connection is lost
     #[arg(short = 'l', long, value_name = "S", default_value = "60", value_parser = seconds)]
     ctrl_loss_tmo: Duration,
+    /// Open all buffers to the target at once, not each for its own command; faster
+    #[arg(long)]
+    no_windows: bool,
 }
 
 impl Connection {
     pub fn open(&self, context: &Context, queues: u16, depth: u16) -> Result<Controller> {
-        let host = self.portal.host(context).queues(queues).depth(depth);
+        let host = self.portal.host(context).queues(queues).depth(depth).windows(!self.no_windows);
         let host = host.keep_alive(self.keep_alive_tmo).reconnect_for(self.ctrl_loss_tmo);
         match host.connect(self.portal.address(), &self.nqn) {
             Err(error) if error.status() == Some(Status::HOST_NOT_ALLOWED) => {

@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rdma::{
-    Access, Buffer, BufferPool, Completion, CompletionQueue, Deadline, ErrorKind, Feature,
-    MemoryWindow, OpaqueRegion, OpaqueSlice, Operation, ProtectionDomain, QueuePair,
-    QueuePairBuilder, Rc, RegionBuilder, Request, cm,
+    Access, Buffer, BufferPool, Completion, CompletionQueue, Deadline, ErrorKind, MemoryWindow,
+    OpaqueSlice, Operation, QueuePair, QueuePairBuilder, Rc, Request, cm,
 };
 
+use super::domain::Domain;
 use super::settings::MAX_DEPTH;
 use crate::error::require;
 use crate::wake::{Bell, sleep};
@@ -20,14 +20,6 @@ use crate::{Error, Result};
 pub(super) const MAX_IN_CAPSULE: usize = 8192;
 /// A bind, a SEND and an invalidate.
 const REQUESTS_PER_COMMAND: u32 = 3;
-
-/// Memory that commands can use. Without windows, only the region's own key can open it.
-pub(super) fn data_region(domain: &ProtectionDomain) -> RegionBuilder<OpaqueRegion> {
-    match domain.context().supports(Feature::MemoryWindows) {
-        true => domain.region().windows(),
-        false => domain.region().remote_read().remote_write(),
-    }
-}
 
 /// How long a blocking step may take, and what cuts it short.
 #[derive(Clone, Copy)]
@@ -72,17 +64,18 @@ pub(super) struct Link {
     /// Filled in, and not yet given to the queue pair.
     outbox: Vec<Buffer>,
     slots: Vec<Slot>,
-    has_windows: bool,
+    uses_windows: bool,
 }
 
 impl Link {
     /// `in_capsule` is the most data that the target takes behind a command.
     pub(super) fn dial(
-        domain: &ProtectionDomain,
+        domain: &Domain,
         to: &[SocketAddr],
         (request, in_capsule): (QueueRequest, usize),
         patience: Patience<'_>,
     ) -> Result<Self> {
+        let (uses_windows, domain) = (domain.uses_windows, &domain.protection);
         let (context, size) = (domain.context(), u32::from(request.size));
         let completions = context.completion_queue((REQUESTS_PER_COMMAND + 1) * size)?;
         let builder = QueuePairBuilder::<Rc>::new()
@@ -107,8 +100,15 @@ impl Link {
             sleep([handshake.as_fd(), patience.interrupt.as_fd()], patience.deadline)?;
         };
         let slots = (1..size).map(|_| Slot::default()).collect();
-        let has_windows = context.supports(Feature::MemoryWindows);
-        Ok(Self { pair, connection, completions, capsules, outbox: Vec::new(), slots, has_windows })
+        Ok(Self {
+            pair,
+            connection,
+            completions,
+            capsules,
+            outbox: Vec::new(),
+            slots,
+            uses_windows,
+        })
     }
 
     /// The number of slots, each for one command in flight.
@@ -150,7 +150,7 @@ impl Link {
                 len += data.len();
                 command.with_sgl(Sgl::InCapsule { offset: 0, len: data.len() as u32 })
             }
-            Some(data) if self.has_windows => {
+            Some(data) if self.uses_windows => {
                 let access = match command.direction() {
                     Direction::ToTarget => Access::READ,
                     Direction::ToHost => Access::WRITE,

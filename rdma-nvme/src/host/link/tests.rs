@@ -3,10 +3,11 @@
 use std::thread;
 use std::time::Duration;
 
-use rdma::{Context, RemoteRegion};
+use rdma::{Context, OpaqueRegion, RemoteRegion};
 
 use super::*;
 use crate::Status;
+use crate::host::Host;
 use crate::wire::nvm;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -22,7 +23,7 @@ impl Rig {
     fn new() -> Self {
         let context = Context::open("soft").unwrap();
         let mut listener = cm::Listener::bind(&context, "127.0.0.1:0").unwrap();
-        let (address, domain) = (listener.local_addr(), context.protection_domain().unwrap());
+        let (address, domain) = (listener.local_addr(), Domain::new(&Host::new(&context)).unwrap());
         let target = thread::spawn(move || {
             let domain = context.protection_domain().unwrap();
             let completions = context.completion_queue(256).unwrap();
@@ -36,7 +37,7 @@ impl Rig {
         let patience = Patience { deadline: PATIENCE.into(), interrupt: &Bell::new().unwrap() };
         let link = Link::dial(&domain, &[address], (request, 0), patience).unwrap();
         let (pair, completions) = target.join().unwrap();
-        Self { link, memory: data_region(&domain).allocate(2048).unwrap(), pair, completions }
+        Self { link, memory: domain.region().allocate(2048).unwrap(), pair, completions }
     }
 
     /// Sends a command for 512 bytes, and gives what the target learns.
