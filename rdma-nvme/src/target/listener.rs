@@ -1,0 +1,99 @@
+//! Takes requests for queues, and gives each a thread.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rdma::{Context, Deadline, cm};
+
+use super::protocol::{MAX_IO_QUEUES, MAX_QUEUE_SIZE, Registry};
+use super::queue::Queue;
+use crate::Result;
+use crate::wake::{Bell, sleep};
+use crate::wire::{QueueRequest, Rejection};
+
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
+
+pub(super) struct Listener {
+    port: cm::Listener,
+    /// A wildcard address brings requests from every device.
+    contexts: Vec<Context>,
+    registry: Arc<Registry>,
+    stop: Arc<Bell>,
+    queues: Vec<JoinHandle<()>>,
+}
+
+impl Listener {
+    pub(super) fn new(
+        port: cm::Listener,
+        context: &Context,
+        registry: Arc<Registry>,
+        stop: Arc<Bell>,
+    ) -> Self {
+        Self { port, contexts: vec![context.clone()], registry, stop, queues: Vec::new() }
+    }
+
+    pub(super) fn run(mut self) {
+        while !self.stop.has_rung() {
+            if let Err(error) = self.step() {
+                log::warn!("cannot take a connection: {error}");
+                let _retried_anyway = sleep([self.stop.as_fd()], PAUSE_AFTER_FAILURE.into());
+            }
+        }
+        drop(self.port);
+        for queue in self.queues {
+            let _panic_was_printed = queue.join();
+        }
+    }
+
+    fn step(&mut self) -> Result<()> {
+        let Some(request) = self.port.try_next()? else {
+            sleep([self.port.as_fd(), self.stop.as_fd()], Deadline::NEVER)?;
+            return Ok(());
+        };
+        let peer = request.peer_addr();
+        let wanted = match self.vet(&request) {
+            Ok(wanted) => wanted,
+            Err(rejection) => {
+                log::warn!("refused a queue to {peer}: {rejection}");
+                let _host_may_be_gone = request.reject(&rejection.to_bytes());
+                return Ok(());
+            }
+        };
+        let context = self.context_on(request.device_name())?;
+        let (registry, stop) = (self.registry.clone(), self.stop.clone());
+        let serve = move || {
+            let queue = Queue::accept(&context, (request, wanted), registry, stop);
+            match queue.and_then(Queue::serve) {
+                Ok(()) if wanted.queue == 0 => log::info!("{peer} disconnected"),
+                Ok(()) => {}
+                Err(error) => log::warn!("closed queue {} of {peer}: {error}", wanted.queue),
+            }
+        };
+        let thread = thread::Builder::new().name(format!("nvme-queue-{}", wanted.queue));
+        self.queues.push(thread.spawn(serve)?);
+        Ok(())
+    }
+
+    fn vet(&mut self, request: &cm::Request) -> Result<QueueRequest, Rejection> {
+        self.queues.retain(|queue| !queue.is_finished());
+        let wanted = QueueRequest::parse(request.private_data(), MAX_QUEUE_SIZE)?;
+        if wanted.queue > MAX_IO_QUEUES {
+            Err(Rejection::QUEUE_ID)
+        } else if self.queues.len() >= self.registry.subsystem.max_connections {
+            Err(Rejection::NO_RESOURCES)
+        } else {
+            Ok(wanted)
+        }
+    }
+
+    fn context_on(&mut self, device: &str) -> Result<Context> {
+        if let Some(open) = self.contexts.iter().find(|open| open.device().name() == device) {
+            return Ok(open.clone());
+        }
+        let context = Context::open(device)?;
+        self.contexts.push(context.clone());
+        Ok(context)
+    }
+}

@@ -1,0 +1,160 @@
+//! What a target exports.
+
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+
+use rdma::WaitMode;
+use uuid::Uuid;
+
+use crate::error::require;
+use crate::store::{FileStore, Store};
+use crate::wire::NamespaceInfo;
+use crate::{Nqn, Result};
+
+/// As many as one page of Identify lists.
+const MAX_NAMESPACES: usize = 1024;
+
+/// A [`Store`], as hosts see it.
+#[derive(Clone)]
+pub struct Namespace {
+    pub(super) store: Arc<dyn Store>,
+    uuid: Uuid,
+    block_size: u32,
+    read_only: bool,
+}
+
+impl Namespace {
+    /// A writable namespace with blocks of 512 bytes.
+    ///
+    /// Hosts carry on after a restart only if `uuid` is the same. So keep it while the store keeps
+    /// its data, and change it when not.
+    pub fn new(store: impl Store, uuid: Uuid) -> Self {
+        Self { store: Arc::new(store), uuid, block_size: 512, read_only: false }
+    }
+
+    /// A namespace whose UUID follows from the subsystem's name and the image's path.
+    pub fn of_file(store: FileStore, subsystem: &Nqn) -> Self {
+        let uuid = Uuid::new_v5(&uuid_of(subsystem), store.path().as_os_str().as_bytes());
+        Self::new(store, uuid)
+    }
+
+    /// The bytes in a block: a power of two from 512 to 65,536. Bytes past the last whole block are
+    /// not exported.
+    #[must_use]
+    pub fn block_size(self, block_size: u32) -> Self {
+        Self { block_size, ..self }
+    }
+
+    /// Whether hosts are kept from changing it.
+    #[must_use]
+    pub fn read_only(self, read_only: bool) -> Self {
+        Self { read_only, ..self }
+    }
+
+    fn describe(&self, id: u32) -> Result<NamespaceInfo> {
+        let Self { block_size, read_only, uuid, .. } = *self;
+        require!(
+            block_size.is_power_of_two() && (512..=65536).contains(&block_size),
+            InvalidInput,
+            "the block size is {block_size}, but must be a power of two from 512 to 65536"
+        );
+        let (size, block_shift) = (self.store.size(), block_size.ilog2() as u8);
+        let blocks = size >> block_shift;
+        require!(
+            blocks > 0,
+            InvalidInput,
+            "namespace {id} has {size} bytes, less than one block of {block_size}; make it larger"
+        );
+        require!(!uuid.is_nil(), InvalidInput, "the UUID of namespace {id} is all zeros");
+        let (uuid, other_ids) = (Some(uuid), [0; 24]);
+        Ok(NamespaceInfo { id, blocks, block_shift, read_only, uuid, other_ids })
+    }
+}
+
+impl fmt::Debug for Namespace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Namespace").field("uuid", &self.uuid).finish_non_exhaustive()
+    }
+}
+
+/// Hosts remember what is derived from this, so the derivation must never change.
+pub(super) fn uuid_of(subsystem: &Nqn) -> Uuid {
+    Uuid::new_v5(&Uuid::NAMESPACE_OID, format!("rdma-nvme/1/{subsystem}").as_bytes())
+}
+
+/// A named set of namespaces, and the hosts that may use them.
+#[derive(Clone, Debug)]
+pub struct Subsystem {
+    pub(super) name: Nqn,
+    pub(super) namespaces: Vec<Namespace>,
+    allowed: Vec<Nqn>,
+    pub(super) max_connections: usize,
+    pub(super) wait_mode: WaitMode,
+}
+
+impl Subsystem {
+    /// A subsystem without namespaces, open to every host.
+    pub fn new(name: Nqn) -> Self {
+        Self {
+            name,
+            namespaces: Vec::new(),
+            allowed: Vec::new(),
+            max_connections: 256,
+            wait_mode: WaitMode::default(),
+        }
+    }
+
+    /// Adds a namespace. They are numbered from 1, in this order.
+    #[must_use]
+    pub fn namespace(mut self, namespace: Namespace) -> Self {
+        self.namespaces.push(namespace);
+        self
+    }
+
+    /// Adds a host to the allow-list. Once there is a list, no other host can connect to the
+    /// subsystem or discover it. A host's name is what it claims: nothing is authenticated.
+    #[must_use]
+    pub fn allow(mut self, host: Nqn) -> Self {
+        self.allowed.push(host);
+        self
+    }
+
+    /// The most queues, of all hosts together. Each has a thread and up to 5 MiB of registered
+    /// memory. Default: 256.
+    #[must_use]
+    pub fn max_connections(self, max_connections: usize) -> Self {
+        Self { max_connections, ..self }
+    }
+
+    /// How the thread of an idle I/O queue passes the time.
+    #[must_use]
+    pub fn wait_mode(self, wait_mode: WaitMode) -> Self {
+        Self { wait_mode, ..self }
+    }
+
+    pub(super) fn allows(&self, host: &Nqn) -> bool {
+        self.allowed.is_empty() || self.allowed.contains(host)
+    }
+
+    /// Checks the settings.
+    pub(super) fn describe(&self) -> Result<Vec<NamespaceInfo>> {
+        let (name, count) = (&self.name, self.namespaces.len());
+        require!(!name.is_discovery(), InvalidInput, "{name} is reserved; choose another name");
+        require!(
+            count <= MAX_NAMESPACES,
+            InvalidInput,
+            "a subsystem has at most {MAX_NAMESPACES} namespaces, not {count}"
+        );
+        let mut described: Vec<NamespaceInfo> = Vec::new();
+        for (id, namespace) in (1..).zip(&self.namespaces) {
+            require!(
+                described.iter().all(|earlier| earlier.uuid != Some(namespace.uuid)),
+                InvalidInput,
+                "namespace {id} has the same UUID as an earlier one"
+            );
+            described.push(namespace.describe(id)?);
+        }
+        Ok(described)
+    }
+}
