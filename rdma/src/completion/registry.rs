@@ -123,8 +123,10 @@ impl Lease {
             return Err(Error::new(ErrorKind::OutOfResources, message));
         }
         let first = state.free.pop().unwrap_or_else(|| {
-            state.rings.push(None);
-            WorkId::first_of(state.rings.len() - 1)
+            // Index 0 stays unused, or a zeroed completion would match a vacant slot.
+            let index = state.rings.len().max(1);
+            state.rings.resize(index + 1, None);
+            WorkId::first_of(index)
         });
         let ring = Arc::new(Ring::new(first, depth, order, label));
         state.rings[first.index()] = Some(ring.clone());
