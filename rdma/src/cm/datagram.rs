@@ -84,8 +84,7 @@ impl AsFd for Lookup {
 debug_as!(Lookup, this { peer: this.dialer.peer() });
 
 /// Joins an IP multicast group from the local address `local`, and returns the handle that sends to
-/// it. Unlike [`QueuePair::join_multicast`] this tells the network: the subnet manager on
-/// InfiniBand, and the switches by IGMP on RoCE.
+/// it. Unlike [`QueuePair::join_multicast`] this also tells the subnet manager on InfiniBand.
 ///
 /// # Errors
 ///
@@ -115,6 +114,6 @@ pub fn join_multicast<S: CanReceive>(
     let (mut route, number, queue_key) = event.datagram;
     pair.core.options.apply_to_route(&mut route);
     let handle = AddressHandle::new(pair.domain(), route, number, queue_key)?;
-    pair.core.handle().attach(Gid::from_raw(route.grh.dgid), route.dlid, Some(id))?;
+    pair.core.handle().attach(Gid::from_raw(route.grh.dgid), route.dlid, Box::new(id))?;
     Ok(handle)
 }

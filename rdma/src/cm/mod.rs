@@ -36,7 +36,7 @@ pub(crate) use connection::Link;
 pub use connector::{Connector, connect};
 pub use datagram::{Lookup, join_multicast};
 pub use handshake::Handshake;
-pub(crate) use id::{Id, probe};
+pub(crate) use id::probe;
 pub use listener::{Listener, Request};
 
 /// The most private data in a request to connect.

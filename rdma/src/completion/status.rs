@@ -59,6 +59,7 @@ impl Status {
             Self::LocalLength => {
                 "the message is longer than the receive posted for it, or than the port allows"
             }
+            Self::LocalOperation => "on rxe, the message is longer than the receive posted for it",
             Self::WindowBind => "the window may still be bound; invalidate its key first",
             Self::RemoteInvalidRequest => {
                 "the peer's receive is too short, its queue pair does not allow the operation, or the two ends differ on the MTU or the read depth"

@@ -127,6 +127,11 @@ impl Context {
         }
     }
 
+    /// Whether this is the kernel's SoftRoCE, whatever it is named. It alone has no vendor.
+    pub(crate) fn is_rxe(&self) -> bool {
+        matches!(self.attributes().vendor_id(), 0 | 0xff_ffff) && !self.device().is_embedded()
+    }
+
     pub(crate) fn require(&self, feature: Feature) -> Result<()> {
         if self.advertises(feature) { Ok(()) } else { Err(self.unsupported(feature)) }
     }

@@ -1,8 +1,10 @@
 use std::net::{IpAddr, Ipv6Addr};
+use std::os::fd::OwnedFd;
 use std::str::FromStr;
 use std::{fmt, fs};
 
 use rdma_sys::*;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 
 use super::text_of;
 use crate::{Context, Error, LinkLayer, Port, Result};
@@ -109,6 +111,23 @@ impl GidEntry {
         // SAFETY: the buffer has the size that the call demands.
         let found = unsafe { libc::if_indextoname(self.interface_index, name.as_mut_ptr()) };
         (!found.is_null()).then(|| text_of(&name))
+    }
+
+    /// Keeps this address's interface in an IP multicast group while the socket, which has no port,
+    /// is open. Attaching a queue pair does not do that, and rxe gets only what the IP layer takes.
+    pub(crate) fn join_ip_group(&self, group: Gid) -> Result<OwnedFd> {
+        let open = |family| socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+        let joined = match (group.to_ip(), self.gid.to_ip()) {
+            (IpAddr::V4(group), IpAddr::V4(ours)) => open(AddressFamily::INET).and_then(|socket| {
+                sockopt::set_ip_add_membership(&socket, &group, &ours).map(|()| socket)
+            }),
+            _ => open(AddressFamily::INET6).and_then(|socket| {
+                let group = Ipv6Addr::from(group.0);
+                sockopt::set_ipv6_add_membership(&socket, &group, self.interface_index)
+                    .map(|()| socket)
+            }),
+        };
+        joined.map_err(|errno| Error::os(&format!("join the multicast group {group}"), errno))
     }
 }
 

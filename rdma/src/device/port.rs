@@ -194,7 +194,7 @@ impl Port {
         /// The MTU in use.
         active_mtu: Mtu = Mtu::nearest(this.raw.base.active_mtu);
         /// The largest MTU that the port can use.
-        max_mtu: Mtu = Mtu::nearest(this.raw.base.max_mtu);
+        max_mtu: Mtu = Mtu::nearest(this.raw.base.max_mtu).max(this.active_mtu());
         /// The size of the longest message, in bytes.
         max_message_len: usize = this.raw.base.max_msg_sz as usize;
         /// The local identifier that the subnet manager gave, or 0.

@@ -163,11 +163,11 @@ impl<T: Transport> QueuePairBuilder<T> {
         traffic_class: u8;
         /// The flow label, of 20 bits, which picks among equal routes. Default: the device's choice.
         flow_label: u32;
-        /// The hop limit. Default: 64.
+        /// The hop limit. Default: 64. On RoCE v2 the kernel puts that of its IP route in its place.
         hop_limit: u8;
         /// Wait 4.096 µs × 2ⁿ for an acknowledgement, or with 0 for ever. Default: 14, or 67 ms.
         ack_timeout: u8;
-        /// How often to resend after a time-out, up to 7. Default: 7.
+        /// How often to resend after a time-out, up to 7, or 6 on rxe. Default: 7.
         retry_count: u8;
         /// How often to resend to a peer that has no receive posted; 7 is for ever. Default: 7.
         rnr_retry: u8;

@@ -219,7 +219,7 @@ fn operations<T: Transport>(context: &Context) -> u32 {
         (IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM, connected && has(Feature::ImmediateData)),
         (
             IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV,
-            connected && has(Feature::MemoryWindows),
+            connected && has(Feature::MemoryWindows) && !context.is_rxe(),
         ),
         (IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_SEND_WITH_INV, reliable),
         (

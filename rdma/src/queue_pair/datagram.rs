@@ -166,10 +166,13 @@ impl<S: CanReceive> QueuePair<Ud, S> {
             .gids
             .iter()
             .find(|entry| entry.gid().to_ip().is_ipv4() == group.to_ip().is_ipv4());
-        let route =
-            local.route(lid, Some((*ours.ok_or_else(|| no_gid_for(group))?, group)), options);
+        let ours = *ours.ok_or_else(|| no_gid_for(group))?;
+        let route = local.route(lid, Some((ours, group)), options);
         let handle = AddressHandle::new(self.domain(), route, MULTICAST_NUMBER, options.queue_key)?;
-        self.core.handle().attach(group, lid, None)?;
+        let on_ip =
+            ours.kind() == GidKind::RoceV2 && !self.domain().context().device().is_embedded();
+        let membership = on_ip.then(|| ours.join_ip_group(group)).transpose()?;
+        self.core.handle().attach(group, lid, Box::new(membership))?;
         Ok(handle)
     }
 

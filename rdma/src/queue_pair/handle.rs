@@ -45,7 +45,8 @@ struct Session {
 struct Group {
     gid: Gid,
     lid: u16,
-    _membership: Option<cm::Id>,
+    /// What keeps the host in the group.
+    _membership: Box<dyn Send>,
 }
 
 impl Deref for Handle {
@@ -142,7 +143,7 @@ impl Handle {
         }
     }
 
-    pub(crate) fn attach(&self, gid: Gid, lid: u16, membership: Option<cm::Id>) -> Result<()> {
+    pub(crate) fn attach(&self, gid: Gid, lid: u16, membership: Box<dyn Send>) -> Result<()> {
         let attach = self.domain.provider().ibv_attach_mcast;
         // SAFETY: the queue pair is alive.
         self.call(format_args!("join the multicast group {gid}"), |raw| unsafe {

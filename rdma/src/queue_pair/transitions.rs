@@ -137,8 +137,10 @@ impl Core {
     /// The step that the connection manager shares. The caller's options have the last word.
     pub(crate) fn enter_rts(&self, mut attributes: ibv_qp_attr, mask: u32) -> Result<()> {
         attributes.timeout = self.options.ack_timeout.unwrap_or(attributes.timeout);
-        (attributes.retry_cnt, attributes.rnr_retry) =
-            (self.options.retry_count, self.options.rnr_retry);
+        // rxe takes 7 for "for ever" here too, and would never report a dead peer.
+        let most_retries = if self.handle().domain.context().is_rxe() { 6 } else { 7 };
+        attributes.retry_cnt = self.options.retry_count.min(most_retries);
+        attributes.rnr_retry = self.options.rnr_retry;
         let action = format_args!(
             "make the queue pair ready to send, with initiator depth {}",
             attributes.max_rd_atomic

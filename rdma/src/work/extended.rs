@@ -1,7 +1,7 @@
 //! Posting through the `ibv_wr_*` calls.
 
 use std::ffi::c_int;
-use std::ptr;
+use std::{iter, ptr};
 
 use rdma_sys::*;
 
@@ -22,7 +22,8 @@ pub(super) unsafe extern "C" fn post_send(
         ibv_wr_start(extended);
         while let Some(request) = list.as_ref() {
             (*extended).wr_id = request.wr_id;
-            (*extended).wr_flags = request.send_flags & !IBV_SEND_INLINE;
+            // rxe needs the inline flag here too, and the others ignore it.
+            (*extended).wr_flags = request.send_flags;
             let (rdma, atomic, word) =
                 (&request.wr.rdma, &request.wr.atomic, request.anon1.imm_data);
             match request.opcode {
@@ -67,6 +68,28 @@ pub(super) unsafe extern "C" fn post_send(
             list = request.next;
         }
         ibv_wr_complete(extended)
+    }
+}
+
+/// Like [`post_send`], for rxe, whose `ibv_wr_set_sge_list` takes every segment to be as long as the
+/// first, and which has no extended invalidate on UC. A batch with either takes the classic call.
+///
+/// # Safety
+///
+/// As for `post_send`.
+pub(super) unsafe extern "C" fn post_send_on_rxe(
+    queue: *mut ibv_qp,
+    list: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller's contract. The two families of calls may be mixed between batches.
+    unsafe {
+        let mut requests = iter::successors(list.as_ref(), |request| request.next.as_ref());
+        if requests.any(|request| request.num_sge > 1 || request.opcode == IBV_WR_LOCAL_INV) {
+            ibv_post_send(queue, list, bad)
+        } else {
+            post_send(queue, list, bad)
+        }
     }
 }
 

@@ -85,10 +85,10 @@ impl Sender {
         }
         Self {
             raw: handle.as_raw(),
-            post_send: if limits.extended {
-                extended::post_send
-            } else {
-                classic.unwrap_or(unsupported)
+            post_send: match limits.extended {
+                true if context.is_rxe() => extended::post_send_on_rxe,
+                true => extended::post_send,
+                false => classic.unwrap_or(unsupported),
             },
             single,
             staging: Staging::default(),
