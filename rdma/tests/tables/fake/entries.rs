@@ -1,0 +1,357 @@
+//! The fake provider's C side.
+#![expect(unsafe_op_in_unsafe_fn, reason = "each function has the contract of its verb")]
+
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::offset_of;
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::LazyLock;
+
+use rdma::sys::*;
+
+use super::{Answer, Held, Pair, Queue, fake};
+
+pub fn table() -> &'static Table {
+    static TABLE: LazyLock<Table> = LazyLock::new(|| {
+        let mut table = Table::UNSUPPORTED;
+        (table.ibv_get_device_list, table.ibv_free_device_list) = (list_devices, free_devices);
+        (table.ibv_open_device, table.ibv_close_device) = (open_device, close_device);
+        (table.ibv_get_async_event, table.ibv_ack_async_event) = (get_event, acknowledge_event);
+        (table.ibv_query_device, table.ibv_query_port) = (query_device, query_old_port);
+        (table.ibv_query_gid, table._ibv_query_gid_table) = (query_gid, query_gid_table);
+        (table.ibv_alloc_pd, table.ibv_dealloc_pd) = (alloc_pd, destroy);
+        (table.ibv_reg_mr, table.ibv_reg_mr_iova2) = (register, register_with_hints);
+        table.ibv_dereg_mr = deregister;
+        (table.ibv_create_comp_channel, table.ibv_destroy_comp_channel) =
+            (create_channel, destroy_channel);
+        (table.ibv_create_cq, table.ibv_destroy_cq) = (create_cq, destroy);
+        (table.ibv_create_srq, table.ibv_destroy_srq) = (create_srq, destroy_srq);
+        (table.ibv_create_qp, table.ibv_destroy_qp) = (create_qp, destroy_qp);
+        (table.ibv_create_ah, table.ibv_destroy_ah) = (create_ah, destroy);
+        table.ibv_modify_qp = modify_qp;
+        table.extensions.location = Some(|_| {
+            let mut location = Location::default();
+            location.pci_address = fake(|it| it.pose.on_pci).then(|| "0000:3b:00.0".into());
+            location
+        });
+        super::manager::fill(&mut table);
+        table
+    });
+    &TABLE
+}
+
+pub fn create<T>(object: T) -> *mut T {
+    fake(|it| it.objects += 1);
+    Box::into_raw(Box::new(object))
+}
+
+pub unsafe extern "C" fn destroy<T>(object: *mut T) -> c_int {
+    fake(|it| it.objects -= 1);
+    drop(Box::from_raw(object));
+    0
+}
+
+/// A descriptor that never becomes readable.
+pub unsafe fn descriptor() -> c_int {
+    libc::eventfd(0, libc::EFD_CLOEXEC)
+}
+
+fn fail<T>(errno: c_int, result: T) -> T {
+    set_errno(errno);
+    result
+}
+
+unsafe extern "C" fn list_devices(count: *mut c_int) -> *mut *mut ibv_device {
+    let transport_type =
+        if fake(|it| it.pose.iwarp) { IBV_TRANSPORT_IWARP } else { IBV_TRANSPORT_IB };
+    let mut device = ibv_device { transport_type, ..Default::default() };
+    device.name[..5].copy_from_slice(&b"fake0".map(|byte| byte as c_char));
+    *count = 1;
+    create(create(device))
+}
+
+unsafe extern "C" fn free_devices(list: *mut *mut ibv_device) {
+    destroy(*list);
+    destroy(list);
+}
+
+unsafe extern "C" fn open_device(device: *mut ibv_device) -> *mut ibv_context {
+    let ops = ibv_context_ops {
+        post_send: Some(post_send),
+        post_recv: Some(post_receive),
+        post_srq_recv: Some(post_shared),
+        poll_cq: Some(poll),
+        req_notify_cq: Some(request_notification),
+        ..Default::default()
+    };
+    let abi_compat = without_provenance_mut(if fake(|it| it.pose.old) { 0 } else { usize::MAX });
+    let context =
+        ibv_context { device, ops, abi_compat, async_fd: descriptor(), ..Default::default() };
+    let sz = size_of::<verbs_context>();
+    let whole =
+        create(verbs_context { query_port: Some(query_port), sz, context, ..Default::default() });
+    &raw mut (*whole).context
+}
+
+unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int {
+    libc::close((*context).async_fd);
+    destroy(context.byte_sub(offset_of!(verbs_context, context)).cast::<verbs_context>())
+}
+
+unsafe extern "C" fn get_event(_: *mut ibv_context, out: *mut ibv_async_event) -> c_int {
+    let Some(event) = fake(|it| it.events.pop_front()) else { return fail(libc::EAGAIN, -1) };
+    fake(|it| it.unacknowledged += 1);
+    *out = event;
+    0
+}
+
+extern "C" fn acknowledge_event(_: *mut ibv_async_event) {
+    fake(|it| it.unacknowledged -= 1);
+}
+
+unsafe extern "C" fn query_device(_: *mut ibv_context, out: *mut ibv_device_attr) -> c_int {
+    *out =
+        fake(|it| ibv_device_attr { phys_port_cnt: it.pose.ports.len() as u8, ..it.pose.device });
+    0
+}
+
+unsafe extern "C" fn query_port(
+    _: *mut ibv_context,
+    port: u8,
+    out: *mut ibv_port_attr,
+    len: usize,
+) -> c_int {
+    let attributes = fake(|it| it.pose.ports[usize::from(port) - 1]);
+    out.cast::<u8>().copy_from((&raw const attributes).cast(), len.min(size_of_val(&attributes)));
+    0
+}
+
+/// The exported function stops before `port_cap_flags2`.
+unsafe extern "C" fn query_old_port(
+    context: *mut ibv_context,
+    port: u8,
+    out: *mut _compat_ibv_port_attr,
+) -> c_int {
+    query_port(context, port, out.cast(), offset_of!(ibv_port_attr, port_cap_flags2))
+}
+
+unsafe extern "C" fn query_gid(
+    _: *mut ibv_context,
+    port: u8,
+    index: c_int,
+    out: *mut ibv_gid,
+) -> c_int {
+    let is_wanted =
+        |entry: &&ibv_gid_entry| (entry.port_num, entry.gid_index) == (port.into(), index as u32);
+    *out =
+        fake(|it| it.pose.gids.iter().find(is_wanted).map(|entry| entry.gid)).unwrap_or_default();
+    0
+}
+
+unsafe extern "C" fn query_gid_table(
+    _: *mut ibv_context,
+    out: *mut ibv_gid_entry,
+    room: usize,
+    _: u32,
+    _: usize,
+) -> isize {
+    fake(|it| match &it.pose.gids {
+        _ if it.pose.old => -libc::EOPNOTSUPP as isize,
+        gids if gids.len() > room => -libc::EINVAL as isize,
+        gids => {
+            out.copy_from(gids.as_ptr(), gids.len());
+            gids.len() as isize
+        }
+    })
+}
+
+extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
+    create(ibv_pd { context, handle: 0 })
+}
+
+extern "C" fn register(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    access: c_int,
+) -> *mut ibv_mr {
+    match access as u32 {
+        access if access & IBV_ACCESS_OPTIONAL_RANGE != 0 => fail(libc::EINVAL, null_mut()),
+        access => register_with_hints(pd, addr, length, 0, access),
+    }
+}
+
+extern "C" fn register_with_hints(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    _: u64,
+    access: u32,
+) -> *mut ibv_mr {
+    let key = fake(|it| {
+        it.registrations.push(access);
+        it.registrations.len() as u32
+    });
+    create(ibv_mr { pd, addr, length, lkey: key, rkey: key, ..Default::default() })
+}
+
+unsafe extern "C" fn deregister(region: *mut ibv_mr) -> c_int {
+    let uses = |held: &Held| held.segments.iter().any(|segment| segment.lkey == (*region).lkey);
+    assert!(!fake(|it| it.held.iter().any(uses)), "memory was deregistered under a request");
+    destroy(region)
+}
+
+unsafe extern "C" fn create_channel(context: *mut ibv_context) -> *mut ibv_comp_channel {
+    create(ibv_comp_channel { context, fd: descriptor(), refcnt: 0 })
+}
+
+unsafe extern "C" fn destroy_channel(channel: *mut ibv_comp_channel) -> c_int {
+    libc::close((*channel).fd);
+    destroy(channel)
+}
+
+extern "C" fn create_cq(
+    context: *mut ibv_context,
+    cqe: c_int,
+    cq_context: *mut c_void,
+    _: *mut ibv_comp_channel,
+    _: c_int,
+) -> *mut ibv_cq {
+    create(ibv_cq { context, cqe, cq_context, ..Default::default() })
+}
+
+unsafe extern "C" fn poll(queue: *mut ibv_cq, room: c_int, out: *mut ibv_wc) -> c_int {
+    fake(|it| {
+        assert!(it.completions.len() <= (*queue).cqe as usize, "the completion queue overran");
+        let count = it.completions.len().min(room as usize);
+        it.completions
+            .drain(..count)
+            .zip(0..)
+            .for_each(|(completion, index)| *out.add(index) = completion);
+        count as c_int
+    })
+}
+
+extern "C" fn request_notification(_: *mut ibv_cq, _: c_int) -> c_int {
+    0
+}
+
+unsafe extern "C" fn create_srq(
+    pd: *mut ibv_pd,
+    attributes: *mut ibv_srq_init_attr,
+) -> *mut ibv_srq {
+    create(ibv_srq {
+        context: (*pd).context,
+        srq_context: (*attributes).srq_context,
+        ..Default::default()
+    })
+}
+
+unsafe extern "C" fn destroy_srq(queue: *mut ibv_srq) -> c_int {
+    fake(|it| it.held.retain(|held| held.queue != Queue::Shared));
+    destroy(queue)
+}
+
+/// Takes the lowest free number, so that numbers are reused at once.
+unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attributes: *mut ibv_qp_init_attr) -> *mut ibv_qp {
+    let ibv_qp_init_attr { qp_context, srq, cap, .. } = *attributes;
+    if cap.max_inline_data > fake(|it| it.pose.max_inline) {
+        return fail(libc::EINVAL, null_mut());
+    }
+    let pair =
+        Pair { label: qp_context.addr() as u64, shares_receives: !srq.is_null(), failed: false };
+    let qp_num = fake(|it| (0x11..).find(|number| !it.pairs.contains_key(number)).unwrap());
+    fake(|it| it.pairs.insert(qp_num, pair));
+    create(ibv_qp { context: (*pd).context, qp_context, qp_num, ..Default::default() })
+}
+
+unsafe extern "C" fn modify_qp(
+    pair: *mut ibv_qp,
+    attributes: *mut ibv_qp_attr,
+    mask: c_int,
+) -> c_int {
+    let (number, attributes) = ((*pair).qp_num, *attributes);
+    fake(|it| {
+        it.modifications.push((attributes, mask as u32));
+        match attributes.qp_state {
+            IBV_QPS_ERR => it.fail(number),
+            IBV_QPS_RESET => {
+                it.abandon(number);
+                it.pairs.get_mut(&number).unwrap().failed = false;
+            }
+            _ => {}
+        }
+        std::mem::take(&mut it.step_result)
+    })
+}
+
+unsafe extern "C" fn destroy_qp(pair: *mut ibv_qp) -> c_int {
+    if fake(|it| it.cannot_destroy) {
+        return libc::EIO;
+    }
+    fake(|it| it.abandon((*pair).qp_num));
+    fake(|it| it.pairs.remove(&(*pair).qp_num));
+    destroy(pair)
+}
+
+unsafe extern "C" fn create_ah(_: *mut ibv_pd, route: *mut ibv_ah_attr) -> *mut ibv_ah {
+    fake(|it| it.routes.push(*route));
+    create(ibv_ah::default())
+}
+
+/// `read` gives a request's id, flags, segments and successor.
+unsafe fn post<R>(
+    queue: Queue,
+    (mut request, bad): (*mut R, *mut *mut R),
+    read: impl Fn(&R) -> (u64, u32, (*mut ibv_sge, c_int), *mut R),
+) -> c_int {
+    fake(|it| {
+        it.doorbells += 1;
+        let answer = it.answer.take();
+        for _ in 0..answer.map_or(usize::MAX, |answer| answer.takes) {
+            let Some((id, flags, (list, count), next)) = request.as_ref().map(&read) else { break };
+            let segments = (0..count as usize).map(|index| *list.add(index)).collect();
+            it.held.push(Held { queue, id, flags, segments });
+            request = next;
+        }
+        if let Queue::Send(number) | Queue::Receive(number) = queue
+            && it.pairs[&number].failed
+        {
+            it.fail(number);
+        }
+        let Some(Answer { names_the_rest, result, .. }) = answer else { return 0 };
+        if names_the_rest {
+            *bad = request;
+        }
+        fail(libc::ENOMEM, result)
+    })
+}
+
+unsafe extern "C" fn post_send(
+    pair: *mut ibv_qp,
+    list: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    post(Queue::Send((*pair).qp_num), (list, bad), |it| {
+        (it.wr_id, it.send_flags, (it.sg_list, it.num_sge), it.next)
+    })
+}
+
+fn read_receive(it: &ibv_recv_wr) -> (u64, u32, (*mut ibv_sge, c_int), *mut ibv_recv_wr) {
+    (it.wr_id, IBV_SEND_SIGNALED, (it.sg_list, it.num_sge), it.next)
+}
+
+unsafe extern "C" fn post_receive(
+    pair: *mut ibv_qp,
+    list: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    post(Queue::Receive((*pair).qp_num), (list, bad), read_receive)
+}
+
+unsafe extern "C" fn post_shared(
+    _: *mut ibv_srq,
+    list: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    post(Queue::Shared, (list, bad), read_receive)
+}

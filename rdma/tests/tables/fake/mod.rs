@@ -1,0 +1,186 @@
+//! A provider that poses as any device, records what it is told, and completes requests only when
+//! the test says so. Each thread has its own, with one completion queue.
+
+mod entries;
+mod manager;
+mod pose;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ptr::with_exposed_provenance_mut;
+
+pub use pose::{Pose, entry, gid};
+use rdma::sys::*;
+use rdma::*;
+
+thread_local! {
+    static FAKE: RefCell<Fake> = RefCell::default();
+}
+
+/// Looks into this thread's provider.
+pub fn fake<R>(look: impl FnOnce(&mut Fake) -> R) -> R {
+    FAKE.with_borrow_mut(look)
+}
+
+/// Replaces this thread's provider, and opens it.
+pub fn open(pose: Pose) -> Context {
+    FAKE.set(Fake { pose, ..Fake::default() });
+    // SAFETY: the table keeps the contract, as long as its objects stay on this thread.
+    unsafe { Device::list_from(entries::table()) }.unwrap()[0].open().unwrap()
+}
+
+pub fn setup(pose: Pose) -> (ProtectionDomain, CompletionQueue) {
+    let context = open(pose);
+    (context.protection_domain().unwrap(), context.completion_queue(1024).unwrap())
+}
+
+/// Takes a queue pair to the state in which it can send.
+pub fn connected(pair: QueuePair<Rc, Reset>) -> Result<QueuePair> {
+    let pair = pair.init()?;
+    if pair.domain().context().device().is_iwarp() {
+        // The fake manager answers by itself: nothing is sent.
+        return Ok(cm::connect(pair, "127.0.0.1:1", Deadline::NEVER)?.0);
+    }
+    let itself = pair.address();
+    Ok(pair.connect(&itself)?)
+}
+
+/// Every completion that would come without the device doing any more.
+pub fn take_all(queue: &mut CompletionQueue) -> Vec<Completion> {
+    let mut completions = Vec::new();
+    while !queue.arm().unwrap() {
+        completions.extend(queue.poll().unwrap());
+    }
+    completions
+}
+
+#[derive(Default)]
+pub struct Fake {
+    pub pose: Pose,
+    /// Each `ibv_modify_qp`, with its mask.
+    pub modifications: Vec<(ibv_qp_attr, u32)>,
+    pub routes: Vec<ibv_ah_attr>,
+    /// The access flags of each registration.
+    pub registrations: Vec<u32>,
+    pub connections: Vec<rdma_conn_param>,
+    pub doorbells: usize,
+    /// How many objects are alive.
+    pub objects: usize,
+    pub pairs: BTreeMap<u32, Pair>,
+    /// The requests that the device may touch, oldest first.
+    pub held: Vec<Held>,
+    /// By a request's first address, how it ended and the label of its queue pair.
+    pub endings: HashMap<u64, (u32, u64)>,
+    pub completions: VecDeque<ibv_wc>,
+    pub events: VecDeque<ibv_async_event>,
+    pub unacknowledged: usize,
+    /// How the next post ends.
+    pub answer: Option<Answer>,
+    /// What the next `ibv_modify_qp` returns.
+    pub step_result: i32,
+    /// As mlx5 does for a queue pair that is reset or destroyed.
+    pub removes_completions: bool,
+    pub cannot_destroy: bool,
+}
+
+pub struct Pair {
+    pub label: u64,
+    pub shares_receives: bool,
+    pub failed: bool,
+}
+
+/// A post that takes some requests, and may name the next as refused.
+#[derive(Clone, Copy, Debug)]
+pub struct Answer {
+    pub takes: usize,
+    pub names_the_rest: bool,
+    pub result: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    Send(u32),
+    Receive(u32),
+    Shared,
+}
+
+#[derive(Clone)]
+pub struct Held {
+    pub queue: Queue,
+    pub id: u64,
+    pub flags: u32,
+    pub segments: Vec<ibv_sge>,
+}
+
+impl Fake {
+    pub fn holds(&self, address: u64) -> bool {
+        self.held.iter().flat_map(|held| &held.segments).any(|segment| segment.addr == address)
+    }
+
+    /// The attributes and the mask of the last step to a state.
+    pub fn step(&self, state: u32) -> (ibv_qp_attr, u32) {
+        *self.modifications.iter().rfind(|(attributes, _)| attributes.qp_state == state).unwrap()
+    }
+
+    /// Ends a request. A receive is filled with `0xd0`, and a shared one goes to the first queue
+    /// pair that can take it, if any.
+    pub fn finish(&mut self, index: usize, status: u32) {
+        let taker = self.pairs.iter().find(|(_, pair)| pair.shares_receives && !pair.failed);
+        let (qp_num, opcode) = match (self.held[index].queue, taker) {
+            (Queue::Send(number), _) => (number, IBV_WC_SEND),
+            (Queue::Receive(number), _) | (Queue::Shared, Some((&number, _))) => {
+                (number, IBV_WC_RECV)
+            }
+            (Queue::Shared, None) => return,
+        };
+        let Held { id: wr_id, flags, segments, .. } = self.held.remove(index);
+        let (succeeded, mut byte_len) = (status == IBV_WC_SUCCESS, 0);
+        for segment in segments.iter().filter(|_| succeeded && opcode == IBV_WC_RECV) {
+            let start = with_exposed_provenance_mut::<u8>(segment.addr as usize);
+            // SAFETY: the library keeps a request's memory until the device is done with it.
+            unsafe { start.write_bytes(0xd0, segment.length as usize) };
+            byte_len += segment.length;
+        }
+        self.endings.extend(
+            segments.first().map(|first| (first.addr, (status, self.pairs[&qp_num].label))),
+        );
+        let completion = ibv_wc { wr_id, status, qp_num, opcode, byte_len, ..Default::default() };
+        if !succeeded {
+            // Only the id, the status and the number mean anything on failure.
+            let rubbish = ibv_wc {
+                opcode: IBV_WC_RECV_RDMA_WITH_IMM,
+                byte_len: !0,
+                wc_flags: !0,
+                ..completion
+            };
+            self.completions.push_back(rubbish);
+        } else if flags & IBV_SEND_SIGNALED != 0 {
+            self.completions.push_back(completion);
+        }
+    }
+
+    pub fn finish_all(&mut self) {
+        (0..self.held.len()).for_each(|_| self.finish(0, IBV_WC_SUCCESS));
+    }
+
+    /// Moves a queue pair to the error state, which flushes it.
+    pub fn fail(&mut self, number: u32) {
+        self.pairs.get_mut(&number).unwrap().failed = true;
+        while let Some(index) = self.held.iter().position(|held| held.is_of(number)) {
+            self.finish(index, IBV_WC_WR_FLUSH_ERR);
+        }
+    }
+
+    /// Lets go of a queue pair's requests, with no completions.
+    fn abandon(&mut self, number: u32) {
+        self.held.retain(|held| !held.is_of(number));
+        self.completions
+            .retain(|completion| !self.removes_completions || completion.qp_num != number);
+    }
+}
+
+impl Held {
+    fn is_of(&self, number: u32) -> bool {
+        [Queue::Send(number), Queue::Receive(number)].contains(&self.queue)
+    }
+}

@@ -1,0 +1,11 @@
+//! The safe API on tables of our own: devices that are not at hand, and providers at their worst.
+
+mod choices;
+#[path = "../common/mod.rs"]
+mod common;
+mod failing;
+mod failures;
+mod fake;
+mod formats;
+mod quirks;
+mod sequences;
