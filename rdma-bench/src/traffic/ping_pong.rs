@@ -108,10 +108,11 @@ impl<'a> PingPong<'a> {
     /// Looks once for completions and for the answer. Returns whether it found anything.
     #[inline]
     fn look(&mut self) -> Result<bool> {
-        let mut found = false;
-        while let Some(completion) = self.rig.completions.try_next()? {
+        // One at a time: another poll before the answer is sent would only delay it.
+        let completion = self.rig.completions.try_next()?;
+        let found = completion.is_some();
+        if let Some(completion) = completion {
             completion.result()?;
-            found = true;
             if is_receive(&completion) {
                 let (tag, len) = (completion.tag(), completion.received_len());
                 self.rig.lanes[0].used.push((completion.into_memory(), tag));
@@ -121,9 +122,6 @@ impl<'a> PingPong<'a> {
                 if self.rig.action.fetches() {
                     self.answer(0, self.size)?;
                 }
-            }
-            if self.may_send() {
-                return Ok(true);
             }
         }
         if self.rig.action == Action::Write && self.answered < self.limit {
