@@ -1,6 +1,6 @@
 use std::fmt;
 
-use rdma_sys::{IBV_WC_SUCCESS, IBV_WC_WITH_IMM, IBV_WC_WITH_INV};
+use rdma_sys::{IBV_WC_IP_CSUM_OK, IBV_WC_SUCCESS, IBV_WC_WITH_IMM, IBV_WC_WITH_INV};
 
 use super::{Origin, Path, Status};
 use crate::work::Entry;
@@ -126,7 +126,12 @@ impl Completion {
         /// The immediate data that came with a message or a WRITE.
         immediate: Option<u32> = this.word_if(IBV_WC_WITH_IMM).map(u32::from_be);
         /// The key of the local window that the peer's SEND invalidated.
-        invalidated_key: Option<u32> = this.word_if(IBV_WC_WITH_INV);
+        invalidated_key: Option<u32> = match this.outcome.extra {
+            // rxe passes on the kernel's flag, whose bit here says "checksum good", which is never
+            // said of a connection's message.
+            Extra::None => this.word_if(IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK),
+            _ => None,
+        };
         /// The device's [clock](crate::DeviceAttributes::clock_khz) when it reported this, if the
         /// queue has [timestamps](crate::CompletionQueueBuilder::timestamps).
         timestamp: Option<u64> = Some(this.outcome.timestamp).filter(|&ticks| ticks != 0);
