@@ -1,7 +1,9 @@
 //! An RDMA device in user space, named `soft`: RoCE v2 on an ordinary UDP socket.
 //!
 //! It needs no root, kernel module or hardware, and talks to itself, to other processes and to other
-//! RoCE v2 hosts. It is a verbs provider: [`table`] has the entry points of libibverbs, and the
+//! RoCE v2 hosts. Between processes of one user it uses shared memory instead: see [`Link`].
+//!
+//! It is a verbs provider: [`table`] has the entry points of libibverbs, and the
 //! objects that they return are the C ones. Most programs reach it through the `rdma` crate.
 //!
 //! The table's device list holds the process-wide [`Device::shared`], which takes its [`Settings`]

@@ -27,7 +27,7 @@ struct Channel(*mut rdma_event_channel);
 
 impl Channel {
     fn new() -> Self {
-        let context = Device::new(Settings::default()).unwrap().open();
+        let context = Device::new(Settings::from_env().unwrap()).unwrap().open();
         let channel = Self::on(context);
         assert_eq!(unsafe { (table().ibv_close_device)(context) }, 0);
         channel

@@ -45,7 +45,7 @@ impl Default for Settings {
             faults: Faults::default(),
             limits: Limits::default(),
             capture: None,
-            link: Link::Udp,
+            link: Link::Auto,
             offload: true,
             congestion_control: true,
         }

@@ -14,6 +14,8 @@ mod board;
 mod incoming;
 mod link;
 mod mapping;
+#[cfg(test)]
+mod model;
 mod outgoing;
 mod peers;
 mod pull;
@@ -23,6 +25,8 @@ mod ring_file;
 mod slot;
 mod socket;
 mod span;
+#[cfg(test)]
+mod tests;
 
 pub use self::board::{Board, Ticket};
 pub use self::incoming::{Incoming, Reach};

@@ -11,4 +11,5 @@ mod extended;
 mod faults;
 mod protection;
 mod refusals;
+mod shared;
 mod traffic;

@@ -152,7 +152,13 @@ pub struct End {
 }
 
 impl End {
+    /// `RDMA_SOFT_LINK=udp` takes the test to the other link.
     pub fn new(settings: Settings) -> Self {
+        let udp = std::env::var("RDMA_SOFT_LINK").is_ok_and(|link| link == "udp");
+        Self::exactly(if udp { settings.link(rdma_soft::Link::Udp) } else { settings })
+    }
+
+    pub fn exactly(settings: Settings) -> Self {
         let device = Device::new(settings).unwrap();
         let context = made(device.open());
         let pd = made(verb!(ibv_alloc_pd(context)));

@@ -36,8 +36,10 @@ fn every_size_at_every_mtu() {
 
 #[test]
 fn either_end_can_do_without_offload() {
-    let (mut a, mut b) =
-        (End::new(Settings::default().offload(false)), End::new(Settings::default()));
+    let (mut a, mut b) = (
+        End::new(Settings::default().link(rdma_soft::Link::Udp).offload(false)),
+        End::new(Settings::default()),
+    );
     exchange(&mut a, &mut b, attributes());
     assert_eq!((a.counter("rx_icrc_errors"), b.counter("rx_icrc_errors")), (0, 0));
 }

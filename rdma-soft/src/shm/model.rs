@@ -1,0 +1,94 @@
+//! The ring under loom, which tries every interleaving and every value that a load may see.
+
+use std::sync::atomic::Ordering;
+
+use loom::cell::UnsafeCell;
+use loom::sync::Arc;
+use loom::sync::atomic::{AtomicU64, fence};
+use loom::thread;
+
+use super::ring::{Consumer, FIRST_SLOT, LINE, Producer, SLOT_WORDS, Words};
+
+/// A ring so small that three messages wrap both its slots and its bytes.
+struct Tiny {
+    words: Vec<AtomicU64>,
+    /// One for each line. Loom fails any two accesses that the ring does not order.
+    bytes: [UnsafeCell<u64>; 2],
+}
+
+// SAFETY: loom runs one thread at a time, and checks each access to the cells.
+unsafe impl Sync for Tiny {}
+
+impl Words for Arc<Tiny> {
+    const SLOTS: u64 = 2;
+    const BYTES: u64 = 2 * LINE as u64;
+
+    fn load(&self, index: usize, order: Ordering) -> u64 {
+        self.words[index].load(order)
+    }
+
+    fn store(&self, index: usize, value: u64, order: Ordering) {
+        self.words[index].store(value, order);
+    }
+
+    fn swap(&self, index: usize, value: u64, order: Ordering) -> u64 {
+        self.words[index].swap(value, order)
+    }
+
+    fn fence(order: Ordering) {
+        fence(order);
+    }
+}
+
+fn ring() -> (Producer<Arc<Tiny>>, Consumer<Arc<Tiny>>) {
+    let words = (0..FIRST_SLOT + 2 * SLOT_WORDS).map(|_| AtomicU64::new(0)).collect();
+    let shared = Arc::new(Tiny { words, bytes: [0, 0].map(UnsafeCell::new) });
+    (Producer::new(shared.clone()), Consumer::new(shared))
+}
+
+fn try_send(producer: &mut Producer<Arc<Tiny>>, message: u64) -> bool {
+    let Some(room) = producer.reserve(1, 0) else { return false };
+    let line = room.offset / LINE;
+    // SAFETY: loom checks that nothing else can be using the cell.
+    producer.words.bytes[line].with_mut(|bytes| unsafe { *bytes = message });
+    producer.publish(room, &[0, line as u64, 0, 0, 0, 0, 0, message]);
+    true
+}
+
+fn try_receive(consumer: &mut Consumer<Arc<Tiny>>) -> Option<u64> {
+    let [_, line, .., message] = consumer.peek()?;
+    // SAFETY: loom checks that nothing can be writing the cell.
+    assert_eq!(consumer.words.bytes[line as usize].with(|bytes| unsafe { *bytes }), message);
+    consumer.release();
+    Some(message)
+}
+
+#[test]
+fn messages_arrive_whole_and_in_order_and_their_room_is_reused_only_afterwards() {
+    loom::model(|| {
+        let (mut producer, mut consumer) = ring();
+        let sender = thread::spawn(move || {
+            (1..=4).take_while(|&message| try_send(&mut producer, message)).count() as u64
+        });
+        let mut received: Vec<_> = (0..3).filter_map(|_| try_receive(&mut consumer)).collect();
+        let sent = sender.join().unwrap();
+        received.extend(std::iter::from_fn(|| try_receive(&mut consumer)));
+        assert!(sent >= 2 && received.into_iter().eq(1..=sent));
+    });
+}
+
+#[test]
+fn a_consumer_never_sleeps_on_a_message() {
+    loom::model(|| {
+        let (mut producer, mut consumer) = ring();
+        consumer.wake();
+        let sender = thread::spawn(move || {
+            [1, 2].map(|message| try_send(&mut producer, message) && producer.must_wake())
+        });
+        try_receive(&mut consumer);
+        let asleep = consumer.doze();
+        let doorbells = sender.join().unwrap();
+        assert!(!asleep || doorbells.contains(&true));
+        assert_ne!(doorbells, [true; 2], "one sleep takes one doorbell");
+    });
+}
