@@ -40,6 +40,8 @@
 mod macros;
 
 pub mod cm;
+#[cfg(doctest)]
+mod compile_fail;
 mod completion;
 mod deadline;
 mod device;
