@@ -26,6 +26,8 @@ pub fn run(
     let Options { plan, meeting, .. } = options;
     let control = &mut peer.control;
     let leads = control.speaks_first() != plan.reversed;
+    // Calibrating it takes a while, which must not fall within the peer's measurement.
+    let clock = Clock::new();
     let mut terms = control.settle(adapter.mtu(options))?;
     let longest = if plan.connection == Connection::Ud { terms.mtu } else { u32::MAX };
     if matches!(plan.sizes, Sizes::Bytes(size) if size > longest) && !options.output.quiet {
@@ -74,15 +76,8 @@ pub fn run(
     }
     report.addresses(&mine, &theirs)?;
 
-    let mut session = Session {
-        steps,
-        options,
-        rig,
-        report,
-        leads,
-        clock: Clock::new(),
-        checker: Checker::default(),
-    };
+    let mut session =
+        Session { steps, options, rig, report, leads, clock, checker: Checker::default() };
     match plan.test.metric() {
         Metric::Bandwidth => session.bandwidth(&sizes)?,
         Metric::Latency => session.latency(&sizes)?,

@@ -134,7 +134,8 @@ fn check_full_packets(chart: &mut Chart, probe: &Probe<'_>, mtu: u32) -> Result<
     let host = probe.host;
     let error = match probe.transfer(&[LARGE]) {
         Ok(_) => {
-            return chart.fine(format_args!("wrote to {host} at MTU {mtu}, and every byte arrived"));
+            return chart
+                .fine(format_args!("wrote to {host} at MTU {mtu}, and every byte arrived"));
         }
         Err(error) => error,
     };
