@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use rdma_sys::dma;
 use rdma_wire::Atomic;
@@ -182,8 +182,8 @@ impl Memory for HostMemory {
             if let Some(&word) = word {
                 let end = AtomicU64::from_ptr(to.add(body).cast());
                 end.store(u64::from_ne_bytes(word), Ordering::Relaxed);
-            } else if let Some(&byte) = bytes.last() {
-                AtomicU8::from_ptr(to.add(body)).store(byte, Ordering::Relaxed);
+            } else if let Some(byte) = bytes.last() {
+                dma::copy_byte(byte, to.add(body));
             }
         }
         Ok(())

@@ -12,8 +12,9 @@ type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c
 ///
 /// # Safety
 ///
-/// Both ranges must stay mapped during the call, the destination writably. No `&mut` may cover
-/// either range, and no reference at all the destination, unless the pointer derives from it.
+/// Both ranges must stay mapped during the call, the destination writably. No reference but to an
+/// atomic may cover the destination, unless the pointer derives from it. A source that a `&mut`
+/// covers, as when a peer READs private memory, gives arbitrary bytes.
 #[inline]
 pub unsafe fn copy(source: *const u8, destination: *mut u8, len: usize) {
     let mut memmove: Memmove = libc::memmove;
@@ -22,5 +23,62 @@ pub unsafe fn copy(source: *const u8, destination: *mut u8, len: usize) {
     unsafe {
         asm!("/* {0} */", inout(reg) memmove, options(nostack, preserves_flags));
         memmove(destination.cast(), source.cast(), len);
+    }
+}
+
+/// Loads a word in one piece. An atomic load would race with the plain writes of the memory's owner.
+///
+/// # Safety
+///
+/// The word must be aligned and mapped.
+#[inline]
+pub unsafe fn load_word(source: *const u64) -> u64 {
+    let word;
+    // SAFETY: the caller's contract; the instruction does nothing else.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov {}, [{}]", lateout(reg) word, in(reg) source, options(nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("ldr {}, [{}]", lateout(reg) word, in(reg) source, options(nostack, preserves_flags));
+    }
+    word
+}
+
+/// [`copy`] for one byte, with no call. An atomic store would race with a load of the word around it.
+///
+/// # Safety
+///
+/// As for `copy`.
+#[inline]
+pub unsafe fn copy_byte(source: *const u8, destination: *mut u8) {
+    // SAFETY: the caller's contract; the instructions do nothing else.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "movzx {byte:e}, byte ptr [{from}]", "mov [{to}], {byte:l}",
+            byte = out(reg) _, from = in(reg) source, to = in(reg) destination,
+            options(nostack, preserves_flags),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "ldrb {byte:w}, [{from}]", "strb {byte:w}, [{to}]",
+            byte = out(reg) _, from = in(reg) source, to = in(reg) destination,
+            options(nostack, preserves_flags),
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn words_and_bytes_move_whole_and_alone() {
+        let (word, mut bytes) = (0x8102_0304_0506_0788, [1, 0xf2, 3, 4]);
+        let start = bytes.as_mut_ptr();
+        // SAFETY: all of it is this function's own.
+        unsafe {
+            assert_eq!(super::load_word(&word), word);
+            super::copy_byte(start.add(1), start.add(2));
+        }
+        assert_eq!(bytes, [1, 0xf2, 0xf2, 4]);
     }
 }

@@ -1,7 +1,7 @@
 //! Ranges of memory that others may be writing.
 
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use rdma_sys::dma;
 use rdma_wire::Atomic;
@@ -100,7 +100,7 @@ impl<'a> Span<'a> {
             let (from, to) = (source.start.add(body), self.start.add(body));
             if tail == 8 {
                 let word = if from.addr().is_multiple_of(8) {
-                    AtomicU64::from_ptr(from.cast()).load(Ordering::Relaxed)
+                    dma::load_word(from.cast())
                 } else {
                     let mut word = 0_u64;
                     dma::copy(from, (&raw mut word).cast(), 8);
@@ -108,8 +108,7 @@ impl<'a> Span<'a> {
                 };
                 AtomicU64::from_ptr(to.cast()).store(word, Ordering::Relaxed);
             } else if tail == 1 {
-                let byte = AtomicU8::from_ptr(from).load(Ordering::Relaxed);
-                AtomicU8::from_ptr(to).store(byte, Ordering::Relaxed);
+                dma::copy_byte(from, to);
             }
         }
         Ok(())
