@@ -39,7 +39,7 @@ pub(crate) fn errno_of(result: c_int) -> io::Error {
     }
 }
 
-/// Locks, ignoring poison: no lock here is held while a caller's code runs.
+/// Locks, ignoring poison: no caller's code runs while locked data is half changed.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -59,13 +59,12 @@ impl Channel {
         // members begin with the private data. A request brings a new identifier, which is ours.
         unsafe {
             let rdma_cm_event { id, event: kind, status, param, .. } = *raw;
-            let rdma_conn_param {
-                private_data,
-                private_data_len,
-                responder_resources,
-                initiator_depth,
-                ..
-            } = param.conn;
+            let rdma_conn_param { private_data, private_data_len, .. } = param.conn;
+            // In the other member these bytes are padding.
+            let depths = match kind == RDMA_CM_EVENT_CONNECT_REQUEST && (*id).ps != RDMA_PS_UDP {
+                true => (param.conn.responder_resources, param.conn.initiator_depth),
+                false => (0, 0),
+            };
             let has_data = !private_data.is_null() && kind != RDMA_CM_EVENT_MULTICAST_JOIN;
             let private_data = if has_data {
                 slice::from_raw_parts(private_data.cast(), private_data_len.into()).to_vec()
@@ -76,14 +75,7 @@ impl Channel {
             (provider.rdma_ack_cm_event)(raw);
             let newcomer = Object::new(id).filter(|_| kind == RDMA_CM_EVENT_CONNECT_REQUEST);
             let newcomer = newcomer.map(|raw| Id { raw, channel: self.clone() });
-            Ok(Some(Event {
-                kind,
-                status,
-                private_data,
-                depths: (responder_resources, initiator_depth),
-                datagram,
-                newcomer,
-            }))
+            Ok(Some(Event { kind, status, private_data, depths, datagram, newcomer }))
         }
     }
 }

@@ -1,4 +1,4 @@
-use std::fmt;
+use std::{env, fmt};
 
 use rdma_sys::*;
 
@@ -130,6 +130,14 @@ impl Context {
     /// Whether this is the kernel's SoftRoCE, whatever it is named. It alone has no vendor.
     pub(crate) fn is_rxe(&self) -> bool {
         matches!(self.attributes().vendor_id(), 0 | 0xff_ffff) && !self.device().is_embedded()
+    }
+
+    /// Whether a small message may arrive inside its completion, for `ibv_poll_cq` to copy to the
+    /// receive's address as if that were the host's. mlx5 reads the variable for each new queue pair.
+    pub(crate) fn copies_receives_in_poll(&self) -> bool {
+        const MELLANOX: [u32; 2] = [0x02c9, 0x15b3];
+        MELLANOX.contains(&self.attributes().vendor_id())
+            && env::var_os("MLX5_SCATTER_TO_CQE").is_none_or(|value| value != "0")
     }
 
     pub(crate) fn require(&self, feature: Feature) -> Result<()> {

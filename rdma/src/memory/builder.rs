@@ -128,6 +128,8 @@ impl<R> RegionBuilder<R> {
     /// Registers `len` bytes of a dmabuf, such as GPU memory, from `offset`. Requests and peers
     /// address the first byte as `iova`. The region has no host view.
     ///
+    /// On mlx5 a receive can use it only if `MLX5_SCATTER_TO_CQE` is `0`.
+    ///
     /// # Errors
     ///
     /// Fails without [`Feature::Dmabuf`](crate::Feature), and unless `offset` and `iova` are equal
@@ -162,7 +164,8 @@ impl<R> RegionBuilder<R> {
     ///
     /// The adapter may read and write the `len` bytes at `start` until `owner` is dropped, so no
     /// Rust reference may cover them while a request or a peer can use them. On iWARP a peer's
-    /// write can outlast the registration: unmap such memory rather than reuse it.
+    /// write can outlast the registration: unmap such memory rather than reuse it. On mlx5, a
+    /// receive into memory that the processor cannot write needs `MLX5_SCATTER_TO_CQE=0`.
     pub unsafe fn foreign(
         &self,
         start: *mut u8,

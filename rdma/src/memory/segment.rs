@@ -7,6 +7,7 @@ use std::{iter, ptr};
 
 use rdma_sys::{IBV_ACCESS_REMOTE_WRITE, ibv_sge};
 
+use super::backing::Owner;
 use super::pool::Shelf;
 use super::region::Region;
 use super::{Buffer, OpaqueSlice, SharedBuffer};
@@ -26,6 +27,8 @@ pub(crate) struct Segment {
     /// The rest of a list.
     pub(crate) next: Memory,
     pub(crate) writable: bool,
+    /// Whether every device can receive into it: it is writable, and no dmabuf.
+    pub(crate) suits_any_receive: bool,
     pub(super) kind: Kind,
     pub(super) region: Arc<Region>,
 }
@@ -45,11 +48,13 @@ impl Segment {
     /// `range` must lie within the region, and be no longer than a message.
     pub(super) fn boxed(region: &Arc<Region>, range: Range<usize>, kind: Kind) -> Handle {
         let addr = region.backing.address + range.start as u64;
+        let writable = region.backing.writable && !matches!(kind, Kind::Shared(_));
         Handle::new(Box::new(Self {
             view: ibv_sge { addr, length: range.len() as u32, lkey: region.first.local_key },
             alone_in: region.first.domain.id(),
             next: Memory::default(),
-            writable: region.backing.writable && !matches!(kind, Kind::Shared(_)),
+            writable,
+            suits_any_receive: writable && !matches!(region.backing.owner, Owner::Dmabuf { .. }),
             kind,
             region: region.clone(),
         }))

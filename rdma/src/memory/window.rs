@@ -7,7 +7,7 @@ use rdma_sys::*;
 use super::region::Region;
 use crate::os::{Object, lock};
 use crate::{
-    Access, Error, ErrorKind, Feature, OpaqueSlice, ProtectionDomain, RemoteRegion, Result,
+    Access, Error, ErrorKind, Feature, Memory, OpaqueSlice, ProtectionDomain, RemoteRegion, Result,
 };
 
 /// A type 2 memory window: a key that is given and taken back at the speed of a request.
@@ -72,13 +72,14 @@ impl Window {
         Ok(raw)
     }
 
-    /// Has `post` post a bind request, whose pointers are valid during that call.
+    /// Has `post` post a bind request, whose pointers are valid during that call, and which
+    /// is to hold the given memory.
     pub(crate) fn bind<T>(
         &self,
         (domain, holder): (&ProtectionDomain, usize),
         slice: &OpaqueSlice,
         access: Access,
-        post: impl FnOnce(ibv_send_wr) -> Result<T>,
+        post: impl FnOnce(ibv_send_wr, Memory) -> Result<T>,
     ) -> Result<(RemoteRegion, T)> {
         if self.domain != *domain {
             return Err(Error::new(
@@ -110,7 +111,10 @@ impl Window {
             length: remote.len() as u64,
             mw_access_flags: access.flags(),
         };
-        let posted = post(request)?;
+        // The window's invalidation may still be in the queue, ahead of this request.
+        let earlier = state.region.as_ref().filter(|earlier| !Arc::ptr_eq(earlier, region));
+        let earlier = earlier.map(|earlier| OpaqueSlice::new(earlier, 0..0)).transpose()?;
+        let posted = post(request, earlier.map_or_else(Memory::default, Memory::from))?;
         // SAFETY: the lock keeps the window alive. The next bind names it by the key in this field,
         // which the verbs leave to the caller to keep up to date.
         unsafe { (*mw).rkey = remote.key() };

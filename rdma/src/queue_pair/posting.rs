@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use crate::work::{Receiver, Sender};
+use crate::work::{Entry, Receiver, Sender};
 use crate::{CanReceive, Connected, QueuePair, Rts, Transport};
 
 macro_rules! send_methods {
@@ -97,8 +97,9 @@ macro_rules! send_methods {
         ) -> Result<crate::Ticket, crate::PostError> {
             let $this = self;
             $sender.submit()?;
+            let entry = crate::work::Entry::bare(crate::Operation::Raw, tag);
             // SAFETY: the caller's contract, and nothing is staged.
-            unsafe { $sender.post_raw(request, crate::Operation::Raw, tag) }
+            unsafe { $sender.post_raw(request, entry) }
                 .map_err(|error| crate::PostError::new(error, []))
         }
     };
@@ -110,7 +111,8 @@ macro_rules! bind_method {
         /// returns what this queue pair's peer needs to use it.
         ///
         /// The request is signalled, with `tag`, and takes effect before any that is posted later,
-        /// so the key can go to the peer in the very next SEND.
+        /// so the key can go to the peer in the very next SEND. If the window was last bound to
+        /// another region, the request holds an empty slice of that one.
         ///
         /// # Errors
         ///
@@ -201,11 +203,13 @@ pub(super) fn bind(
 ) -> crate::Result<(crate::RemoteRegion, crate::Ticket)> {
     let handle = sender.handle.clone();
     let holder = handle.hold_window(&window.0);
-    window.0.bind((&handle.domain, holder), slice, access, |mut request| {
+    window.0.bind((&handle.domain, holder), slice, access, |mut request, memory| {
         request.send_flags = rdma_sys::IBV_SEND_SIGNALED;
         // SAFETY: the window and the region are alive during this call, the provider keeps neither
         // pointer, and the memory is opaque. The caller has submitted what was staged.
-        unsafe { sender.post_raw(request, crate::Operation::Bind, tag) }
+        unsafe {
+            sender.post_raw(request, Entry { memory, tag, operation: crate::Operation::Bind })
+        }
     })
 }
 

@@ -13,6 +13,7 @@ use rdma_sys::*;
 use super::Core;
 use super::handle::DESTROYED;
 use crate::memory::{MAX_MESSAGE_LEN, Registration};
+use crate::work::Entry;
 use crate::{
     Completion, CompletionQueue, Connected, Deadline, Error, ErrorKind, Feature, Operation,
     QueuePair, Rc, RemoteRegion, Result, Rts, Ticket,
@@ -192,7 +193,7 @@ impl<'scope, 'env, T> Scope<'scope, 'env, T> {
         }
         // SAFETY: `track` keeps the bytes out of reach, and the scope from ending, until it is over.
         // The scope began by submitting, and stages nothing.
-        let posted = unsafe { self.core.sender.post_raw(request, operation, 0) };
+        let posted = unsafe { self.core.sender.post_raw(request, Entry::bare(operation, 0)) };
         self.track(bytes, posted)
     }
 

@@ -48,6 +48,7 @@ pub(crate) struct Receiver {
     /// The first of the ring's headers, on a datagram queue.
     header: Option<ibv_sge>,
     max_segments: u32,
+    copies_in_poll: bool,
     domain: ProtectionDomain,
     target: ReceiveTarget,
 }
@@ -84,6 +85,7 @@ impl Receiver {
             list: Default::default(),
             header,
             max_segments,
+            copies_in_poll: domain.context().copies_receives_in_poll(),
             domain,
             target,
         })
@@ -128,7 +130,9 @@ impl Receiver {
         self.begin()?;
         let mut count = 0;
         memory.try_for_each(|segment| -> Result<()> {
-            require!(segment.writable, "{READ_ONLY}");
+            if !segment.suits_any_receive {
+                check_unusual_target(segment.writable, self.copies_in_poll)?;
+            }
             segment.use_in(&self.domain)?;
             // Some adapters take a length of zero for 2 GiB.
             self.segments.extend(Some(segment.room()).filter(|room| room.length != 0));
@@ -257,4 +261,16 @@ impl Receiver {
         }
         PostError::new(error.with_kind(ErrorKind::QueuePairFailed), [])
     }
+}
+
+/// A dmabuf's address is the caller's choice, so a copy to it could land anywhere in the process.
+#[cold]
+fn check_unusual_target(writable: bool, copies_in_poll: bool) -> Result<()> {
+    require!(writable, "{READ_ONLY}");
+    require!(
+        !copies_in_poll,
+        "mlx5 has the processor store small messages, and that cannot reach a dmabuf; \
+         start the program with MLX5_SCATTER_TO_CQE=0, or move the data by READ or WRITE"
+    );
+    Ok(())
 }

@@ -28,6 +28,13 @@ pub(crate) struct Entry {
     pub(crate) operation: Operation,
 }
 
+impl Entry {
+    /// For a request that holds no memory.
+    pub(crate) fn bare(operation: Operation, tag: u64) -> Self {
+        Self { memory: Memory::default(), tag, operation }
+    }
+}
+
 pub(crate) struct Slot {
     id: AtomicU64,
     /// Initialized unless the id is vacant.

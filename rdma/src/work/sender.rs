@@ -237,6 +237,10 @@ impl Sender {
         }
         self.domain_unless_staged = usize::MAX;
         header.write_to(self.staging.push(&payload));
+        if self.is_iwarp_read(&header) {
+            // siw would READ into whatever segment an earlier request left in its slot.
+            self.staging.ensure_segment();
+        }
         // SAFETY: the check opened a window.
         let (id, flags) = unsafe { self.admit(payload.memory, &header) };
         if let Some(request) = self.staging.requests.last_mut() {
@@ -244,6 +248,11 @@ impl Sender {
             request.send_flags |= flags;
         }
         Ok(self.producer.ticket(id))
+    }
+
+    #[inline(always)]
+    fn is_iwarp_read(&self, header: &Header<'_>) -> bool {
+        header.operation == Operation::Read && self.lacks & bit(Feature::ReadIntoAnyMemory) != 0
     }
 
     /// Refuses what the provider would answer with a bare errno, or would get wrong.
@@ -260,8 +269,7 @@ impl Sender {
         if len > max_inline as usize {
             return Err(inline_too_long(len, max_inline));
         }
-        let fussy = header.operation == Operation::Read
-            && self.lacks & bit(Feature::ReadIntoAnyMemory) != 0;
+        let fussy = self.is_iwarp_read(header);
         payload.memory.try_for_each(|segment| {
             require!(segment.writable || !header.fills_memory(), "{READ_ONLY}");
             if fussy && (count > 0 || !segment.is_remotely_writable_in(domain)) {
@@ -368,7 +376,7 @@ impl Sender {
         .map(drop)
     }
 
-    /// Posts one request that holds no memory of ours. Nothing may be staged.
+    /// Posts a ready-made request, and keeps `entry` until it completes. Nothing may be staged.
     ///
     /// # Safety
     ///
@@ -377,12 +385,11 @@ impl Sender {
     pub(crate) unsafe fn post_raw(
         &mut self,
         mut request: ibv_send_wr,
-        operation: Operation,
-        tag: u64,
+        entry: Entry,
     ) -> Result<Ticket> {
         self.require_window()?;
         // SAFETY: a window is open.
-        let id = unsafe { self.producer.push(Entry { memory: Memory::default(), tag, operation }) };
+        let id = unsafe { self.producer.push(entry) };
         (request.wr_id, request.next, request.send_flags) =
             (id.0, null_mut(), self.signal(id, request.send_flags));
         let mut bad = null_mut();

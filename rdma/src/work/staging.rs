@@ -32,6 +32,15 @@ impl Staging {
         self.requests.last_mut().expect("just pushed")
     }
 
+    /// Gives the latest request an empty segment, if it has none.
+    #[cold]
+    pub(super) fn ensure_segment(&mut self) {
+        if let Some(request) = self.requests.last_mut().filter(|request| request.num_sge == 0) {
+            request.num_sge = 1;
+            self.segments.push(ibv_sge::default());
+        }
+    }
+
     /// Links the requests, once, into a list that is valid until the next change.
     #[inline]
     pub(super) fn link(&mut self) -> *mut ibv_send_wr {

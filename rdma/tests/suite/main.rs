@@ -30,6 +30,8 @@ mod processes;
 mod refusals;
 mod scopes;
 mod shared_queues;
+#[path = "../soundness/on_devices.rs"]
+mod soundness;
 mod states;
 mod support;
 mod threads;
@@ -54,6 +56,7 @@ fn main() -> ExitCode {
         .tests(refusals::tests())
         .tests(scopes::tests())
         .tests(shared_queues::tests())
+        .tests(soundness::tests())
         .tests(states::tests())
         .tests(threads::tests())
         .tests(waiting::tests())

@@ -20,7 +20,7 @@ pub fn table() -> &'static Table {
         (table.ibv_query_gid, table._ibv_query_gid_table) = (query_gid, query_gid_table);
         (table.ibv_alloc_pd, table.ibv_dealloc_pd) = (alloc_pd, destroy);
         (table.ibv_reg_mr, table.ibv_reg_mr_iova2) = (register, register_with_hints);
-        table.ibv_dereg_mr = deregister;
+        (table.ibv_reg_dmabuf_mr, table.ibv_dereg_mr) = (register_dmabuf, deregister);
         (table.ibv_create_comp_channel, table.ibv_destroy_comp_channel) =
             (create_channel, destroy_channel);
         (table.ibv_create_cq, table.ibv_destroy_cq) = (create_cq, destroy);
@@ -192,6 +192,17 @@ extern "C" fn register_with_hints(
         it.registrations.len() as u32
     });
     create(ibv_mr { pd, addr, length, lkey: key, rkey: key, ..Default::default() })
+}
+
+extern "C" fn register_dmabuf(
+    pd: *mut ibv_pd,
+    _: u64,
+    length: usize,
+    iova: u64,
+    _: c_int,
+    access: c_int,
+) -> *mut ibv_mr {
+    register_with_hints(pd, null_mut(), length, iova, access as u32)
 }
 
 unsafe extern "C" fn deregister(region: *mut ibv_mr) -> c_int {
