@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rdma::transport::{Block, Connection, Descriptor, Exported, Plan as List, Stripe, Transfer};
+use rdma::transport::{Block, Connection, Descriptor, Plan as List, Stripe, Transfer};
 use rdma::{Access, OpaqueRegion};
 
 use super::lead::metered;
@@ -33,7 +33,7 @@ fn scatter(count: usize) -> impl Iterator<Item = usize> {
 
 fn allocate(trial: &Trial<'_>, connection: &Connection) -> Result<(OpaqueRegion, usize)> {
     let (tuning, count) = (&trial.options.tuning, blocks(&trial.options.plan, trial.size));
-    let mut builder = connection.domain().region().opaque();
+    let mut builder = connection.domain().region().remote_write();
     if tuning.relaxed_ordering {
         builder = builder.relaxed_ordering();
     }
@@ -135,17 +135,15 @@ pub struct Target<'a> {
     rails: Vec<Connection>,
     region: OpaqueRegion,
     count: usize,
-    _exported: Exported,
     done: u64,
 }
 
 impl<'a> Target<'a> {
     pub(super) fn new(trial: Trial<'a>, mut rails: Vec<Connection>) -> Result<Self> {
         let (region, count) = allocate(&trial, &rails[0])?;
-        let exported =
-            Exported::new(&region, .., Access::WRITE, rails.iter().map(Connection::domain))?;
-        rails[0].send(&exported.descriptor().to_bytes(), trial.patience)?;
-        Ok(Self { trial, rails, region, count, _exported: exported, done: 0 })
+        let descriptor = Descriptor::of_region(&region, Access::WRITE, [rails[0].domain()])?;
+        rails[0].send(&descriptor.to_bytes(), trial.patience)?;
+        Ok(Self { trial, rails, region, count, done: 0 })
     }
 
     fn verify(&self) -> Result<()> {

@@ -22,6 +22,8 @@ const COMPLETIONS: u64 = u64::MAX;
 const LISTENER: u64 = u64::MAX - 1;
 /// The most clients that wait for the program to look at them. More are turned away.
 const MAX_INCOMING: usize = 4096;
+/// With more connections than this, the memory of deep queues counts for more than their speed.
+const CROWD: usize = 64;
 /// Memory that nobody has wanted for this long is freed.
 const TRIM_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -63,7 +65,10 @@ pub enum Event {
 ///
 /// In an event loop of one's own, call [`progress`](Self::progress) and [`try_next`](Self::try_next)
 /// until [`arm`](Self::arm) says yes. Then sleep until the descriptor is readable, or until
-/// [`next_deadline`](Self::next_deadline). Dropping it ends its connections abruptly.
+/// [`next_deadline`](Self::next_deadline).
+///
+/// Dropping it waits, for the [`linger`](Settings::linger) time at most, until the connections that
+/// were [removed](Self::remove) have closed. It ends the others abruptly.
 pub struct Endpoint {
     /// By the label of their queue pairs.
     pub(super) channels: Vec<Option<Box<Channel>>>,
@@ -99,7 +104,7 @@ impl Settings {
             return Err(invalid(message));
         }
         let depth = (limits.max_completions() / (2 * capacity as u32))
-            .min(self.queue_depth)
+            .min(self.queue_depth.unwrap_or(if capacity > CROWD { 64 } else { 128 }))
             .min(limits.max_queue_depth());
         let completions = context.completion_queue(2 * depth * capacity as u32)?;
         let probe = || domain.region().remote_read().read_target().allocate(2);
@@ -285,18 +290,14 @@ impl Endpoint {
     pub(super) fn bury(&mut self) -> Result<()> {
         // Some adapters discard a destroyed queue pair's completions, good messages among them.
         let doomed = mem::take(&mut self.common.doomed);
-        self.drain(|_| true)?;
+        self.drain()?;
         let indexes: Vec<usize> = doomed.into_iter().map(|(index, ..)| index).collect();
+        self.drain()?;
         for index in indexes {
-            let holds =
-                |this: &Self| this.channels[index].as_deref().is_some_and(Channel::holds_requests);
-            self.drain(holds)?;
+            let Some(channel) = &mut self.channels[index] else { continue };
+            channel.end(&mut self.common);
             // If the device refused to destroy the queue pair, its label must never be used again.
-            let leaked = holds(self);
-            if let Some(channel) = &mut self.channels[index] {
-                channel.end(&mut self.common);
-            }
-            if !leaked {
+            if !channel.holds_requests() {
                 self.vacate_if_done(index);
             }
         }
@@ -308,9 +309,9 @@ impl Endpoint {
         }
     }
 
-    /// Nothing is posted meanwhile, so this ends.
-    fn drain(&mut self, wanted: impl Fn(&Self) -> bool) -> Result<()> {
-        while wanted(self) && (self.take_completions()? || self.take_completions()?) {}
+    /// Nothing is posted meanwhile, so this ends. One empty poll may only have settled a departure.
+    fn drain(&mut self) -> Result<()> {
+        while self.take_completions()? || self.take_completions()? {}
         Ok(())
     }
 

@@ -216,8 +216,7 @@ impl<'a> Peer<'a> {
 
     /// Whether a request's caller still waits: it has not cancelled, timed out, left or been answered.
     pub fn is_awaited(&self, request: &Request) -> bool {
-        self.channel().is_open().unwrap_or(false)
-            && self.channel().callee.place_of(request).is_some()
+        self.channel().awaited_place(request).is_some()
     }
 
     /// Answers a call, in any order. There is always room. A reply that is not

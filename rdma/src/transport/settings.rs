@@ -19,7 +19,7 @@ pub struct Settings {
     pub(super) window: usize,
     pub(super) max_calls: u16,
     pub(super) pool_len: usize,
-    pub(super) queue_depth: u32,
+    pub(super) queue_depth: Option<u32>,
     pub(super) keep_alive: Option<Duration>,
     pub(super) linger: Duration,
     pub(super) wait_mode: WaitMode,
@@ -39,7 +39,7 @@ impl Settings {
             window: 4 << 20,
             max_calls: 256,
             pool_len: 16 << 20,
-            queue_depth: 128,
+            queue_depth: None,
             keep_alive: Some(Duration::from_secs(5)),
             linger: Duration::from_secs(5),
             wait_mode: WaitMode::default(),
@@ -77,10 +77,10 @@ impl Settings {
     }
 
     /// The depth of each send and receive queue, from 16 to 4096. It is lowered as far as the
-    /// device needs. Default: 128.
+    /// device needs. Default: 128, or 64 on an endpoint for more than 64 connections.
     #[must_use]
     pub fn queue_depth(self, queue_depth: u32) -> Self {
-        Self { queue_depth, ..self }
+        Self { queue_depth: Some(queue_depth), ..self }
     }
 
     /// After how much silence the peer's adapter is probed. The connection is lost if the probe
@@ -138,7 +138,12 @@ impl Settings {
             ("max_message", self.max_message, 1, MAX_LEN),
             ("window", self.window, MIN_WINDOW, MAX_LEN),
             ("max_calls", self.max_calls.into(), 1, u16::MAX.into()),
-            ("queue_depth", self.queue_depth as usize, MIN_DEPTH as usize, MAX_DEPTH as usize),
+            (
+                "queue_depth",
+                self.queue_depth.unwrap_or(MIN_DEPTH) as usize,
+                MIN_DEPTH as usize,
+                MAX_DEPTH as usize,
+            ),
         ];
         for (name, value, least, most) in ranges {
             if !(least..=most).contains(&value) {

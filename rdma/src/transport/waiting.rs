@@ -128,11 +128,26 @@ impl Endpoint {
         }
     }
 
+    fn has_closes_under_way(&self) -> bool {
+        self.channels.iter().flatten().any(|channel| channel.released && !channel.ended)
+    }
+
     #[cold]
     fn sleep(&mut self, deadline: Deadline) -> Result<()> {
         if self.arm_device()? {
             sleep_on(&mut [readable(self.as_fd())], deadline.earliest(self.next_deadline()))?;
         }
         Ok(())
+    }
+}
+
+impl Drop for Endpoint {
+    /// Lets the connections that were removed finish closing.
+    fn drop(&mut self) {
+        if self.has_closes_under_way() && !std::thread::panicking() {
+            let mut pacer = self.pacer(self.common.settings.linger);
+            let closed = |this: &mut Self| Ok((!this.has_closes_under_way()).then_some(()));
+            let _nobody_to_tell = self.wait_until(&mut pacer, "the close", closed);
+        }
     }
 }

@@ -3,7 +3,7 @@
 use super::super::Message;
 use super::super::errors::{closed, lost, violation};
 use super::super::wire::{Content, EAGER_LIMIT, HEADER_LEN, Header, Purpose, Record};
-use super::{Channel, Closing, Common, tag};
+use super::{Channel, Closing, Common, Link, tag};
 use crate::{Buffer, Completion, ErrorKind, Operation, Result, Status};
 
 impl Channel {
@@ -65,6 +65,10 @@ impl Channel {
     #[cold]
     fn complete_in_error(&mut self, completion: Completion, common: &mut Common) {
         let vague = matches!(completion.status(), Status::Flushed | Status::Cancelled);
+        // When iWARP is turned down it flushes first, and the manager's reason comes after.
+        if vague && matches!(self.link, Link::Shaking(_)) {
+            return;
+        }
         if self.failure.is_some() && (vague || !self.failure_is_vague) {
             return;
         }

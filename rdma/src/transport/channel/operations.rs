@@ -260,6 +260,12 @@ impl Channel {
         }
     }
 
+    /// A request can arrive before word that the handshake is done, and is owed its reply even so.
+    #[inline]
+    pub(in super::super) fn awaited_place(&self, request: &Request) -> Option<u32> {
+        self.callee.place_of(request).filter(|_| self.failure.is_none() && self.is_open().is_ok())
+    }
+
     #[inline]
     pub(in super::super) fn reply(
         &mut self,
@@ -267,8 +273,8 @@ impl Channel {
         body: Body<'_>,
         common: &mut Common,
     ) -> Result<(), Refused<Memory>> {
-        match (self.is_open(), self.callee.place_of(request)) {
-            (Ok(true), Some(place)) => {
+        match (self.is_open(), self.awaited_place(request)) {
+            (_, Some(place)) => {
                 self.put_body(Purpose::Reply(place), body, common)?;
                 self.callee.vacate(place);
                 Ok(())

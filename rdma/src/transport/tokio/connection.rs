@@ -19,7 +19,7 @@ use crate::{Buffer, Context, Deadline, ProtectionDomain, Result};
 ///
 /// Every future is safe to cancel, so `tokio::time::timeout` gives it a deadline: a send has then
 /// not happened, a receive has taken nothing, and a call or a transfer is cancelled. When the last
-/// clone is dropped, the connection closes in good order for as long as the runtime lasts.
+/// clone is dropped, the connection closes in good order, within the `linger` time.
 #[derive(Clone)]
 pub struct AsyncConnection(Arc<Owner>);
 

@@ -40,24 +40,14 @@ impl Exported {
         domains: impl IntoIterator<Item = &'a ProtectionDomain>,
     ) -> Result<Self> {
         let range: (Bound<usize>, _) = (range.start_bound().cloned(), range.end_bound().cloned());
-        let (mut exports, mut keys) = (Vec::new(), Vec::<(u64, RemoteRegion)>::new());
-        for domain in domains {
-            let name = domain_name(domain);
-            if keys.len() <= MAX_DOMAINS && keys.iter().all(|(known, _)| *known != name) {
-                let export = region.export(domain, range, access)?;
-                keys.push((name, export.remote()));
-                exports.push(export);
-            }
-        }
-        if !(1..=MAX_DOMAINS).contains(&keys.len()) {
-            return Err(invalid(format!(
-                "memory is exported to 1 to {MAX_DOMAINS} domains at once"
-            )));
-        }
-        Ok(Self {
-            exports,
-            descriptor: Descriptor { access: access & Access::all(), keys: keys.into() },
-        })
+        let mut exports = Vec::new();
+        let descriptor = Descriptor::describe(access, domains, |domain| {
+            let export = region.export(domain, range, access)?;
+            let remote = export.remote();
+            exports.push(export);
+            Ok(remote)
+        })?;
+        Ok(Self { exports, descriptor })
     }
 
     /// What those peers need to reach it.
@@ -84,6 +74,39 @@ pub struct Descriptor {
 }
 
 impl Descriptor {
+    /// Describes a whole region that was made with remote rights of its own, which must include
+    /// `access`. It costs no further registration, and lasts until the region is
+    /// [revoked](OpaqueRegion::revoke) or dropped.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless the region is registered in each of 1 to 255 domains.
+    pub fn of_region<'a>(
+        region: &OpaqueRegion,
+        access: Access,
+        domains: impl IntoIterator<Item = &'a ProtectionDomain>,
+    ) -> Result<Self> {
+        Self::describe(access, domains, |domain| region.remote_in(domain))
+    }
+
+    fn describe<'a>(
+        access: Access,
+        domains: impl IntoIterator<Item = &'a ProtectionDomain>,
+        mut open_to: impl FnMut(&ProtectionDomain) -> Result<RemoteRegion>,
+    ) -> Result<Self> {
+        let mut keys = Vec::<(u64, RemoteRegion)>::new();
+        for domain in domains {
+            let name = domain_name(domain);
+            if keys.len() <= MAX_DOMAINS && keys.iter().all(|(known, _)| *known != name) {
+                keys.push((name, open_to(domain)?));
+            }
+        }
+        if !(1..=MAX_DOMAINS).contains(&keys.len()) {
+            return Err(invalid(format!("a descriptor is for 1 to {MAX_DOMAINS} domains")));
+        }
+        Ok(Self { access: access & Access::all(), keys: keys.into() })
+    }
+
     /// The number of bytes exported.
     pub fn len(&self) -> usize {
         self.keys[0].1.len()

@@ -1,93 +1,21 @@
-use std::net::{SocketAddr, ToSocketAddrs};
-use std::ops::Range;
+mod calls;
+mod making;
+
+use std::net::SocketAddr;
 use std::{fmt, thread};
 
-use super::errors::invalid;
+pub use self::making::Offer;
 use super::waiting::Pacer;
-use super::{Body, CallId, Endpoint, Incoming, Message, Peer, PeerId, Request, Settings, Transfer};
-use crate::{Buffer, Context, Deadline, ErrorKind, ProtectionDomain, Result};
+use super::{Body, Endpoint, Message, Peer, PeerId, Transfer};
+use crate::{Buffer, Deadline, ErrorKind, ProtectionDomain, Result};
 
 /// One connection, with blocking calls. It can move to another thread.
 ///
 /// A call that times out has done nothing, unless it says otherwise, and the connection goes on.
-/// Dropping it [closes](Self::close) it, within the [`linger`](Settings::linger) time.
+/// Dropping it [closes](Self::close) it, within the [`linger`](super::Settings::linger) time.
 pub struct Connection {
     pub(super) endpoint: Box<Endpoint>,
     pub(super) id: PeerId,
-}
-
-impl Settings {
-    /// Connects to a [`Listener`](super::Listener).
-    ///
-    /// # Errors
-    ///
-    /// Fails as [`Connection::connect`] does, and if a setting is out of range.
-    pub fn connect(
-        &self,
-        context: &Context,
-        to: impl ToSocketAddrs,
-        deadline: impl Into<Deadline>,
-    ) -> Result<Connection> {
-        let (deadline, mut endpoint) = (deadline.into(), self.endpoint(context, 1)?);
-        let id = endpoint.connect(to, deadline)?;
-        Connection::establish(endpoint, id, deadline)
-    }
-
-    /// Starts a connection without the connection manager, for a peer to [`answer`](Self::answer).
-    ///
-    /// ```
-    /// # fn main() -> rdma::Result<()> {
-    /// # let (context, settings) = (rdma::Context::open("soft")?, rdma::transport::Settings::new());
-    /// let offer = settings.offer(&context)?;
-    /// let (theirs, answer) = settings.answer(&context, offer.as_bytes())?; // At the peer.
-    /// let ours = offer.connect(&answer)?;
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// Fails on iWARP, which connects only by address.
-    pub fn offer(&self, context: &Context) -> Result<Offer> {
-        let mut endpoint = self.endpoint(context, 1)?;
-        let (id, bytes) = endpoint.offer()?;
-        Ok(Offer { endpoint, id, bytes })
-    }
-
-    /// Takes up an [`Offer`], and gives the bytes to carry back to it. A send waits until they arrive.
-    ///
-    /// # Errors
-    ///
-    /// Fails as [`Endpoint::answer`] does.
-    pub fn answer(&self, context: &Context, offer: &[u8]) -> Result<(Connection, Vec<u8>)> {
-        let mut endpoint = self.endpoint(context, 1)?;
-        let (id, answer) = endpoint.answer(offer)?;
-        Ok((Connection { endpoint: Box::new(endpoint), id }, answer))
-    }
-}
-
-/// A connection that waits for the peer's [answer](Settings::answer).
-#[derive(Debug)]
-pub struct Offer {
-    endpoint: Endpoint,
-    id: PeerId,
-    bytes: Vec<u8>,
-}
-
-impl Offer {
-    /// What to carry to the peer, by any means.
-    pub fn as_bytes(&self) -> &[u8] {
-        &self.bytes
-    }
-
-    /// Completes the connection.
-    ///
-    /// # Errors
-    ///
-    /// Fails if the bytes are not the answer to this offer, or the two ends have no path in common.
-    pub fn connect(mut self, answer: &[u8]) -> Result<Connection> {
-        self.endpoint.take_answer(self.id, answer)?;
-        Connection::establish(self.endpoint, self.id, Deadline::NEVER)
-    }
 }
 
 /// Turns the error of an orderly end into `None`.
@@ -100,33 +28,6 @@ pub(super) fn until_closed<T>(outcome: Result<T>) -> Result<Option<T>> {
 }
 
 impl Connection {
-    /// Connects to a [`Listener`](super::Listener), with the default [`Settings`].
-    ///
-    /// # Errors
-    ///
-    /// Fails with [`ConnectionRefused`](ErrorKind) if nothing listens, `Rejected` if the server
-    /// says no, `Unreachable` without a route or an answer, and at the deadline.
-    pub fn connect(
-        context: &Context,
-        to: impl ToSocketAddrs,
-        deadline: impl Into<Deadline>,
-    ) -> Result<Self> {
-        Settings::new().connect(context, to, deadline)
-    }
-
-    pub(super) fn establish(endpoint: Endpoint, id: PeerId, deadline: Deadline) -> Result<Self> {
-        let mut connection = Self { endpoint: Box::new(endpoint), id };
-        connection.await_handshake(deadline)?;
-        Ok(connection)
-    }
-
-    fn await_handshake(&mut self, deadline: Deadline) -> Result<Range<u64>> {
-        let connected = self.wait(deadline, "the connection to be made", |peer| {
-            Ok(peer.is_connected()?.then(|| peer.undelivered()))
-        });
-        connected.inspect_err(|_| self.nonblocking().abort())
-    }
-
     #[inline(always)]
     pub(super) fn wait<T>(
         &mut self,
@@ -237,95 +138,6 @@ impl Connection {
         self.flush(deadline)
     }
 
-    /// Makes a call, and waits for its reply.
-    ///
-    /// # Errors
-    ///
-    /// Fails as [`send`](Self::send) does. At the deadline the call is cancelled, though the peer
-    /// may have acted on it.
-    #[inline]
-    pub fn call<'a>(
-        &mut self,
-        request: impl Into<Body<'a>>,
-        deadline: impl Into<Deadline>,
-    ) -> Result<Message> {
-        let mut pacer = self.endpoint.pacer(deadline);
-        self.wait_on(&mut pacer, "room to call", |peer| Ok(peer.can_call()?.then_some(())))?;
-        let mut peer = self.nonblocking();
-        let (channel, common) = peer.parts();
-        let call = channel.call(request.into(), Deadline::NEVER, common)?;
-        let reply = self.wait_on(&mut pacer, "the reply to a call", |peer| {
-            peer.parts().0.caller.take_outcome(call).transpose()
-        });
-        reply.inspect_err(|_| self.nonblocking().cancel_call(call))
-    }
-
-    /// Starts a call, once there is room, and leaves its outcome to [`next_reply`](Self::next_reply).
-    /// It may be queued, as by [`enqueue`](Self::enqueue). The deadline is for the whole call.
-    ///
-    /// # Errors
-    ///
-    /// Fails as [`send`](Self::send) does.
-    #[inline]
-    pub fn start_call<'a>(
-        &mut self,
-        request: impl Into<Body<'a>>,
-        deadline: impl Into<Deadline>,
-    ) -> Result<CallId> {
-        let deadline = deadline.into();
-        self.nonblocking().keep_pace()?;
-        self.wait(deadline, "room to call", |peer| Ok(peer.can_call()?.then_some(())))?;
-        let mut peer = self.nonblocking();
-        let (channel, common) = peer.parts();
-        Ok(channel.call(request.into(), deadline, common)?)
-    }
-
-    /// Waits until one of the calls that were started has its outcome.
-    ///
-    /// # Errors
-    ///
-    /// Fails at the deadline, and if no call is open.
-    #[inline]
-    pub fn next_reply(
-        &mut self,
-        deadline: impl Into<Deadline>,
-    ) -> Result<(CallId, Result<Message>)> {
-        self.wait(deadline, "a reply", |peer| match peer.try_next_reply() {
-            None if !peer.parts().0.caller.awaits_any() => Err(invalid("no call is open")),
-            outcome => Ok(outcome),
-        })
-    }
-
-    /// Waits for the peer's next call. `None` means that the peer has closed.
-    ///
-    /// # Errors
-    ///
-    /// Fails at the deadline, or if the connection is lost.
-    #[inline]
-    pub fn receive_request(&mut self, deadline: impl Into<Deadline>) -> Result<Option<Request>> {
-        until_closed(self.wait(deadline, "a request", |peer| peer.try_receive_request()))
-    }
-
-    /// Answers a call, in any order, and waits as [`send`](Self::send) does. The reply to a call
-    /// that was cancelled is dropped.
-    ///
-    /// # Errors
-    ///
-    /// Fails if the reply is too long for the peer, or the connection is lost.
-    #[inline]
-    pub fn reply<'a>(
-        &mut self,
-        request: &Request,
-        reply: impl Into<Body<'a>>,
-        deadline: impl Into<Deadline>,
-    ) -> Result<()> {
-        let mut peer = self.nonblocking();
-        let (channel, common) = peer.parts();
-        channel.end_burst();
-        channel.reply(request, reply.into(), common)?;
-        until_closed(self.flush_taken(&mut self.endpoint.pacer(deadline))).map(drop)
-    }
-
     /// Runs a transfer, and returns once all of it has landed. The peer's program takes no part.
     ///
     /// # Errors
@@ -374,38 +186,6 @@ impl Connection {
     fn close_in_place(&mut self, deadline: Deadline) -> Result<()> {
         self.nonblocking().start_close(deadline);
         self.wait(Deadline::NEVER, "the close", |peer| Ok(peer.is_closed()?.then_some(())))
-    }
-
-    /// Gives up the connection, if it still stands, dials the server again and goes on with the
-    /// session. The server must [`resume`](Self::resume) it.
-    ///
-    /// Returns the messages that the server's program never took, counted from 0 at the start of the
-    /// session. Send them again, or don't: the count goes on from the first of them. Open calls and
-    /// transfers fail, and exports last.
-    ///
-    /// # Errors
-    ///
-    /// Fails as [`connect`](Self::connect) does, and can then be tried again. A server that no
-    /// longer knows the session rejects it.
-    pub fn reconnect(&mut self, deadline: impl Into<Deadline>) -> Result<Range<u64>> {
-        let deadline = deadline.into();
-        self.endpoint.reconnect(self.id, deadline)?;
-        self.await_handshake(deadline)
-    }
-
-    /// The server's side of [`reconnect`](Self::reconnect), for a client that
-    /// [`resumes`](Incoming::resumes) this session. Returns the messages that the client never took.
-    ///
-    /// # Errors
-    ///
-    /// Fails as [`Incoming::accept`] does, and if the client asks for another session.
-    pub fn resume(
-        &mut self,
-        client: Incoming,
-        deadline: impl Into<Deadline>,
-    ) -> Result<Range<u64>> {
-        self.endpoint.resume(self.id, client)?;
-        self.await_handshake(deadline.into())
     }
 
     /// The operations that do not block. Call [`progress`](Self::progress) between them.
