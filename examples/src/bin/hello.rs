@@ -1,0 +1,24 @@
+//! `hello listen 127.0.0.1:7471`, and elsewhere `hello connect 127.0.0.1:7471`.
+
+use rdma::transport::{Connection, Listener};
+use rdma::{Context, Deadline};
+
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let context = Context::open_default_or_soft()?;
+    let mut connection = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
+        [role, address] if role == "listen" => {
+            let mut listener = Listener::bind(&context, address)?;
+            println!("listening on {}", listener.local_addr());
+            listener.accept(Deadline::NEVER)?
+        }
+        [role, address] if role == "connect" => Connection::connect(&context, address, PATIENCE)?,
+        _ => return Err("usage: hello listen|connect HOST:PORT".into()),
+    };
+    connection.send(&format!("hello from process {}", std::process::id()), PATIENCE)?;
+    if let Some(message) = connection.receive(PATIENCE)? {
+        println!("{:?}", String::from_utf8_lossy(&message));
+    }
+    Ok(connection.close(PATIENCE)?)
+}
