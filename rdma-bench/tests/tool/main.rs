@@ -7,3 +7,4 @@ mod harness;
 mod loopback;
 mod output;
 mod serve;
+mod transport;

@@ -1,0 +1,52 @@
+//! The transport's frames and hellos. Whatever parses must be written back as the same bytes.
+
+#![no_main]
+#![allow(dead_code, reason = "the two files are the library's, and only part of them is used")]
+
+#[path = "../../rdma/src/transport/credit.rs"]
+mod credit;
+#[path = "../../rdma/src/transport/wire.rs"]
+mod wire;
+
+use credit::{Credit, MIN_SLOTS};
+use wire::{HEADER_LEN, Header, Hello, MAX_LEN, MIN_WINDOW, Malformed, Record, Refusal};
+
+fn frame(bytes: &[u8]) -> Result<(), Malformed> {
+    let (header, mut records) = Header::parse(bytes)?;
+    assert_eq!(header.to_bytes(), bytes[..HEADER_LEN]);
+
+    let mut credit = Credit::new(MIN_SLOTS);
+    credit.open(0, MIN_WINDOW as u32);
+    credit.note_posted();
+    credit.tell();
+    if credit.take_header(header).is_ok() {
+        assert!(credit.available() <= 4096 && credit.window_is_open());
+    }
+
+    let mut admitted = 0;
+    while !records.is_empty() {
+        let (record, rest) = Record::parse(records)?;
+        let mut again = vec![0; record.len()];
+        record.emit(&mut again);
+        assert_eq!(again, records[..records.len() - rest.len()]);
+        if let Record::Data(_, content) = record
+            && content.len() <= MAX_LEN
+            && credit.arrive(content.cost()).is_ok()
+        {
+            assert!(admitted < MIN_WINDOW, "the window let too much in");
+            admitted += content.len();
+        }
+        records = rest;
+    }
+    Ok(())
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let _refusing_is_fine = frame(bytes);
+    if let Ok(hello) = Hello::parse(bytes) {
+        assert_eq!(hello.to_bytes(), bytes[..Hello::LEN]);
+    }
+    if let Some(refusal) = Refusal::parse(bytes) {
+        assert_eq!(Refusal::parse(&refusal.to_bytes()), Some(refusal));
+    }
+});

@@ -1,0 +1,182 @@
+//! The same on tokio.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
+
+use rdma::Access;
+use rdma::ErrorKind::*;
+use rdma::transport::{
+    AsyncConnection, AsyncEndpoint, AsyncListener, AsyncStream, Descriptor, Exported, Settings,
+    Transfer,
+};
+use rdma_testkit::{Outcome, PATIENCE};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::task::{JoinSet, yield_now};
+
+use crate::scene::{End, fails, mixed, pattern};
+use crate::transfers::{contents, region, reversal, reversed};
+
+scenes![
+    cancelled_sends_and_receives_lose_and_repeat_nothing,
+    tasks_share_a_connection_for_calls_and_may_cancel_them,
+    a_stream_is_read_and_written_at_once,
+    transfers_survive_their_cancelled_forerunners,
+    an_endpoint_is_shared_and_its_connections_close_when_dropped,
+];
+
+fn run(scene: impl Future<Output = Outcome>) -> Outcome {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async { tokio::time::timeout(PATIENCE, scene).await })?
+}
+
+async fn meet(end: &mut End, settings: &Settings) -> Outcome<AsyncConnection> {
+    if end.serves {
+        return Ok(AsyncListener::new(end.listen(settings)?)?.accept().await?);
+    }
+    let address = end.find()?;
+    Ok(settings.connect_async(&end.context, address).await?)
+}
+
+/// Gives a future so many polls, and then drops it.
+async fn for_polls<T>(polls: u32, future: impl Future<Output = T>) -> Option<T> {
+    let mut future = pin!(future);
+    for _ in 0..polls {
+        if let Poll::Ready(value) =
+            poll_fn(|context| Poll::Ready(future.as_mut().poll(context))).await
+        {
+            return Some(value);
+        }
+        yield_now().await;
+    }
+    None
+}
+
+fn cancelled_sends_and_receives_lose_and_repeat_nothing(end: &mut End) -> Outcome {
+    run(async {
+        let connection = meet(end, &Settings::new().window(32 << 10)).await?;
+        let send = async {
+            let (mut random, mut cancelled) = (fastrand::Rng::with_seed(1), 0);
+            for message in (0..200).map(|number| mixed(1, number)) {
+                match for_polls(random.u32(1..3), connection.send(&message)).await {
+                    Some(sent) => sent?,
+                    None => connection.send(&message).await.map(|()| cancelled += 1)?,
+                }
+            }
+            assert!(cancelled > 0);
+            connection.finish()
+        };
+        let receive = async {
+            let mut random = fastrand::Rng::with_seed(2);
+            for number in 0..=200 {
+                let message = match for_polls(random.u32(1..3), connection.receive()).await {
+                    Some(message) => message?,
+                    None => connection.receive().await?,
+                };
+                assert!(
+                    message.as_deref() == (number < 200).then(|| mixed(1, number)).as_deref(),
+                    "{number}"
+                );
+            }
+            Ok(())
+        };
+        tokio::try_join!(send, receive)?;
+        Ok(connection.close().await?)
+    })
+}
+
+fn tasks_share_a_connection_for_calls_and_may_cancel_them(end: &mut End) -> Outcome {
+    run(async {
+        let (connection, mut tasks) =
+            (meet(end, &Settings::new().max_calls(8)).await?, JoinSet::new());
+        if end.serves {
+            while let Some(request) = connection.receive_request().await? {
+                let connection = connection.clone();
+                tasks.spawn(async move {
+                    match &request[..] {
+                        b"hang" => connection.cancelled(&request).await,
+                        _ => connection.reply(&request, &request).unwrap(),
+                    }
+                });
+            }
+        }
+        for seed in (0..12).filter(|_| !end.serves) {
+            let connection = connection.clone();
+            tasks.spawn(async move {
+                let mut random = fastrand::Rng::with_seed(seed);
+                for request in (0..10).map(|number| mixed(seed, number)) {
+                    assert!(for_polls(random.u32(1..4), connection.call("hang")).await.is_none());
+                    for_polls(random.u32(1..4), connection.call(&mixed(seed + 100, 0))).await;
+                    assert!(*connection.call(&request).await.unwrap() == request);
+                }
+            });
+        }
+        tasks.join_all().await;
+        Ok(connection.close().await?)
+    })
+}
+
+fn a_stream_is_read_and_written_at_once(end: &mut End) -> Outcome {
+    run(async {
+        let connection = meet(end, &Settings::new().window(32 << 10)).await?;
+        let (mut reader, mut writer) = tokio::io::split(AsyncStream::from(connection.clone()));
+        if end.serves {
+            tokio::io::copy(&mut reader, &mut writer).await?;
+            writer.shutdown().await?;
+        } else {
+            let (bytes, mut echoed) = (pattern(3, 500_000), Vec::new());
+            let write = async { writer.write_all(&bytes).await.and(writer.shutdown().await) };
+            tokio::try_join!(write, reader.read_to_end(&mut echoed))?;
+            assert!(echoed == bytes);
+        }
+        Ok(connection.close().await?)
+    })
+}
+
+fn transfers_survive_their_cancelled_forerunners(end: &mut End) -> Outcome {
+    run(async {
+        let (connection, bytes) = (meet(end, &Settings::new()).await?, pattern(4, 400 * 100));
+        let local = region(&connection.domain(), &bytes)?;
+        if end.serves {
+            let exported = Exported::new(&local, .., Access::WRITE, [&connection.domain()])?;
+            connection.send(&exported.descriptor().to_bytes()).await?;
+            assert_eq!(connection.receive().await?.as_deref(), Some(&b"second"[..]));
+            assert!(contents(&local)? == reversed(&bytes, 100));
+            assert!(connection.receive().await?.is_none());
+        } else {
+            let theirs =
+                Descriptor::from_bytes(&connection.receive().await?.ok_or("no descriptor")?)?;
+            let transfer = Transfer::write(&local, &theirs, &reversal(400, 100)?);
+            assert!(
+                for_polls(1, connection.transfer(transfer.clone().notify("first"))).await.is_none()
+            );
+            connection.transfer(transfer.notify("second")).await?;
+        }
+        Ok(connection.close().await?)
+    })
+}
+
+fn an_endpoint_is_shared_and_its_connections_close_when_dropped(end: &mut End) -> Outcome {
+    run(async {
+        if end.serves {
+            let endpoint = AsyncEndpoint::new(end.endpoint(&Settings::new(), 4)?)?;
+            let first = endpoint.accept(endpoint.next().await?)?;
+            let second = endpoint.accept(endpoint.next().await?)?;
+            assert_eq!(first.receive().await?.map(|message| message.len()), Some(50_000));
+            assert!(first.receive().await?.is_none());
+            fails(first.call("").await, Closed, "closed");
+            second.send("again?").await?;
+            assert!(second.resume(endpoint.next().await?).await?.is_empty());
+            assert!(second.receive().await?.is_none());
+            return Ok(second.close().await?);
+        }
+        let (endpoint, address) =
+            (AsyncEndpoint::new(Settings::new().endpoint(&end.context, 4)?)?, end.find()?);
+        let (first, second) = (endpoint.connect(address).await?, endpoint.connect(address).await?);
+        first.send(&pattern(0, 50_000)).await?;
+        drop((first, endpoint));
+        second.receive().await?;
+        assert!(second.reconnect().await?.is_empty());
+        Ok(second.close().await?)
+    })
+}

@@ -1,0 +1,235 @@
+use std::ops::Range;
+use std::thread;
+use std::time::Duration;
+
+use rdma::ErrorKind::*;
+use rdma::transport::{Connection, Endpoint, Event, Listener, Settings};
+use rdma::{Feature, cm};
+use rdma_testkit::{Fixture, Outcome, PATIENCE, Test, test};
+
+use crate::scene::{End, fails, mixed, next};
+
+scenes![
+    an_accepted_connection_moves_to_another_thread,
+    a_rejection_says_why,
+    dropping_delivers_what_was_queued,
+    a_close_with_messages_unread_is_an_error_at_their_sender,
+    an_abort_is_not_taken_for_the_end,
+    keep_alives_spare_a_peer_that_makes_no_calls,
+    a_reconnect_tells_both_ends_what_was_not_taken,
+    one_thread_serves_many_and_reuses_their_places,
+];
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        test!(an_offer_and_its_answer_make_a_connection).needs(Feature::DirectConnect),
+        test!(mistakes_are_named),
+    ]
+}
+
+fn an_accepted_connection_moves_to_another_thread(end: &mut End) -> Outcome {
+    let mut connection = end.meet_with(&Settings::new().traffic_class(32).service_level(1))?;
+    assert_eq!(*end.swap(connection.session().to_le_bytes())?, connection.session().to_le_bytes());
+    let talk = thread::spawn(move || {
+        connection.send("hello", PATIENCE)?;
+        assert_eq!(connection.receive(PATIENCE)?.as_deref(), Some(&b"hello"[..]));
+        connection.close(PATIENCE)
+    });
+    Ok(talk.join().unwrap()?)
+}
+
+fn a_rejection_says_why(end: &mut End) -> Outcome {
+    if end.serves {
+        let mut listener = end.listen(&Settings::new())?;
+        listener.next(PATIENCE)?.reject();
+        // The clients of other protocols in between are never seen.
+        listener.next(PATIENCE)?.reject();
+        return end.barrier();
+    }
+    let address = end.find()?;
+    fails(
+        Connection::connect(&end.context, address, PATIENCE),
+        Rejected,
+        "turned the connection down",
+    );
+    for (hello, code) in [(&b"GET / HTTP/1.1"[..], 1), (b"RDT\x02", 2)] {
+        let completions = end.context.completion_queue(256)?;
+        let pair = end.context.protection_domain()?.queue_pair(&completions)?;
+        let error =
+            cm::Connector::new().private_data(hello).connect(pair, address, PATIENCE).unwrap_err();
+        assert_eq!(error.private_data()[..5], [b'R', b'D', b'T', 1, code]);
+    }
+    fails(
+        Connection::connect(&end.context, address, PATIENCE),
+        Rejected,
+        "turned the connection down",
+    );
+    end.barrier()
+}
+
+fn dropping_delivers_what_was_queued(end: &mut End) -> Outcome {
+    let mut connection = end.meet_with(&Settings::new().linger(PATIENCE))?;
+    for number in 0..100 {
+        match end.serves {
+            true => assert!(*next(&mut connection)? == mixed(1, number)),
+            false => connection.enqueue(&mixed(1, number), PATIENCE)?,
+        }
+    }
+    assert!(!end.serves || connection.receive(PATIENCE)?.is_none());
+    Ok(())
+}
+
+fn a_close_with_messages_unread_is_an_error_at_their_sender(end: &mut End) -> Outcome {
+    let mut connection = end.meet()?;
+    if end.serves {
+        end.barrier()?;
+        next(&mut connection)?;
+        return Ok(connection.close(PATIENCE)?);
+    }
+    (0..3).try_for_each(|_| connection.send("x", PATIENCE))?;
+    end.barrier()?;
+    assert!(connection.receive(PATIENCE)?.is_none());
+    fails(connection.send("x", PATIENCE), Closed, "the peer has closed");
+    fails(connection.close(PATIENCE), Closed, "1 of 3 messages");
+    Ok(())
+}
+
+fn an_abort_is_not_taken_for_the_end(end: &mut End) -> Outcome {
+    let mut connection = end.meet()?;
+    if end.serves {
+        next(&mut connection)?;
+        connection.nonblocking().abort();
+    } else {
+        connection.send("x", PATIENCE)?;
+        fails(connection.receive(PATIENCE), ConnectionLost, "lost");
+        fails(connection.send("x", PATIENCE), ConnectionLost, "lost");
+    }
+    Ok(())
+}
+
+fn keep_alives_spare_a_peer_that_makes_no_calls(end: &mut End) -> Outcome {
+    let time = Duration::from_millis(500);
+    let mut connection = end.meet_with(&Settings::new().keep_alive(Some(time)))?;
+    if !end.serves {
+        fails(connection.receive(8 * time), TimedOut, "a message");
+    }
+    end.barrier()?;
+    connection.send("still here", PATIENCE)?;
+    assert_eq!(*next(&mut connection)?, *b"still here");
+    Ok(())
+}
+
+fn a_reconnect_tells_both_ends_what_was_not_taken(end: &mut End) -> Outcome {
+    let (mut listener, mut address) = (None, None);
+    let mut connection = match end.serves {
+        true => listener.insert(end.listen(&Settings::new())?).accept(PATIENCE)?,
+        false => Connection::connect(&end.context.clone(), *address.insert(end.find()?), PATIENCE)?,
+    };
+    let (taken_here, taken_there) = if end.serves { (2, 4) } else { (4, 2) };
+    let send = |connection: &mut Connection, mut numbers: Range<u64>| {
+        numbers.try_for_each(|number| connection.send(&number.to_le_bytes(), PATIENCE))
+    };
+    let take = |connection: &mut Connection, mut numbers: Range<u64>| {
+        numbers.try_for_each(|number| {
+            next(connection).map(|got| assert_eq!(*got, number.to_le_bytes()))
+        })
+    };
+    send(&mut connection, 0..6)?;
+    take(&mut connection, 0..taken_here)?;
+    end.barrier()?;
+    let undelivered = match &mut listener {
+        Some(listener) => {
+            fails(listener.next(PATIENCE)?.accept(PATIENCE), InvalidInput, "resume");
+            let client = listener.next(PATIENCE)?;
+            assert_eq!(client.resumes(), Some(connection.session()));
+            connection.resume(client, PATIENCE)?
+        }
+        None => {
+            fails(connection.reconnect(PATIENCE), Rejected, "does not resume this session");
+            connection.reconnect(PATIENCE)?
+        }
+    };
+    assert_eq!(undelivered, taken_there..6);
+    send(&mut connection, undelivered)?;
+    take(&mut connection, taken_here..6)?;
+    Ok(connection.close(PATIENCE)?)
+}
+
+/// Echoes calls until `clients` have come and gone.
+pub fn echo_calls(endpoint: &mut Endpoint, clients: usize) -> Outcome {
+    let mut gone = 0;
+    while gone < clients {
+        match endpoint.wait(PATIENCE)? {
+            Event::Incoming(client) => drop(endpoint.accept(client)),
+            Event::Ready(id) => loop {
+                let mut peer = endpoint.peer(id)?;
+                match peer.try_receive_request() {
+                    Ok(Some(request)) => peer.reply(&request, &request)?,
+                    Ok(None) => break,
+                    Err(error) => {
+                        assert_eq!(error.kind(), Closed, "{error}");
+                        gone += 1;
+                        break endpoint.remove(id);
+                    }
+                }
+            },
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn one_thread_serves_many_and_reuses_their_places(end: &mut End) -> Outcome {
+    const AT_ONCE: usize = 6;
+    if end.serves {
+        return echo_calls(&mut end.endpoint(&Settings::new(), AT_ONCE)?, 2 * AT_ONCE);
+    }
+    let address = end.find()?;
+    let connect = || Connection::connect(&end.context, address, PATIENCE);
+    for round in 0..2 {
+        // A place is free only once the server has heard of the close.
+        let admitted = (0..1000)
+            .map(|_| connect())
+            .filter(|made| !matches!(made, Err(error) if error.kind() == Rejected));
+        let mut all = admitted.take(AT_ONCE).collect::<Result<Vec<_>, _>>()?;
+        fails(connect(), Rejected, "no room");
+        for number in 0..10 * AT_ONCE {
+            let request = mixed(round, number as u64);
+            assert!(*all[number % AT_ONCE].call(&request, PATIENCE)? == request);
+        }
+        all.into_iter().try_for_each(|connection| connection.close(PATIENCE))?;
+    }
+    Ok(())
+}
+
+fn an_offer_and_its_answer_make_a_connection(fixture: &Fixture) -> Outcome {
+    let (context, settings) = (fixture.context(), Settings::new());
+    let (offer, other) = (settings.offer(context)?, settings.offer(context)?);
+    fails(settings.answer(context, &offer.as_bytes()[..100]), InvalidInput, "not a queue pair's");
+    let (mut theirs, answer) = settings.answer(context, offer.as_bytes())?;
+    fails(settings.answer(context, &answer), InvalidInput, "an answer, not an offer");
+    fails(other.connect(&answer), InvalidInput, "another connection");
+
+    // It must wait, for the other queue pair cannot receive yet.
+    theirs.enqueue("early", PATIENCE)?;
+    fails(theirs.flush(Duration::from_millis(20)), TimedOut, "queued");
+    let mut ours = offer.connect(&answer)?;
+    theirs.close(PATIENCE)?;
+    assert_eq!(*next(&mut ours)?, *b"early");
+    assert!(ours.receive(PATIENCE)?.is_none());
+    Ok(ours.close(PATIENCE)?)
+}
+
+fn mistakes_are_named(fixture: &Fixture) -> Outcome {
+    let (context, any) = (fixture.context(), (fixture.address()?, 0));
+    fails(Settings::new().window(1).listen(context, any), InvalidInput, "`window` must be from");
+    fails(Endpoint::new(context, 0), InvalidInput, "connections, not 0");
+    fails(Connection::connect(context, "no port", PATIENCE), InvalidInput, "HOST:PORT");
+    let mut listener = Listener::bind(context, any)?;
+    let address = listener.local_addr();
+    fails(listener.accept(Duration::ZERO), TimedOut, "a client");
+    fails(Connection::connect(context, address, Duration::from_millis(50)), TimedOut, "to be made");
+    drop(listener);
+    fails(Connection::connect(context, address, PATIENCE), ConnectionRefused, &address.to_string());
+    Ok(())
+}

@@ -1,0 +1,169 @@
+//! A client that writes the wire format by hand, and gets it wrong.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use rdma::transport::{Connection, Endpoint, Event, PeerId, Settings};
+use rdma::{CompletionQueue, Context, Error, ErrorKind, QueuePair, RemoteRegion, Request, cm};
+use rdma_testkit::{Outcome, PATIENCE};
+
+use crate::scene::End;
+
+scenes![each_violation_ends_only_its_own_connection, damaged_frames_never_harm_the_server];
+
+struct Raw {
+    pair: QueuePair,
+    manager: cm::Connection,
+    _completions: CompletionQueue,
+}
+
+impl Raw {
+    fn connect(context: &Context, to: SocketAddr) -> Outcome<Self> {
+        let (domain, completions) = (context.protection_domain()?, context.completion_queue(256)?);
+        let mut pair = domain.queue_pair(&completions)?;
+        for buffer in domain.region().allocate(16 * 8208)?.into_buffers(8208)? {
+            pair.post_receive(buffer, 0)?;
+        }
+        let mut hello = [&b"RDT\x01"[..], &words(&[1 << 20, 1 << 20, 4])].concat();
+        hello.resize(52, 0);
+        let (pair, manager) =
+            cm::Connector::new().private_data(&hello).connect(pair, to, PATIENCE)?;
+        Ok(Self { pair, manager, _completions: completions })
+    }
+
+    fn send(&mut self, frame: &[u8]) -> Outcome {
+        let buffer = self.pair.domain().buffer_from(frame)?;
+        // The server may have hung up already.
+        drop(self.pair.post(Request::send(buffer)));
+        Ok(())
+    }
+
+    /// siw can overlook what comes right after it accepts, until more does. A real client's
+    /// keep-alives see to that.
+    fn await_hang_up(&mut self) -> Outcome {
+        for _ in 0..PATIENCE.as_secs() {
+            match self.manager.wait_closed(Duration::from_secs(1)) {
+                Err(error) if error.kind() == ErrorKind::TimedOut => {
+                    drop(self.pair.post(Request::write(&[], RemoteRegion::new(0, 0, 0))));
+                }
+                closed => return Ok(closed?),
+            }
+        }
+        Err("the server kept the connection".into())
+    }
+}
+
+fn words(words: &[u32]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+fn record(kind: u32, body: &[u32]) -> Vec<u8> {
+    [words(&[kind | (4 * body.len() as u32) << 8]), words(body)].concat()
+}
+
+fn frame(records: &[Vec<u8>]) -> Vec<u8> {
+    [words(&[16, 0]), records.concat()].concat()
+}
+
+/// Frames, and words of the error that they must cause.
+fn violations() -> Vec<(Vec<u8>, &'static str)> {
+    vec![
+        (vec![1, 2, 3], "cut short"),
+        (words(&[1 << 20, 0]), "unknown flag"),
+        (words(&[60_000, 0]), "impossible number of credits"),
+        (words(&[16, 1]), "more than was sent"),
+        (frame(&[words(&[1 | 100 << 8])]), "longer than its frame"),
+        (frame(&[record(99, &[])]), "unknown kind"),
+        (frame(&[record(0x81, &[50_001])]), "`max_message`"),
+        (frame(&[record(0x81, &[40_000]), record(1, &[])]), "more than the window"),
+        (frame(&[record(7, &[]), record(1, &[])]), "after its last"),
+        (frame(&[record(2, &[4])]), "more calls at once"),
+        (frame(&[record(2, &[0]), record(2, &[0])]), "still open"),
+        (frame(&[record(3, &[0])]), "not open"),
+        (frame(&[record(6, &[1 << 16])]), "makes no sense"),
+        (frame(&[record(0x81, &[9000]), record(8, &[0, 0])]), "all that it had announced"),
+    ]
+}
+
+/// Echoes calls and drops messages until a connection ends, and says why it did.
+fn serve_until_one_ends(endpoint: &mut Endpoint) -> Outcome<Error> {
+    let serve = |endpoint: &mut Endpoint, id: PeerId| {
+        let mut peer = endpoint.peer(id)?;
+        while peer.try_receive().is_ok_and(|message| message.is_some()) {}
+        while let Some(request) = peer.try_receive_request()? {
+            peer.reply(&request, &request)?;
+        }
+        Ok(())
+    };
+    loop {
+        match endpoint.wait(PATIENCE)? {
+            Event::Incoming(client) => drop(endpoint.accept(client)?),
+            Event::Ready(id) => {
+                if let Err(error) = serve(endpoint, id) {
+                    endpoint.remove(id);
+                    return Ok(error);
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+fn server(end: &mut End) -> Outcome<Endpoint> {
+    end.endpoint(&Settings::new().max_message(50_000).window(32 << 10), 32)
+}
+
+fn each_violation_ends_only_its_own_connection(end: &mut End) -> Outcome {
+    if end.serves {
+        let mut endpoint = server(end)?;
+        for (_, words) in violations() {
+            let error = serve_until_one_ends(&mut endpoint)?;
+            assert!(
+                error.kind() == ErrorKind::Protocol && error.to_string().contains(words),
+                "{error:?}"
+            );
+        }
+        assert_eq!(serve_until_one_ends(&mut endpoint)?.kind(), ErrorKind::Closed);
+        return Ok(());
+    }
+    let address = end.find()?;
+    let mut innocent = Connection::connect(&end.context, address, PATIENCE)?;
+    for (frame, _) in violations() {
+        let mut raw = Raw::connect(&end.context, address)?;
+        raw.send(&frame)?;
+        raw.await_hang_up()?;
+        assert!(*innocent.call(&frame, PATIENCE)? == frame);
+    }
+    Ok(innocent.close(PATIENCE)?)
+}
+
+fn damaged_frames_never_harm_the_server(end: &mut End) -> Outcome {
+    const SEEDS: u64 = 20;
+    if end.serves {
+        let mut endpoint = server(end)?;
+        return (0..=SEEDS).try_for_each(|_| serve_until_one_ends(&mut endpoint).map(drop));
+    }
+    let address = end.find()?;
+    let mut innocent = Connection::connect(&end.context, address, PATIENCE)?;
+    for seed in 0..SEEDS {
+        let (mut random, mut raw) =
+            (fastrand::Rng::with_seed(seed), Raw::connect(&end.context, address)?);
+        for place in 0..3 {
+            let good = [
+                record(1, &[7]),
+                record(2, &[place, 9]),
+                record(4, &[place]),
+                record(0x81, &[9000]),
+            ];
+            let mut frame = frame(&good[..random.usize(1..=4)]);
+            let at = random.usize(..frame.len());
+            frame[at] ^= 1 << random.u8(..8);
+            raw.send(&frame)?;
+        }
+        // If the damage happened to make sense, this does not.
+        raw.send(&[0])?;
+        raw.await_hang_up()?;
+        assert_eq!(*innocent.call("unharmed", PATIENCE)?, *b"unharmed", "seed {seed}");
+    }
+    Ok(innocent.close(PATIENCE)?)
+}

@@ -1,0 +1,56 @@
+//! `rdma::transport` on the device that `RDMA_DEVICE` names, or else the embedded one.
+//!
+//! Most tests are [scenes](scene) for two ends. With `RDMA_TRANSPORT_SERVER=HOST:PORT` only those
+//! run, against a copy of this program that was started there as `transport --serve HOST:PORT`.
+
+#[macro_use]
+mod scene;
+
+#[cfg(feature = "tokio")]
+mod asynchronous;
+mod calls;
+mod connections;
+mod faults;
+mod hostile;
+mod memory;
+mod messages;
+mod streams;
+mod transfers;
+
+use std::process::ExitCode;
+
+use rdma_testkit::Suite;
+
+fn scenes() -> Vec<scene::Scene> {
+    [
+        connections::SCENES,
+        messages::SCENES,
+        streams::SCENES,
+        calls::SCENES,
+        transfers::SCENES,
+        hostile::SCENES,
+        #[cfg(feature = "tokio")]
+        asynchronous::SCENES,
+    ]
+    .concat()
+}
+
+fn main() -> ExitCode {
+    if let [flag, address] = &std::env::args().skip(1).collect::<Vec<_>>()[..]
+        && flag == "--serve"
+    {
+        let Err(error) = scene::serve(address);
+        eprintln!("error: {error}");
+        return ExitCode::FAILURE;
+    }
+    let suite = Suite::new(include_str!("skips.txt")).tests(scenes().into_iter().map(scene::test));
+    let suite = match scene::remote_server() {
+        Some(_) => suite,
+        None => suite.tests(connections::tests()).tests(faults::tests()).tests(memory::tests()),
+    };
+    suite
+        .peer("victim", faults::victim)
+        .peer("crowded server", memory::crowded_server)
+        .peer("stalled pair", memory::stalled_pair)
+        .run()
+}

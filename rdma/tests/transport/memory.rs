@@ -1,0 +1,182 @@
+//! What connections allocate and hold. Sizes are taken in processes that do nothing else.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use rdma::transport::{Connection, Endpoint, Event, Listener, Settings};
+use rdma::{Deadline, ErrorKind};
+use rdma_testkit::{Channel, Fixture, Outcome, PATIENCE, Peer, Test, test};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::faults::is_embedded;
+use crate::scene::pattern;
+
+const CROWD: usize = 1000;
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        test!(small_messages_and_calls_allocate_nothing),
+        test!(a_receiver_that_stops_keeps_both_ends_flat),
+        test!(a_thousand_connections_take_at_most_64_kib_each)
+            .needs_that("the embedded device", is_embedded)
+            .deadline(5 * PATIENCE),
+    ]
+}
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it is the system's allocator, with a counter that allocates nothing.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.with(|count| count.update(|count| count + 1));
+        // SAFETY: the caller's contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's contract.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static TALLY: Counting = Counting;
+
+/// Both ends of a connection, for one thread.
+fn both_ends(fixture: &Fixture, settings: &Settings) -> Outcome<[Connection; 2]> {
+    let mut listener: Listener = settings.listen(fixture.context(), (fixture.address()?, 0))?;
+    let address = listener.local_addr();
+    let accepted = thread::spawn(move || listener.accept(PATIENCE));
+    Ok([settings.connect(fixture.context(), address, PATIENCE)?, accepted.join().unwrap()?])
+}
+
+fn small_messages_and_calls_allocate_nothing(fixture: &Fixture) -> Outcome {
+    let [mut client, mut server] = both_ends(fixture, &Settings::new())?;
+    let mut round = || -> Outcome<u64> {
+        let before = ALLOCATIONS.get();
+        for _ in 0..50 {
+            client.send(&[1; 8], PATIENCE)?;
+            client.send(&[2; 500], PATIENCE)?;
+            client.start_call(&[3; 8], Deadline::NEVER)?;
+            client.flush(PATIENCE)?;
+            let request = server.receive_request(PATIENCE)?.ok_or("no call")?;
+            server.reply(&request, &request, PATIENCE)?;
+            client.next_reply(PATIENCE)?.1?;
+            for len in [8, 500] {
+                assert_eq!(server.receive(PATIENCE)?.map(|message| message.len()), Some(len));
+            }
+        }
+        Ok(ALLOCATIONS.get() - before)
+    };
+    // Queues grow to their working size at first, and when the machine holds something up.
+    let counts = (0..6).map(|_| round()).collect::<Outcome<Vec<_>>>()?;
+    assert!(counts[0] > 0 && counts.contains(&0), "allocations in each round: {counts:?}");
+    Ok(())
+}
+
+/// The bytes that this process has in memory, other than its program's files.
+fn resident() -> Outcome<usize> {
+    let status = fs::read_to_string("/proc/self/status")?;
+    let lines =
+        status.lines().filter(|line| line.starts_with("RssAnon") || line.starts_with("RssShmem"));
+    lines
+        .map(|line| Ok(line.split_whitespace().nth(1).ok_or("no size")?.parse::<usize>()? << 10))
+        .sum()
+}
+
+pub fn stalled_pair(fixture: &Fixture, _: &mut Channel) -> Outcome {
+    const WINDOW: usize = 256 << 10;
+    for len in [8, 3000, 20_000] {
+        let [mut sender, mut receiver] = both_ends(fixture, &Settings::new().window(WINDOW))?;
+        let (message, before, mut sent) = (pattern(1, len), resident()?, 0);
+        // The receiver makes progress, as in a server that is busy with others, but takes nothing.
+        let mut push = || -> Outcome<usize> {
+            match sender.nonblocking().try_send(&message) {
+                Ok(()) => sent += len + 4,
+                Err(refused) => {
+                    assert_eq!(refused.error().kind(), ErrorKind::QueueFull);
+                    sender.progress()?;
+                    receiver.progress()?;
+                }
+            }
+            Ok(sent)
+        };
+        let start = Instant::now();
+        while push()? < WINDOW - 100 {
+            assert!(start.elapsed() < PATIENCE, "the window never filled");
+        }
+        let most = (0..2000).try_fold(0, |_, _| push())?;
+        let grown = resident()?.saturating_sub(before);
+        assert!(most < WINDOW + len + 4, "{most} bytes were taken");
+        assert!(grown < 12 * WINDOW, "the two ends grew by {grown} bytes, with messages of {len}");
+        sender.nonblocking().abort();
+        receiver.nonblocking().abort();
+    }
+    Ok(())
+}
+
+fn a_receiver_that_stops_keeps_both_ends_flat(_: &Fixture) -> Outcome {
+    Peer::spawn("stalled pair")?.finish()
+}
+
+fn allow_many_descriptors() -> Outcome {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
+}
+
+const ROUNDS: usize = 12;
+
+/// Reports how much it has grown by when every connection has many calls behind it.
+pub fn crowded_server(fixture: &Fixture, channel: &mut Channel) -> Outcome {
+    allow_many_descriptors()?;
+    let mut endpoint = Settings::new().pool_len(1 << 20).endpoint(fixture.context(), CROWD)?;
+    let (address, before) = (endpoint.listen((fixture.address()?, 0))?, resident()?);
+    channel.send(address.to_string())?;
+    let mut answered = 0;
+    while answered < CROWD * ROUNDS {
+        match endpoint.wait(PATIENCE)? {
+            Event::Incoming(client) => drop(endpoint.accept(client)?),
+            Event::Ready(id) => {
+                let mut peer = endpoint.peer(id)?;
+                while let Some(request) = peer.try_receive_request()? {
+                    peer.reply(&request, &request)?;
+                    answered += 1;
+                }
+            }
+            _ => {}
+        }
+    }
+    let grown = resident()? - before;
+    while endpoint.wait(Duration::from_millis(200)).is_ok() {}
+    channel.swap(grown.to_string()).map(drop)
+}
+
+fn a_thousand_connections_take_at_most_64_kib_each(fixture: &Fixture) -> Outcome {
+    allow_many_descriptors()?;
+    let mut server = Peer::spawn("crowded server")?;
+    let address = String::from_utf8(server.receive()?)?;
+    let (mut endpoint, message) = (Endpoint::new(fixture.context(), CROWD)?, pattern(2, 1000));
+    let (mut calls, mut answered) = (std::collections::HashMap::new(), 0);
+    while answered < CROWD * ROUNDS {
+        // A few at a time, so that no handshake waits long on a loaded machine.
+        while calls.len() < CROWD && calls.values().filter(|&&made| made == 0).count() < 16 {
+            calls.insert(endpoint.connect(&address, PATIENCE)?, 0);
+        }
+        let Event::Ready(id) = endpoint.wait(PATIENCE)? else { continue };
+        let (mut peer, made) = (endpoint.peer(id)?, calls.get_mut(&id).ok_or("a stranger")?);
+        let replied = peer.try_next_reply().map(|(_, reply)| reply).transpose()?;
+        answered += usize::from(replied.as_deref() == Some(&message[..]));
+        if peer.is_connected()? && (*made == 0 || replied.is_some()) && *made < ROUNDS {
+            peer.try_call(&message, Deadline::NEVER)?;
+            *made += 1;
+        }
+    }
+    let grown: usize = String::from_utf8(server.swap([])?)?.parse()?;
+    println!("the server grew by {} bytes a connection, its pool included", grown / CROWD);
+    assert!(grown <= (1 << 20) + CROWD * (64 << 10));
+    server.finish()
+}

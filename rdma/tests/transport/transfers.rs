@@ -1,0 +1,166 @@
+use rdma::ErrorKind::*;
+use rdma::transport::{Block, Connection, Descriptor, Exported, Plan, Settings, Transfer};
+use rdma::{Access, OpaqueRegion, ProtectionDomain};
+use rdma_testkit::{Outcome, PATIENCE};
+
+use crate::scene::{End, fails, next, pattern};
+
+scenes![
+    scattered_blocks_go_there_and_back_with_a_notice,
+    a_peer_reaches_only_what_was_exported_to_it,
+    one_registration_serves_many_until_it_is_revoked,
+    a_stripe_spreads_a_transfer_and_leaves_out_a_dead_path,
+];
+
+pub fn region(domain: &ProtectionDomain, bytes: &[u8]) -> Outcome<OpaqueRegion> {
+    let region = domain.region().relaxed_ordering().read_target().allocate(bytes.len())?;
+    region.write(0, bytes)?;
+    Ok(region)
+}
+
+pub fn contents(region: &OpaqueRegion) -> Outcome<Vec<u8>> {
+    let mut bytes = vec![0; region.len()];
+    region.read(0, &mut bytes)?;
+    Ok(bytes)
+}
+
+/// Puts `count` blocks of `len` bytes in the opposite order.
+pub fn reversal(count: usize, len: usize) -> Outcome<Plan> {
+    Ok(Plan::new((0..count).map(|block| Block::new(block * len, (count - 1 - block) * len, len)))?)
+}
+
+pub fn reversed(bytes: &[u8], len: usize) -> Vec<u8> {
+    bytes.rchunks(len).collect::<Vec<_>>().concat()
+}
+
+fn scattered_blocks_go_there_and_back_with_a_notice(end: &mut End) -> Outcome {
+    let (mut connection, bytes) = (end.meet()?, pattern(7, 700 * 300));
+    let blank = region(connection.domain(), &vec![0; bytes.len()])?;
+    if end.serves {
+        let exported =
+            Exported::new(&blank, .., Access::READ | Access::WRITE, [connection.domain()])?;
+        connection.send(&exported.descriptor().to_bytes(), PATIENCE)?;
+        assert_eq!(*next(&mut connection)?, *b"landed");
+        assert!(contents(&blank)? == reversed(&bytes, 300));
+        // This end makes no call on the connection while it is read.
+        return end.barrier();
+    }
+    let (theirs, plan) = (Descriptor::from_bytes(&next(&mut connection)?)?, reversal(700, 300)?);
+    let (source, mut reports) = (region(connection.domain(), &bytes)?, Vec::new());
+    let write = Transfer::write(&source, &theirs, &plan).notify("landed");
+    connection.transfer_with_progress(write, PATIENCE, |moved| reports.push(moved))?;
+    assert!(reports.len() > 1 && reports.is_sorted() && reports.last() == Some(&plan.len()));
+    connection.transfer(Transfer::write(&source, &theirs, &Plan::new([])?), PATIENCE)?;
+    let cancelled =
+        connection.nonblocking().start_transfer(Transfer::read(&blank, &theirs, &plan))?;
+    connection.nonblocking().cancel_transfer(cancelled);
+    connection.transfer(Transfer::read(&blank, &theirs, &plan), PATIENCE)?;
+    assert!(contents(&blank)? == bytes);
+    end.barrier()
+}
+
+fn a_peer_reaches_only_what_was_exported_to_it(end: &mut End) -> Outcome {
+    let (mut friend, mut stranger) = (end.meet()?, end.meet()?);
+    let (local, bytes) = (region(friend.domain(), &[0; 100])?, pattern(8, 100));
+    if end.serves {
+        local.write(0, &bytes)?;
+        let shown = Exported::new(&local, 10..60, Access::READ, [friend.domain()])?;
+        let decoy = Exported::new(&local, ..50, Access::READ, [stranger.domain()])?;
+        end.swap([shown.descriptor().to_bytes(), decoy.descriptor().to_bytes()].concat())?;
+        return end.barrier();
+    }
+    let both = end.swap([])?;
+    let (shown, decoy) = both.split_at(both.len() / 2);
+    let (theirs, plan) = (Descriptor::from_bytes(shown)?, Plan::whole(50)?);
+    let read = |from: &Descriptor| Transfer::read(&local, from, &plan);
+    fails(
+        friend.transfer(Transfer::write(&local, &theirs, &plan), PATIENCE),
+        PermissionDenied,
+        "writing",
+    );
+    fails(
+        friend.transfer(Transfer::read(&local, &theirs, &Plan::whole(51)?), PATIENCE),
+        InvalidInput,
+        "51",
+    );
+    fails(stranger.transfer(read(&theirs), PATIENCE), PermissionDenied, "domain");
+    fails(
+        stranger.transfer(read(&Descriptor::from_bytes(decoy)?), PATIENCE),
+        WrongDomain,
+        "register",
+    );
+    fails(Descriptor::from_bytes(&shown[..20]), InvalidInput, "not a descriptor");
+
+    // The name of its own domain, with the friend's key: only the peer's adapter can refuse this.
+    let forged = Descriptor::from_bytes(&[&decoy[..14], &shown[14..]].concat())?;
+    local.register_in(stranger.domain())?;
+    fails(stranger.transfer(read(&forged), PATIENCE), ConnectionLost, "lost");
+    assert_eq!(contents(&local)?, [0; 100]);
+    friend.transfer(read(&theirs), PATIENCE)?;
+    assert_eq!(contents(&local)?[..50], bytes[10..60]);
+    end.barrier()
+}
+
+fn one_registration_serves_many_until_it_is_revoked(end: &mut End) -> Outcome {
+    let domain = end.context.protection_domain()?;
+    let settings = Settings::new().domain(&domain);
+    let mut all = [end.meet_with(&settings)?, end.meet_with(&settings)?];
+    let local = region(&domain, &[0; 2])?;
+    if end.serves {
+        let exported =
+            Exported::new(&local, .., Access::WRITE, all.iter().map(Connection::domain))?;
+        assert_eq!(exported.descriptor().to_bytes().len(), 38, "it has more than one key");
+        end.swap(exported.descriptor().to_bytes())?;
+        end.barrier()?;
+        exported.revoke()?;
+        end.barrier()?;
+        end.barrier()?;
+        assert_eq!(contents(&local)?, [1, 1]);
+        assert_eq!(*next(&mut all[1])?, *b"unharmed");
+        return Ok(());
+    }
+    let theirs = Descriptor::from_bytes(&end.swap([])?)?;
+    let write =
+        |at| Plan::new([Block::new(0, at, 1)]).map(|plan| Transfer::write(&local, &theirs, &plan));
+    local.write(0, &[1])?;
+    (0..2).try_for_each(|at| all[at].transfer(write(at)?, PATIENCE))?;
+    end.barrier()?;
+    end.barrier()?;
+    local.write(0, &[2])?;
+    fails(all[0].transfer(write(0)?, PATIENCE), ConnectionLost, "lost");
+    all[1].send("unharmed", PATIENCE)?;
+    end.barrier()
+}
+
+fn a_stripe_spreads_a_transfer_and_leaves_out_a_dead_path(end: &mut End) -> Outcome {
+    let bytes = pattern(9, 1000 * 500);
+    if end.serves {
+        let mut listener = end.listen(&Settings::new())?;
+        let dead = end.listen(&Settings::new())?;
+        drop(dead);
+        end.barrier()?;
+        let mut rails = (0..3).map(|_| listener.accept(PATIENCE)).collect::<Result<Vec<_>, _>>()?;
+        let target = region(rails[0].domain(), &vec![0; bytes.len()])?;
+        let exported =
+            Exported::new(&target, .., Access::WRITE, rails.iter().map(Connection::domain))?;
+        end.swap(exported.descriptor().to_bytes())?;
+        let first = end.swap([])?;
+        let first = rails.iter_mut().find(|rail| *first == rail.session().to_le_bytes());
+        assert_eq!(*next(first.ok_or("no such rail")?)?, *b"all there");
+        assert!(contents(&target)? == reversed(&bytes, 500));
+        return end.barrier();
+    }
+    let (alive, dead) = (end.find()?, end.find()?);
+    end.barrier()?;
+    let paths = [alive, dead, alive, alive].map(|address| (&end.context, address));
+    let mut stripe = Settings::new().stripe(paths, PATIENCE)?;
+    assert_eq!((stripe.rails().len(), stripe.failures().len()), (3, 1));
+    let theirs = Descriptor::from_bytes(&end.swap([])?)?;
+    let source = region(stripe.rails()[0].domain(), &bytes)?;
+    end.swap(stripe.rails()[0].session().to_le_bytes())?;
+    stripe.transfer(
+        Transfer::write(&source, &theirs, &reversal(1000, 500)?).notify("all there"),
+        PATIENCE,
+    )?;
+    end.barrier()
+}
