@@ -192,6 +192,7 @@ impl Locked<'_> {
         if !standby && duty.polls >= POLLS_FOR_STANDBY && now >= duty.no_standby_before {
             duty.standby_since = now;
             driver.standby.store(true, Relaxed);
+            self.engine.common.polled = true;
             driver.wake.raise();
         }
         // A completion goes to the program first. Its ACK can then travel with the reply.
@@ -273,7 +274,7 @@ impl Locked<'_> {
 
     /// Hands the engine back to the thread, because the program is about to sleep.
     pub fn expect_sleep(&mut self) {
-        self.duty.polls = 0;
+        (self.duty.polls, self.state.engine.common.polled) = (0, false);
         if self.driver.standby.swap(false, Relaxed) {
             self.send_now();
             self.wake_thread();
@@ -284,6 +285,7 @@ impl Locked<'_> {
     /// one that waits for WRITEs by watching memory, is soon left with the thread for good.
     pub(super) fn end_lapsed_standby(&mut self) {
         self.driver.standby.store(false, Relaxed);
+        self.engine.common.polled = false;
         let now = self.driver.now();
         let duty = &mut self.duty;
         duty.distrust = match duty.last_call - duty.standby_since < WORTHWHILE_STANDBY {

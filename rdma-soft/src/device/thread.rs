@@ -15,6 +15,10 @@ use crate::lock;
 
 /// How often the thread checks, on standby, that the program still polls.
 const STANDBY_TICK: Time = 500 * MICROSECOND;
+/// A check takes the processor from a pinned program for as long as many messages in shared memory
+/// do, so one that has polled only its rings for a while is checked less often.
+const STEADY_TICK: Time = 2 * MILLISECOND;
+const TICKS_UNTIL_STEADY: u32 = 32;
 /// How long it stays awake for more packets, which spares their sender the cost of waking it.
 const LINGER: Time = 100 * MICROSECOND;
 /// It lingers only if the program has made no call for this long, and so hardly needs the processor.
@@ -122,10 +126,13 @@ fn work(driver: &Driver, peers: RawFd) {
 
 /// Returns `None` once the polls have stopped.
 fn stand_by(driver: &Driver, peers: RawFd, sockets: &[Arc<Socket>]) -> Option<Cause> {
+    let mut steady_ticks = 0_u32;
     loop {
         let before = driver.polls.load(Relaxed);
-        let sockets = if driver.rings_only.load(Relaxed) { sockets } else { &[] };
-        let cause = sleep(driver, peers, sockets, STANDBY_TICK);
+        let rings_only = driver.rings_only.load(Relaxed);
+        steady_ticks = if rings_only { steady_ticks.saturating_add(1) } else { 0 };
+        let tick = if steady_ticks > TICKS_UNTIL_STEADY { STEADY_TICK } else { STANDBY_TICK };
+        let cause = sleep(driver, peers, if rings_only { sockets } else { &[] }, tick);
         driver.ticks.fetch_add(1, Relaxed);
         if cause.woken || cause.packets || cause.peers {
             return Some(cause);

@@ -64,7 +64,7 @@ pub struct Grant {
 impl Grant {
     /// The offset of `address`, if all `len` bytes from there are granted.
     #[inline]
-    pub fn offset(&self, domain: DomainId, access: Access, address: u64, len: u64) -> Option<u64> {
+    fn offset(&self, domain: DomainId, access: Access, address: u64, len: u64) -> Option<u64> {
         let offset = address.checked_sub(self.start)?;
         let inside = len <= self.len.checked_sub(offset)?;
         (inside && self.domain == domain && self.access.contains(access)).then_some(offset)
@@ -222,6 +222,14 @@ impl Keys {
         let offset =
             region.grant.offset(domain, access, at.address, at.len.into()).ok_or(Denied)?;
         Ok(Place { memory: &*region.memory, offset })
+    }
+
+    /// The address and the whole of a region, to read many parts of it for one check.
+    #[inline]
+    pub fn readable(&self, domain: DomainId, key: u32) -> Option<(u64, Span<'_>)> {
+        let Region { grant, memory, .. } =
+            self.region(key).filter(|it| it.grant.domain == domain)?;
+        Some((grant.start, memory.span()?.part(0, grant.len as usize).ok()?))
     }
 
     /// Checks a key that the peer of `qp` presented.

@@ -34,6 +34,7 @@ pub use self::memory::{Access, Denied, Grant, Keys, Memory, Place, WindowKind};
 pub use self::outbox::{Outbox, Train};
 pub use self::qp::{Attributes, Qp, QpConfig, State};
 pub use self::queues::{Arm, CompletionQueue, ReceiveQueue};
+pub use self::requester::{PlainWrite, Source};
 use self::schedule::Schedule;
 pub use self::work::*;
 use crate::Status;
@@ -116,6 +117,9 @@ pub struct Common {
     pub failing_send: Countdown,
     pub failing_receive: Countdown,
     pub peers: Peers,
+    /// Whether the program keeps polling. It then has the time to fill a ring while the peer empties
+    /// it, and those two copies side by side take half as long as the kernel's one.
+    pub polled: bool,
     chores: shared::Chores,
     tuning: Tuning,
     now: Time,
@@ -151,6 +155,7 @@ impl Engine {
             failing_send: Countdown::default(),
             failing_receive: Countdown::default(),
             peers: Peers::default(),
+            polled: false,
             chores: Default::default(),
             tuning,
             now: 0,
@@ -320,6 +325,7 @@ impl Engine {
     /// Runs the timers that are due. Packets that have arrived should be received first.
     #[inline]
     pub fn expire(&mut self) {
+        self.take_carried_acks();
         let Self { common, qps, schedule, .. } = self;
         while common.outbox.has_room_for_response()
             && let Some(qp) = schedule.next_expired(qps, common.now)

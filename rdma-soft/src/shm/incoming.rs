@@ -144,14 +144,22 @@ impl Incoming {
         pulled && stood
     }
 
-    /// The peer's memory at `target`, if it is mapped and the peer allows `access` there now.
+    /// The address and the whole of a region, if it is mapped and the peer allows `access` there now.
+    #[inline(always)]
+    pub fn region(&self, permit: &Permit, access: Access, key: u32) -> Option<(u64, Reach<'_>)> {
+        let (Region { mapping, ticket, grant }, board) = (self.regions.get(&key)?, &self.board);
+        let allowed =
+            grant.domain == permit.domain && (grant.access & permit.access).contains(access);
+        let stands = board.is_alive() && board.shows(permit.ticket) && board.shows(*ticket);
+        let reach = Reach { span: mapping.span(), board, ticket: *ticket };
+        (allowed && stands).then_some((grant.start, reach))
+    }
+
+    /// Likewise, for a part of one.
     #[inline]
     pub fn reach(&self, permit: &Permit, access: Access, target: Segment) -> Option<Reach<'_>> {
-        let Region { mapping, ticket, grant } = self.regions.get(&target.key)?;
-        let offset = grant.offset(permit.domain, access, target.address, target.len.into())?;
-        let span = mapping.span().part(offset, target.len as usize).ok()?;
-        let board = &self.board;
-        let stands = board.is_alive() && board.shows(permit.ticket) && board.shows(*ticket);
-        (stands && permit.access.contains(access)).then_some(Reach { span, board, ticket: *ticket })
+        let (start, whole) = self.region(permit, access, target.key)?;
+        let span = whole.span.part(target.address.checked_sub(start)?, target.len as usize).ok()?;
+        Some(Reach { span, ..whole })
     }
 }

@@ -206,6 +206,20 @@ impl Slot {
         Span::of_mut(&mut self.0[first..])
     }
 
+    /// What its completion reports, if it is a whole reliable SEND that starts at `psn`, was cut by
+    /// `mtu` and invalidates nothing.
+    #[inline]
+    pub fn whole_send(&self, psn: Psn, mtu: Mtu) -> Option<(Extra, bool)> {
+        let [head, to, extra, ..] = self.0;
+        let wanted = self.kind() == SEND
+            && head & (FIRST | LAST | RELIABLE | INVALIDATE) == FIRST | LAST | RELIABLE
+            && Psn::new((to >> 24) as u32) == psn
+            && (extra >> 24) as u8 == mtu.code();
+        let immediate = Extra::Immediate((extra >> 32) as u32);
+        let extra = if self.has(IMMEDIATE) { immediate } else { Extra::None };
+        wanted.then_some((extra, self.has(SOLICITED)))
+    }
+
     pub fn permit(&self) -> Option<Permit> {
         let [_, _, _, qp, ticket, domain, access, _] = self.0;
         let access = Access::from_bits_truncate(access as u32);

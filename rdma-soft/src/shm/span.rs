@@ -85,7 +85,7 @@ impl<'a> Span<'a> {
     }
 
     /// Copies as a WRITE does. Programs watch the end of a buffer to learn that it is all there.
-    #[inline]
+    #[inline(always)]
     pub fn land(self, source: Span<'_>) -> Result<(), Denied> {
         self.takes(source)?;
         let tail = self.tail_len();

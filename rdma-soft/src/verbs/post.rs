@@ -267,8 +267,12 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: the verb's contract.
     unsafe {
         let qp = Qp::at(qp);
-        Chain::new(first)
-            .post(bad, |chain| qp.post(&mut qp.driver.lock(), chain.map(|wr| qp.translate(wr))))
+        let mut state = qp.driver.lock();
+        let rest = super::shared::write_directly(qp, &mut state, first);
+        if rest.is_null() {
+            return 0;
+        }
+        Chain::new(rest).post(bad, |chain| qp.post(&mut state, chain.map(|wr| qp.translate(wr))))
     }
 }
 

@@ -121,6 +121,11 @@ fn compare_with_model(seed: u64, midway: impl Fn(&End)) -> End {
 
     for burst in 0..12 {
         let mut receives = Vec::new();
+        // A program that polls fills the ring, and one that is about to sleep has its data pulled.
+        match burst % 2 {
+            0 => (0..32).for_each(|_| assert!(a.poll().is_none())),
+            _ => assert_eq!(unsafe { ibv_req_notify_cq(a.cq, 0) }, 0),
+        }
         for id in 0..16 {
             let most = [0, 24, 41, 5000, 40_000, 200_000, 5 << 19][random.usize(..7)];
             let len = random.usize(most / 2..=most);
@@ -291,4 +296,27 @@ fn queue_pairs_take_turns_at_a_full_ring() {
     }
     (0..3000).for_each(|_| assert_eq!(a.next().status, IBV_WC_SUCCESS));
     assert!(b.bytes(0, 50 * 20_000) == pattern(20_000).repeat(50));
+}
+
+#[test]
+fn a_list_of_writes_stops_at_the_first_that_fails() {
+    let [mut a, mut b] = pair([Link::Shm; 2]);
+    let ((qa, _), region) = (a.connect(&mut b), Shared::new(&b, ALL_ACCESS));
+    warm_up(&a, qa, IBV_WR_RDMA_WRITE, &region);
+    let mut source = a.fill(0, &[7; 8]);
+    let mut list = [8, 16, 24, LARGE - 7, 32].map(|offset| ibv_send_wr {
+        wr_id: offset as u64,
+        sg_list: &raw mut source,
+        num_sge: 1,
+        send_flags: if offset == 16 { IBV_SEND_SIGNALED | IBV_SEND_INLINE } else { 0 },
+        ..remote(IBV_WR_RDMA_WRITE, region.at(offset, 8))
+    });
+    let (first, before) = (list.as_mut_ptr(), a.counter("shm_direct_requests"));
+    (0..4).for_each(|index| unsafe { (*first.add(index)).next = first.add(index + 1) });
+    assert_eq!(unsafe { ibv_post_send(qa, first, &mut std::ptr::null_mut()) }, 0);
+    let outcomes = [(); 3].map(|()| a.next()).map(|wc| (wc.wr_id as usize, wc.status));
+    let refused = (LARGE - 7, IBV_WC_REM_ACCESS_ERR);
+    assert_eq!(outcomes, [(16, IBV_WC_SUCCESS), refused, (32, IBV_WC_WR_FLUSH_ERR)]);
+    assert_eq!(a.counter("shm_direct_requests") - before, 3);
+    assert_eq!(region.bytes()[8..40], [[7; 8], [7; 8], [7; 8], [0; 8]].concat());
 }

@@ -12,6 +12,13 @@ pub(super) struct Staging {
     inline: Vec<u8>,
 }
 
+/// Adds an item to fill in where it lies. Moving one whose fields were just stored stalls the processor.
+#[inline(always)]
+fn push_default<T: Default>(items: &mut Vec<T>) -> &mut T {
+    items.resize_with(items.len() + 1, T::default);
+    items.last_mut().expect("just pushed")
+}
+
 impl Staging {
     /// Adds a request with these bytes, for the caller to fill in.
     #[inline]
@@ -19,17 +26,24 @@ impl Staging {
         let (before, mut send_flags) = (self.segments.len(), 0);
         if !payload.inline.is_empty() {
             let (addr, length) = (self.inline.len() as u64, payload.inline.len() as u32);
-            self.segments.push(ibv_sge { addr, length, lkey: 0 });
+            self.push_segment(addr, length, 0);
             self.inline.extend_from_slice(payload.inline);
             send_flags = IBV_SEND_INLINE;
         }
         // Some adapters take a length of zero for 2 GiB.
         for segment in payload.memory.segments().filter(|segment| segment.view.length != 0) {
-            self.segments.push(segment.view);
+            self.push_segment(segment.view.addr, segment.view.length, segment.view.lkey);
         }
         let num_sge = (self.segments.len() - before) as i32;
-        self.requests.push(ibv_send_wr { num_sge, send_flags, ..Default::default() });
-        self.requests.last_mut().expect("just pushed")
+        let request = push_default(&mut self.requests);
+        (request.num_sge, request.send_flags) = (num_sge, send_flags);
+        request
+    }
+
+    #[inline(always)]
+    fn push_segment(&mut self, addr: u64, length: u32, lkey: u32) {
+        let segment = push_default(&mut self.segments);
+        (segment.addr, segment.length, segment.lkey) = (addr, length, lkey);
     }
 
     /// Gives the latest request an empty segment, if it has none.

@@ -6,9 +6,87 @@
 use super::Entry;
 use crate::engine::shared::TURN_BYTES;
 use crate::engine::{
-    Access, Action, Common, Completion, Data, Denied, Qp, Segment, SendRequest, State,
+    Access, Action, Common, Completion, Data, Denied, Engine, Kind, Place, Qp, Segment,
+    SendRequest, State,
 };
 use crate::shm::{Outgoing, PeerId, Reach, Span};
+
+/// A WRITE from one range, as a post's list has it.
+#[derive(Clone, Copy, Debug)]
+pub struct PlainWrite<'a, T> {
+    pub id: u64,
+    pub signalled: bool,
+    pub source: Source<'a>,
+    pub address: u64,
+    pub key: u32,
+    /// Where the list goes on.
+    pub rest: T,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Source<'a> {
+    Inline(Span<'a>),
+    Registered(Segment),
+}
+
+impl Engine {
+    /// Carries out the WRITEs to one region that a list starts with, for one look at the queue pair
+    /// and the region. Returns the rest of the list, if any were done.
+    #[inline(always)]
+    pub fn write_directly<'a, T: Copy>(
+        &mut self,
+        number: u32,
+        first: PlainWrite<'a, T>,
+        next: impl Fn(T) -> Option<PlainWrite<'a, T>>,
+    ) -> Option<T> {
+        let qp = self.qps.get(&number).filter(|qp| {
+            let idle = qp.state == State::ReadyToSend && qp.requester.queue.is_empty();
+            idle && qp.is_reliable() && qp.config.send_depth > 0
+        })?;
+        let Common { peers, keys, cqs, events, counters, now, .. } = &mut self.common;
+        let (incoming, permit) = (peers.incoming(qp.sharing.peer?)?, qp.sharing.permit.as_ref()?);
+        let (start, region) = incoming.region(permit, Access::REMOTE_WRITE, first.key)?;
+        let mut local = None;
+        let mut copy = |write: &PlainWrite<'_, T>| {
+            let from = match write.source {
+                Source::Inline(bytes) => bytes,
+                Source::Registered(at) => {
+                    if local.is_none_or(|(key, _)| key != at.key) {
+                        local = Some((at.key, keys.readable(qp.config.domain, at.key)?));
+                    }
+                    let (_, (start, whole)) = local?;
+                    whole.part(at.address.checked_sub(start)?, at.len as usize).ok()?
+                }
+            };
+            let to = region.span.part(write.address.checked_sub(start)?, from.len()).ok()?;
+            (from.len() <= TURN_BYTES && to.land(from).is_ok()).then_some(from.len() as u32)
+        };
+        // A WRITE counts only once the region is seen to have outlasted it.
+        let (mut confirmed, mut copied, mut count) = (None, None, 0);
+        let mut upcoming = Some(first);
+        while let Some(write) = upcoming.filter(|write| write.key == first.key)
+            && let Some(len) = copy(&write)
+        {
+            (copied, count) = (Some(write.rest), count + 1);
+            if write.signalled {
+                if !region.held() {
+                    return confirmed;
+                }
+                confirmed = copied.take();
+                counters.shm_direct_requests += std::mem::take(&mut count);
+                let completion = Completion::new(write.id, number, Kind::Write, Ok(()));
+                let cq = qp.config.send_cq;
+                cqs[cq].push(cq, Completion { len, time: *now, ..completion }, events);
+            }
+            upcoming = next(write.rest);
+        }
+        if copied.is_some() && region.held() {
+            counters.shm_direct_requests += count;
+            return copied;
+        }
+        confirmed
+    }
+}
 
 impl Qp {
     /// The peer's memory that a request of `len` bytes names, if this end may touch it.
@@ -57,9 +135,7 @@ impl Qp {
             (Action::AtomicWrite { word, .. }, _) => far.land(Span::of(word)),
             (Action::Atomic { atomic, .. }, Data::Registered(list)) => {
                 // An atomic cannot be run again, so its result must be sure of a place.
-                let sure = |place: crate::engine::Place<'_>, _| {
-                    place.memory.span().map(drop).ok_or(Denied)
-                };
+                let sure = |place: Place<'_>, _| place.memory.span().map(drop).ok_or(Denied);
                 keys.walk((domain, Access::LOCAL_WRITE), list, (0, 8), sure)?;
                 keys.scatter_span(domain, list, 0, Span::of(&[far.update(*atomic)?]))
             }
@@ -69,9 +145,8 @@ impl Qp {
 
     /// Whether the peer has carried out all that this end has sent.
     #[inline]
-    fn is_caught_up(&self, common: &mut Common, peer: PeerId) -> bool {
-        self.is_reliable()
-            || common.peers.outgoing(peer).is_some_and(|it| it.is_consumed(self.sharing.position))
+    fn is_caught_up(&self, common: &mut Common) -> bool {
+        self.is_reliable() || !self.is_unread(common)
     }
 
     /// Carries out and completes a request that has none ahead of it, if it can.
@@ -91,7 +166,7 @@ impl Qp {
             && self.requester.queue.is_empty()
             && len <= TURN_BYTES as u64
             && self.admits(request, 0).is_ok()
-            && self.is_caught_up(common, peer)
+            && self.is_caught_up(common)
             && self.reach(common, peer, &request.action, len as u32).is_some_and(|reach| {
                 self.copy(common, request, 0, reach.span).is_ok() && reach.held()
             });
@@ -124,7 +199,7 @@ impl Qp {
         }
         let offset = self.sharing.copied;
         let step = (len - offset).min(TURN_BYTES as u32);
-        let copied = self.is_caught_up(common, peer)
+        let copied = self.is_caught_up(common)
             && self.reach(common, peer, &request.action, len).is_some_and(|reach| {
                 let far = reach.span.part(offset.into(), step as usize);
                 far.and_then(|far| self.copy(common, request, offset, far)).is_ok() && reach.held()

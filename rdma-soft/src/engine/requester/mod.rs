@@ -10,6 +10,7 @@ use std::collections::VecDeque;
 
 use rdma_wire::{Extra, Operation, Psn, Reth, Transport};
 
+pub use self::direct::{PlainWrite, Source};
 use self::recovery::Recovery;
 use super::{
     Action, Common, Completion, Data, Denied, MAX_MESSAGE_LEN, Qp, QpEvent, Refusal, SendRequest,

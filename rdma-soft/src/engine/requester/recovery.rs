@@ -13,6 +13,8 @@ use crate::engine::{Action, Attributes, Common, Data, MILLISECOND, NEVER, Qp, Ti
 
 /// A shorter time-out would fail healthy peers whenever the scheduler ran something else.
 const MIN_TIMEOUT: Time = 4 * MILLISECOND;
+/// A ring loses a packet only by rare mishap, so a short silence there is a peer at other work.
+const RING_PATIENCE: Time = 20 * MILLISECOND;
 const RNR_FOR_EVER: u8 = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -277,16 +279,21 @@ impl Qp {
     }
 
     pub(in crate::engine) fn expire_requester(&mut self, common: &mut Common) {
-        let (now, recovery) = (common.now, &mut self.requester.recovery);
-        if now < recovery.deadline() {
+        if common.now < self.requester.deadline() {
             return;
         }
+        let unread = self.is_unread(common);
+        let (now, recovery) = (common.now, &mut self.requester.recovery);
         if recovery.mode == Mode::NotReady {
             recovery.start_timers(now, &self.attributes);
         } else if now < recovery.timeout_at {
-            common.counters.completer_retry_err += 1;
             recovery.probes += 1;
-            recovery.probe_at = now + recovery.round_trip.patience(recovery.probes);
+            let patience = recovery.round_trip.patience(recovery.probes);
+            recovery.probe_at = now + patience;
+            if unread || self.sharing.peer.is_some() && patience < RING_PATIENCE {
+                return;
+            }
+            common.counters.completer_retry_err += 1;
         } else if recovery.timeouts < self.attributes.retries {
             common.counters.completer_retry_err += 1;
             recovery.timeouts += 1;

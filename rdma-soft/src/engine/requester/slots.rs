@@ -5,7 +5,7 @@ use rdma_wire::{Header, Operation, Reth};
 use super::{Entry, Requester};
 use crate::Status;
 use crate::engine::shared::TURN_BYTES;
-use crate::engine::{Action, Common, Qp};
+use crate::engine::{Action, Common, Qp, SendRequest, State};
 use crate::shm::{Carrier, Outgoing, PeerId, Slot, Span, Unsent};
 
 /// With the longest READ on top, this is less than half of the PSN space.
@@ -19,15 +19,74 @@ impl Qp {
         self.transmit_requests(common, MAX_IN_FLIGHT);
     }
 
+    /// Sends a SEND that one slot carries and that nothing holds back, ahead of all bookkeeping.
+    /// Returns whether it did, in which case [`queue_sent`](Self::queue_sent) must follow.
+    #[inline(always)]
+    pub(in crate::engine) fn send_at_once(
+        &mut self,
+        common: &mut Common,
+        peer: PeerId,
+        request: &SendRequest,
+    ) -> bool {
+        let (requester, len) = (&self.requester, request.data.len());
+        let Action::Send(extra) = request.action else { return false };
+        let clear = self.is_reliable()
+            && self.state == State::ReadyToSend
+            && requester.cursor == requester.queue.len()
+            && requester.queue.len() < self.config.send_depth
+            && requester.fetches.is_empty()
+            && !requester.recovery.is_probing()
+            && !self.sharing.waiting
+            && requester.next - requester.acked < MAX_IN_FLIGHT
+            && len < Outgoing::MIN_PULL.min(Outgoing::MAX_COPY) as u64;
+        let Some(ring) = common.peers.outgoing(peer).filter(|_| clear) else { return false };
+        let header =
+            self.header(Operation::Send { first: true, last: true, extra }, requester.next);
+        let header = Header { solicited: request.solicited, ..header };
+        let mut slot = Slot::new(&header, self.attributes.mtu, len as u32);
+        let ack = self.responder.ack_to_carry().filter(|_| self.sharing.owes_ack);
+        if let Some(psn) = ack {
+            slot.acknowledge(psn);
+        }
+        let fill = |to: Span<'_>| common.keys.gather_span(self.config.domain, &request.data, 0, to);
+        let sent = ring.send_with(slot, fill).is_ok();
+        self.sharing.position = ring.position();
+        self.sharing.owes_ack &= !sent || ack.is_none();
+        sent
+    }
+
+    /// Keeps a request that has been sent until it is acknowledged.
+    #[inline(always)]
+    pub(in crate::engine) fn queue_sent(&mut self, common: &mut Common, request: SendRequest) {
+        let (requester, len) = (&mut self.requester, request.data.len() as u32);
+        let start = requester.next;
+        let end = start + u64::from(self.attributes.mtu.packets(len));
+        requester.queue.push_back(Entry { request, len, start, end, begun: true, fault: None });
+        (requester.next, requester.sent, requester.cursor) = (end, end, requester.cursor + 1);
+        requester.posted += end - start;
+        requester.recovery.on_send(common.now, Some(end - 1), &self.attributes);
+        common.counters.sent_pkts += end - start;
+        common.counters.sent_bytes += u64::from(len);
+    }
+
+    /// Whether its latest request still lies in the ring, and so cannot have been lost.
+    pub(super) fn is_unread(&self, common: &mut Common) -> bool {
+        let ring = self.sharing.peer.and_then(|peer| common.peers.outgoing(peer));
+        ring.is_some_and(|ring| !ring.is_consumed(self.sharing.position))
+    }
+
     /// Takes one step with the entry at the cursor. Returns false if the turn is over.
     #[inline]
     pub(super) fn transmit_slot(&mut self, common: &mut Common, peer: PeerId) -> bool {
-        if self.sharing.waiting || self.sharing.effort >= TURN_BYTES {
+        if self.sharing.effort >= TURN_BYTES {
             self.wait_for_turn(common, peer);
             return false;
         }
         if self.sharing.permit.is_some() && self.transmit_directly(common, peer) {
             return true;
+        }
+        if self.sharing.waiting {
+            return false;
         }
         let Requester { cursor, acked, next, .. } = self.requester;
         let Entry { end, len, ref request, .. } = self.requester.queue[cursor];
@@ -83,7 +142,7 @@ impl Qp {
         let placed = large && !entry.begun && self.sharing.copied == entry.len;
         let pull_len = wanted.min(Outgoing::MAX_PULL as u32);
         let mut pull = None;
-        if large && !placed && self.is_reliable() && ring.peer_pulls() {
+        if large && !placed && self.is_reliable() && !common.polled && ring.peer_pulls() {
             let pieces = common.keys.pieces(domain, data, (offset, pull_len as usize), &ring.board);
             pull = pieces.zip(self.sharing.ticket(ring));
         }

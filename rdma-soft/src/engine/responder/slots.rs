@@ -1,11 +1,11 @@
 //! Responses on the shared-memory link, where one slot stands for a run of packets.
 
-use rdma_wire::{Aeth, Operation, Psn};
+use rdma_wire::{Aeth, Operation, Psn, Transport};
 
-use super::execute::Rejection;
+use super::execute::{Incoming, Rejection};
 use super::{Answer, Reply, Responder};
 use crate::engine::shared::TURN_BYTES;
-use crate::engine::{Access, Common, Qp, Segment};
+use crate::engine::{Access, Common, Completion, Kind, Qp, Segment, State};
 use crate::shm::{Outgoing, PeerId, Slot, Unsent};
 
 impl Responder {
@@ -17,6 +17,39 @@ impl Responder {
 }
 
 impl Qp {
+    /// Takes a whole SEND in its turn, if it simply succeeds. Otherwise nothing that counts has
+    /// changed, and the slot is for the general path.
+    #[inline(always)]
+    pub(in crate::engine) fn receive_at_once(
+        &mut self,
+        common: &mut Common,
+        peer: PeerId,
+        slot: &Slot,
+    ) -> Option<()> {
+        let (responder, mtu) = (&mut self.responder, self.attributes.mtu);
+        let (extra, solicited) = slot.whole_send(responder.expected_psn(), mtu)?;
+        let clear = self.state == State::ReadyToSend
+            && self.config.transport == Transport::Rc
+            && matches!(responder.incoming, Incoming::Nothing)
+            && responder.claimed.is_none()
+            && responder.verdict.is_none()
+            && responder.replies.is_empty();
+        let receive = self.receives.requests.front().filter(|_| clear)?;
+        let (&[buffer], id) = (&receive.segments[..], receive.id) else { return None };
+        let (bytes, len) = (common.peers.incoming(peer)?.payload(slot)?, slot.len() as u32);
+        let filled = (len <= buffer.len).then_some(Segment { len, ..buffer })?;
+        let place = common.keys.local(self.config.domain, Access::LOCAL_WRITE, filled).ok()?;
+        place.copy_from(bytes).ok()?;
+
+        self.receives.requests.pop_front();
+        responder.expected += u64::from(mtu.packets(len));
+        (responder.msn, responder.early) = (responder.msn.wrapping_add(1), None);
+        let completion = Completion::new(id, self.number, Kind::Receive, Ok(()));
+        common.complete(self.config.receive_cq, Completion { len, extra, solicited, ..completion });
+        common.counters.rdma_recvs += 1;
+        Some(())
+    }
+
     /// Sends replies and then the verdict, as far as the ring and one turn allow.
     pub(super) fn transmit_response_slots(&mut self, common: &mut Common, peer: PeerId) {
         let mut effort = 0;
@@ -81,7 +114,7 @@ impl Qp {
         };
         // A window has no ticket, so only a region's own key lets its data be pulled.
         let (pulled, at) = part(Outgoing::MAX_PULL);
-        let piece = (at.len as usize >= Outgoing::MIN_PULL && ring.peer_pulls())
+        let piece = (at.len as usize >= Outgoing::MIN_PULL && !common.polled && ring.peer_pulls())
             .then(|| common.keys.local(domain, Access::REMOTE_READ, at).ok())
             .and_then(|place| place?.piece(at.len as usize, &ring.board));
         let len = if let Some(piece) = piece {

@@ -57,7 +57,7 @@ impl<'a> Place<'a> {
 
 impl Keys {
     /// Fills a span with a request's data, from `offset` bytes into it.
-    #[inline]
+    #[inline(always)]
     pub(in crate::engine) fn gather_span(
         &self,
         domain: DomainId,

@@ -4,26 +4,18 @@
 //! else is the protocol of the wire. An ACK waits a little for a request to travel with.
 
 mod copy;
+mod rings;
 
-use rdma_wire::{Aeth, Header, Operation, Transport};
+use rdma_wire::{Aeth, Header, Operation, Psn, Transport};
 
 use self::copy::Delivery;
-use super::{
-    Access, Common, Engine, MAX_MESSAGE_LEN, MICROSECOND, NEVER, Qp, Refusal, Segment, SendRequest,
-    State, Time,
-};
-use crate::shm::{Outgoing, PeerId, Permit, SLOTS, Slot, Ticket};
+use super::{Access, Common, MAX_MESSAGE_LEN, NEVER, Qp, Segment, State, Time};
+use crate::shm::{Outgoing, PeerId, Permit, Slot, Ticket};
 
-/// How much one queue pair copies, and one ring delivers, before others have their turn.
+/// How much one queue pair copies before others have their turn.
 pub(super) const TURN_BYTES: usize = 1 << 20;
-const BATCH_BYTES: usize = 128 << 10;
-const BATCH_SLOTS: usize = 64;
 /// The ACK of this much data frees buffers that its sender is likely to be waiting for.
 const PROMPT_ACK_LEN: usize = 16 << 10;
-/// How many polls an ACK waits for a request to travel with.
-const ACK_PATIENCE: u32 = 4;
-/// How often a sleeping device looks at a full ring.
-const FULL_RING_PAUSE: Time = 50 * MICROSECOND;
 
 /// What a queue pair has to do with the link.
 #[derive(Debug, Default)]
@@ -67,20 +59,22 @@ pub struct Chores {
     /// The queue pairs that may owe an ACK, and for how many polls there have been any.
     debtors: Vec<u32>,
     debt_age: u32,
+    /// ACKs that came with a SEND. They are taken once the program has had the chance to reply.
+    carried_acks: Vec<(u32, Psn)>,
     /// When to look at the queue pairs that wait for a ring.
     resume_at: Time,
 }
 
 impl Default for Chores {
     fn default() -> Self {
-        Self { debtors: Vec::new(), debt_age: 0, resume_at: NEVER }
+        Self { debtors: Vec::new(), debt_age: 0, carried_acks: Vec::new(), resume_at: NEVER }
     }
 }
 
 impl Chores {
     #[inline]
     pub(super) fn deadline(&self) -> Time {
-        if self.debtors.is_empty() { self.resume_at } else { 0 }
+        if self.debtors.is_empty() && self.carried_acks.is_empty() { self.resume_at } else { 0 }
     }
 }
 
@@ -119,7 +113,7 @@ impl Qp {
     }
 
     /// Takes a slot that names this queue pair, and tells whether it was meant for it.
-    #[inline]
+    #[inline(never)]
     fn receive_slot(&mut self, common: &mut Common, from: PeerId, slot: &Slot) -> bool {
         let (shared, path) = (self.sharing.peer == Some(from), &self.attributes.path);
         let on_path = |addresses| addresses == (path.source, path.destination);
@@ -137,8 +131,7 @@ impl Qp {
             return false;
         }
         if let Some(psn) = slot.acknowledged().filter(|_| self.is_reliable()) {
-            let ack = self.header(Operation::Acknowledge(Aeth::ack(0)), psn.get().into());
-            self.receive_response(common, &ack, &[][..]);
+            self.receive_ack(common, psn);
             if self.state == State::Error {
                 return true;
             }
@@ -155,6 +148,20 @@ impl Qp {
         true
     }
 
+    #[inline]
+    fn receive_ack(&mut self, common: &mut Common, psn: Psn) {
+        let ack = self.header(Operation::Acknowledge(Aeth::ack(0)), psn.get().into());
+        self.receive_response(common, &ack, &[][..]);
+    }
+
+    #[inline]
+    fn owe_ack(&mut self, common: &mut Common) {
+        self.sharing.owes_ack = true;
+        if !std::mem::replace(&mut self.sharing.listed_as_debtor, true) {
+            common.chores.debtors.push(self.number);
+        }
+    }
+
     /// After a request has been carried out: owes its ACK, and offers to let the peer do the like.
     #[inline]
     fn follow_up(&mut self, common: &mut Common, peer: PeerId, header: &Header) {
@@ -165,10 +172,7 @@ impl Qp {
             _ => (false, None),
         };
         if !answered && !header.ack_request && header.transport == Transport::Rc {
-            self.sharing.owes_ack = true;
-            if !std::mem::replace(&mut self.sharing.listed_as_debtor, true) {
-                common.chores.debtors.push(self.number);
-            }
+            self.owe_ack(common);
         }
         if let Some((address, key)) = target {
             self.offer(common, peer, Segment { address, len: 0, key });
@@ -193,155 +197,5 @@ impl Qp {
             self.sharing.permit_sent = true;
         }
         Some(())
-    }
-}
-
-impl Engine {
-    /// Has a queue pair that has just been connected send through a peer's ring.
-    pub fn join_ring(&mut self, number: u32, id: PeerId) {
-        if let (Some(qp), Some(peer)) = (self.qps.get_mut(&number), self.common.peers.get_mut(id)) {
-            peer.members.insert(number);
-            qp.sharing.peer = Some(id);
-        }
-    }
-
-    /// Ends the ring to a peer. Its queue pairs carry on over UDP, and resend what it has lost.
-    pub fn leave_ring(&mut self, id: PeerId) {
-        let Some(peer) = self.common.peers.get_mut(id) else { return };
-        (peer.outgoing, peer.waiting) = Default::default();
-        for number in std::mem::take(&mut peer.members) {
-            if let Some(qp) = self.qps.get_mut(&number) {
-                qp.leave_ring(&mut self.common);
-                qp.unstall();
-                self.schedule.update(qp);
-            }
-        }
-    }
-
-    /// As [`post_send`](Self::post_send), but sends at once, and returns `None` for a queue pair
-    /// that is not on this link. `clock` tells the time if it is needed and may have moved.
-    #[inline]
-    pub fn post_shared(
-        &mut self,
-        number: u32,
-        requests: &mut impl Iterator<Item = Result<SendRequest, Refusal>>,
-        clock: impl FnOnce() -> Option<Time>,
-    ) -> Option<Result<(), Refusal>> {
-        let (common, qp) = (&mut self.common, self.qps.get_mut(&number)?);
-        let (peer, mut queued) = (qp.sharing.peer?, false);
-        let result = requests.try_for_each(|request| {
-            let request = request?;
-            if qp.post_directly(common, peer, &request) {
-                return Ok(());
-            }
-            queued = true;
-            qp.post_send(common, request)
-        });
-        if queued {
-            common.now = common.now.max(clock().unwrap_or(0));
-            qp.take_turn(common);
-            self.schedule.update(qp);
-        }
-        Some(result)
-    }
-
-    /// Takes a batch from each ring, and lets those who waited for one go on. Returns whether
-    /// anything was done.
-    #[inline]
-    pub fn receive_rings(&mut self) -> bool {
-        let mut any = false;
-        for index in 0..self.common.peers.ids().len() {
-            any |= self.receive_ring(self.common.peers.ids()[index], BATCH_SLOTS, BATCH_BYTES);
-        }
-        if self.common.chores.resume_at != NEVER {
-            any |= self.resume();
-        }
-        any
-    }
-
-    /// Takes all that a ring holds.
-    pub fn drain_ring(&mut self, id: PeerId) {
-        self.receive_ring(id, SLOTS, usize::MAX);
-    }
-
-    #[inline]
-    fn receive_ring(&mut self, id: PeerId, max_slots: usize, max_bytes: usize) -> bool {
-        let (mut slots, mut bytes) = (0, 0);
-        while slots < max_slots
-            && bytes < max_bytes
-            && let Some(slot) = self.common.peers.incoming(id).and_then(|ring| ring.peek())
-        {
-            self.receive_slot(id, &slot);
-            (slots, bytes) = (slots + 1, bytes + slot.len());
-        }
-        slots > 0
-    }
-
-    fn receive_slot(&mut self, id: PeerId, slot: &Slot) {
-        let common = &mut self.common;
-        let taken = self.qps.get_mut(&slot.qp()).is_some_and(|qp| {
-            let taken = qp.receive_slot(common, id, slot);
-            self.schedule.update(qp);
-            taken
-        });
-        if let Some(ring) = common.peers.get_mut(id).and_then(|peer| peer.incoming.as_mut()) {
-            ring.release();
-        }
-        let counters = &mut common.counters;
-        counters.rcvd_pkts += slot.packets();
-        counters.rcvd_bytes = counters.rcvd_bytes.wrapping_add(slot.len() as u64);
-        counters.rx_discards += if taken { 0 } else { slot.packets() };
-    }
-
-    /// Gives the first queue pair that waits for each ring its turn, if the ring has room again.
-    #[cold]
-    fn resume(&mut self) -> bool {
-        let Self { common, qps, schedule, .. } = self;
-        let (mut any, mut resume_at) = (false, NEVER);
-        for index in 0..common.peers.ids().len() {
-            let id = common.peers.ids()[index];
-            let Some(peer) = common.peers.get_mut(id).filter(|it| !it.waiting.is_empty()) else {
-                continue;
-            };
-            if !peer.outgoing.as_mut().is_some_and(|ring| ring.has_reopened(common.now)) {
-                resume_at = resume_at.min(common.now + FULL_RING_PAUSE);
-                continue;
-            }
-            (any, resume_at) = (true, 0);
-            if let Some(qp) = peer.waiting.pop_front().and_then(|number| qps.get_mut(&number))
-                && qp.sharing.peer == Some(id)
-            {
-                qp.sharing.waiting = false;
-                qp.transmit_responses(common);
-                qp.take_turn(common);
-                schedule.update(qp);
-            }
-        }
-        common.chores.resume_at = resume_at;
-        any
-    }
-
-    /// Counts a poll, and tells whether the ACKs that are owed have waited long enough.
-    #[inline]
-    pub fn acks_are_due(&mut self) -> bool {
-        let chores = &mut self.common.chores;
-        chores.debt_age += u32::from(!chores.debtors.is_empty());
-        chores.debt_age >= ACK_PATIENCE
-    }
-
-    /// Sends the ACKs that no request has carried.
-    #[inline]
-    pub fn pay_acks(&mut self) {
-        let Self { common, qps, schedule, .. } = self;
-        common.chores.debt_age = 0;
-        while let Some(number) = common.chores.debtors.pop() {
-            let Some(qp) = qps.get_mut(&number) else { continue };
-            qp.sharing.listed_as_debtor = false;
-            if std::mem::take(&mut qp.sharing.owes_ack) {
-                qp.responder.acknowledge();
-                qp.transmit_responses(common);
-                schedule.update(qp);
-            }
-        }
     }
 }
