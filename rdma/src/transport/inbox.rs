@@ -72,7 +72,10 @@ impl Inbox {
                 let len = bytes.len();
                 return Ok(self.hand_over(len)?.map(|message| (message, cost)));
             }
-            Content::Here(bytes) => Message::copy_of(bytes, buffers)?,
+            Content::Here(bytes) => {
+                let start = frame.len() - left - bytes.len();
+                Message::copy_from_front(&frame[start..], bytes.len(), buffers)?
+            }
             Content::Announced(_) => match self.landed.pop_front() {
                 Some(payload) => Message::in_buffer(payload),
                 None => return Ok(None),

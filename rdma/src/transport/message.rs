@@ -13,8 +13,10 @@ pub(super) const SHORT_LEN: usize = 54;
 /// the message is dropped. Copy out what you mean to keep for long.
 pub struct Message(Storage);
 
+/// With a tag of one byte, each move of a message would be misaligned, and would stall on the last.
+#[repr(u64)]
 enum Storage {
-    Short { len: u8, bytes: [u8; SHORT_LEN] },
+    Short { bytes: [u8; SHORT_LEN], len: u16 },
     Registered(Buffer),
 }
 
@@ -26,7 +28,20 @@ impl Message {
         }
         let mut bytes = [0; SHORT_LEN];
         bytes[..source.len()].copy_from_slice(source);
-        Ok(Self(Storage::Short { len: source.len() as u8, bytes }))
+        Ok(Self(Storage::Short { len: source.len() as u16, bytes }))
+    }
+
+    /// Copies the first `len` bytes. A short message takes what follows along, as one fixed copy.
+    #[inline(always)]
+    pub(super) fn copy_from_front(
+        source: &[u8],
+        len: usize,
+        buffers: &mut Buffers,
+    ) -> Result<Self> {
+        match source.first_chunk() {
+            Some(&bytes) if len <= SHORT_LEN => Ok(Self(Storage::Short { bytes, len: len as u16 })),
+            _ => Self::copy_of(&source[..len], buffers),
+        }
     }
 
     #[inline]
