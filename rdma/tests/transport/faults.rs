@@ -82,7 +82,7 @@ fn a_cut_path_and_a_reconnect_account_for_every_message(_: &Fixture) -> Outcome 
                         taken += 1;
                     }
                     Err(_) => {
-                        drop(server.resume(listener.next(PATIENCE).unwrap(), PATIENCE).unwrap())
+                        server.resume(listener.next(PATIENCE).unwrap(), PATIENCE).unwrap();
                     }
                 }
             }
