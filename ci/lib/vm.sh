@@ -74,11 +74,19 @@ set --$(quote "${guest_shares[@]}")
 END
   echo "${guest_device}0" >"$RDMA_GUEST/device"
   mkfifo "$RDMA_GUEST"/requests.{in,out}
-  # The death signal ends QEMU even if this script is killed outright.
-  (cd "$RDMA_GUEST" && exec setpriv --pdeathsig KILL "${qemu[@]}" </dev/null &>qemu.log) &
-  qemu_pid=$!
-  echo "$qemu_pid" >"$RDMA_GUEST/pid"
-  await_guest 180 ready || guest_failed "the guest did not start"
+  # Now and then one emulated processor runs stale code that the other has just patched, and the
+  # booting kernel dies of the breakpoint. No command has run yet, so that alone is tried again.
+  for index in 1 2 3; do
+    # The death signal ends QEMU even if this script is killed outright.
+    (cd "$RDMA_GUEST" && exec setpriv --pdeathsig KILL "${qemu[@]}" </dev/null &>qemu.log) &
+    qemu_pid=$!
+    echo "$qemu_pid" >"$RDMA_GUEST/pid"
+    await_guest 180 ready && return
+    grep -q 'int3' "$RDMA_GUEST/console" || break
+    kill -KILL "$qemu_pid" 2>/dev/null || true
+    wait "$qemu_pid" || true
+  done
+  guest_failed "the guest did not start"
 }
 
 stop_guest() {
