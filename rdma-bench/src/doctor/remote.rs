@@ -72,7 +72,7 @@ pub fn check(
     let mtu = match probe.transfer(&[SMALL]) {
         Ok(mtu) => mtu,
         Err(error) if error.is::<FamilyMismatch>() => {
-            let what = format!("the GID families differ: {error:#}");
+            let what = format!("the GID families differ: {}", error.root_cause());
             let Ok(mtu) = probe.transfer(&[SMALL, "--ipv6"]) else {
                 return chart.problem(
                     what,
