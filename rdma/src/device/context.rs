@@ -119,6 +119,8 @@ impl Context {
 
     /// A port's counters by name, as the device's driver names them.
     ///
+    /// Linux keeps a driver's counters for 10 ms before it asks again, so they can be that old.
+    ///
     /// # Errors
     ///
     /// Fails if there is no such port.

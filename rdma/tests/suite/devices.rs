@@ -1,6 +1,6 @@
 //! Finding and inspecting devices.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdma::*;
 
@@ -64,9 +64,16 @@ fn the_gid_table_has_the_devices_addresses(fixture: &Fixture) -> Outcome {
 fn counters_grow_with_traffic(fixture: &Fixture) -> Outcome {
     let ((mut a, mut b), before) = (ends(fixture)?, fixture.context().port_counters(1)?);
     a.reach(&mut b)?;
-    let after = fixture.context().port_counters(1)?;
-    assert!(after.iter().any(|(name, &count)| count > before[name]), "{after:?}");
-    Ok(())
+    // Linux answers from a cache for some milliseconds.
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let after = fixture.context().port_counters(1)?;
+        if after.iter().any(|(name, &count)| count > before[name]) {
+            return Ok(());
+        }
+        assert!(Instant::now() < deadline, "{after:?}");
+        std::thread::sleep(A_MOMENT);
+    }
 }
 
 /// On a device of its own, which no other test uses.
