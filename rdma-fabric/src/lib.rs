@@ -1,0 +1,3 @@
+//! Reads an InfiniBand fabric or a packet capture, and says what is wrong.
+
+#![forbid(unsafe_code)]
