@@ -1,0 +1,50 @@
+//! `rdma-fabric`: reads an InfiniBand fabric or a packet capture, and says what is wrong.
+
+#![forbid(unsafe_code)]
+
+mod cli;
+mod terminal;
+
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::cli::{Cli, Command};
+
+/// The exit statuses, which are those of a monitoring plugin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(dead_code)]
+enum Status {
+    /// Nothing is wrong.
+    Ok = 0,
+    /// Something deserves a look.
+    Warning = 1,
+    /// Something is broken.
+    Critical = 2,
+    /// The command could not find out.
+    Unknown = 3,
+}
+
+fn run(command: Command) -> Result<Status> {
+    match command {}
+}
+
+fn main() -> ExitCode {
+    let status = match Cli::try_parse() {
+        Ok(cli) => run(cli.command).unwrap_or_else(|error| {
+            let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+            if kind != Some(io::ErrorKind::BrokenPipe) {
+                terminal::note(format_args!("error: {error:#}"));
+            }
+            Status::Unknown
+        }),
+        // clap's own status for a bad command line would read as critical.
+        Err(usage) => {
+            let _nowhere_to_say_so = usage.print();
+            if usage.use_stderr() { Status::Unknown } else { Status::Ok }
+        }
+    };
+    ExitCode::from(status as u8)
+}
