@@ -11,6 +11,7 @@ use std::path::PathBuf;
 pub enum Error {
     /// A setting is misspelt or out of range.
     #[error("{name}: {problem}")]
+    #[non_exhaustive]
     Setting {
         /// The setting, or its environment variable.
         name: String,
@@ -31,6 +32,7 @@ pub enum Error {
     TooManyAddresses,
     /// The capture file could not be made.
     #[error("cannot write the capture {path:?}: {cause}")]
+    #[non_exhaustive]
     Capture {
         /// The file.
         path: PathBuf,
@@ -42,6 +44,7 @@ pub enum Error {
         "shared memory does not reach {peer} ({cause}); it takes an embedded device of this user \
          on this host, with no faults or capture, so unset RDMA_SOFT_LINK to allow UDP"
     )]
+    #[non_exhaustive]
     NoSharedMemory {
         /// The peer's address.
         peer: IpAddr,
@@ -50,6 +53,7 @@ pub enum Error {
     },
     /// A system call failed.
     #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
     System {
         /// What the device was doing.
         action: String,
@@ -60,6 +64,7 @@ pub enum Error {
 
 impl Error {
     /// The nearest `errno`, for a C caller.
+    #[doc(hidden)]
     pub fn errno(&self) -> c_int {
         match self {
             Self::Setting { .. } => libc::EINVAL,

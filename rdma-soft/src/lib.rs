@@ -3,12 +3,9 @@
 //! It needs no root, kernel module or hardware, and talks to itself, to other processes and to other
 //! RoCE v2 hosts. Between processes of one user it uses shared memory instead: see [`Link`].
 //!
-//! It is a verbs provider: [`table`] has the entry points of libibverbs, and the
-//! objects that they return are the C ones. Most programs reach it through the `rdma` crate.
-//!
-//! The table's device list holds the process-wide [`Device::shared`], which takes its [`Settings`]
-//! from the environment. [`Device::new`] makes further instances, each with its own address,
-//! [`Faults`] and [`Limits`].
+//! Programs reach it through the `rdma` crate, whose module `soft` has the types that are shown here.
+//! The hidden rest, a verbs provider, serves that crate and the preload library, and may change in
+//! any release.
 
 mod cm;
 mod device;
@@ -29,10 +26,12 @@ mod verbs;
 #[cfg(feature = "simulation")]
 #[doc(hidden)]
 pub use cm::machine as cm_machine;
+#[doc(hidden)]
 pub use device::{Device, Source};
 pub use error::Error;
 pub use settings::{Faults, Limits, Link, Settings};
 pub use status::Status;
+#[doc(hidden)]
 pub use verbs::table;
 
 /// Locks a mutex. A panic inside the device aborts at the C boundary, so poison means nothing.

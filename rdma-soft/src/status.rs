@@ -19,7 +19,7 @@ statuses! {
     /// The message is too long for its receive, or for its transport.
     LocalLength = 1 "loc_len_err",
     /// The queue pair could not carry the request out.
-    LocalQpOperation = 2 "loc_qp_op_err",
+    LocalOperation = 2 "loc_qp_op_err",
     /// A local key does not grant the access.
     LocalProtection = 4 "loc_prot_err",
     /// The queue pair failed before the request was done.
@@ -39,7 +39,7 @@ statuses! {
     /// The peer did not answer.
     RetryExceeded = 12 "retry_exc_err",
     /// The peer posted no receive in time.
-    RnrRetryExceeded = 13 "rnr_retry_exc_err",
+    ReceiverNotReady = 13 "rnr_retry_exc_err",
     /// The device has failed.
     Fatal = 19 "fatal_err",
     /// Any other failure.

@@ -5,12 +5,14 @@
 //! of a [`Table`], which [`system`] fills from the installed libraries. The functions that C
 //! defines as `static inline` are ported by hand.
 //!
-//! C enums are integers here, because providers keep adding values.
+//! C enums are integers here, because providers keep adding values. Structs gain fields as
+//! the C ones do, so build them with `..Default::default()`.
 
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 compile_error!("rdma-core-sys has bindings for Linux on x86-64 and aarch64 only");
 
 mod bindings;
+#[doc(hidden)]
 pub mod dma;
 mod extensions;
 mod inline;
@@ -19,6 +21,7 @@ mod sysfs;
 mod table;
 
 pub use bindings::types::*;
+#[doc(hidden)]
 pub use extensions::{Extensions, Location, RegionMemory};
 pub use inline::*;
 pub use loader::{LoadError, system};

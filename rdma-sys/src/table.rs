@@ -25,6 +25,7 @@ macro_rules! table {
                 pub $name: unsafe extern "C" fn($($argument: $type),*) -> $output,
             )*
             /// What the verbs cannot say.
+            #[doc(hidden)]
             pub extensions: Extensions,
         }
 

@@ -1,5 +1,7 @@
 //! Codecs for RoCE v2 packets and InfiniBand management datagrams, with no I/O.
 //!
+//! This crate serves the others of its workspace, and may change in any release.
+//!
 //! A packet here is a UDP payload: the base transport header through the ICRC.
 //!
 //! ```

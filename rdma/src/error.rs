@@ -185,6 +185,11 @@ impl<T> Refused<T> {
         &self.0.0
     }
 
+    /// The kind of that error.
+    pub fn kind(&self) -> ErrorKind {
+        self.error().kind()
+    }
+
     /// Takes the value back.
     pub fn into_inner(self) -> T {
         self.0.1
@@ -200,5 +205,11 @@ impl<T> fmt::Debug for Refused<T> {
 impl<T> From<Refused<T>> for Error {
     fn from(refused: Refused<T>) -> Self {
         refused.0.0
+    }
+}
+
+impl<T> From<Refused<T>> for io::Error {
+    fn from(refused: Refused<T>) -> Self {
+        Error::from(refused).into()
     }
 }

@@ -47,6 +47,7 @@ mod deadline;
 mod device;
 mod domain;
 mod error;
+mod format;
 mod memory;
 mod os;
 mod queue_pair;

@@ -74,39 +74,6 @@ macro_rules! debug_as {
     };
 }
 
-/// Hexadecimal text, and serde through it, for a type with `to_bytes` and `from_bytes`.
-macro_rules! text_form {
-    ($name:ident, $what:literal) => {
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                self.to_bytes().iter().try_for_each(|byte| write!(f, "{byte:02x}"))
-            }
-        }
-
-        impl std::str::FromStr for $name {
-            type Err = $crate::Error;
-
-            fn from_str(text: &str) -> $crate::Result<Self> {
-                Self::from_bytes(&$crate::macros::parse_hex::<{ Self::LEN }>(text, $what)?)
-            }
-        }
-
-        #[cfg(feature = "serde")]
-        impl serde::Serialize for $name {
-            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                serializer.collect_str(self)
-            }
-        }
-
-        #[cfg(feature = "serde")]
-        impl<'de> serde::Deserialize<'de> for $name {
-            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-                String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
-            }
-        }
-    };
-}
-
 /// Returns early with an [`ErrorKind::InvalidInput`](crate::ErrorKind) error unless the condition
 /// holds.
 macro_rules! require {
@@ -115,11 +82,4 @@ macro_rules! require {
             return Err($crate::Error::invalid(format!($($message)*)).into());
         }
     };
-}
-
-pub(crate) fn parse_hex<const N: usize>(text: &str, what: &str) -> crate::Result<[u8; N]> {
-    let digits = text.trim().chars().map(|digit| digit.to_digit(16).map(|value| value as u8));
-    let digits: Vec<u8> = digits.take(2 * N + 1).collect::<Option<_>>().unwrap_or_default();
-    require!(digits.len() == 2 * N, "{what} is written as exactly {} hexadecimal digits", 2 * N);
-    Ok(std::array::from_fn(|i| digits[2 * i] << 4 | digits[2 * i + 1]))
 }

@@ -11,7 +11,7 @@ use ::tokio::io::unix::AsyncFd;
 use ::tokio::net::{ToSocketAddrs, lookup_host};
 use ::tokio::sync::Notify;
 
-use crate::cm::{Connection, Connector, Handshake, Listener, Lookup, Request};
+use crate::cm::{Connection, Connector, Handshake, Incoming, Listener, Lookup};
 use crate::os::lock;
 use crate::{
     AddressHandle, Completion, CompletionQueue, Context, Error, ErrorKind, Event, Init, QueuePair,
@@ -57,7 +57,7 @@ async fn until<S: AsFd, T>(
 ///
 /// A future holds no memory: a completion stays in the queue until the moment a future returns it.
 /// So cancelling loses nothing, and the request is still there to be awaited or taken by
-/// [`next`](Self::next).
+/// [`wait`](Self::wait).
 #[derive(Debug)]
 pub struct AsyncCompletionQueue {
     queue: Mutex<CompletionQueue>,
@@ -91,7 +91,7 @@ impl AsyncCompletionQueue {
     /// # Errors
     ///
     /// Fails if the device does. A failed request is a completion, not an error.
-    pub async fn next(&self) -> Result<Completion> {
+    pub async fn wait(&self) -> Result<Completion> {
         self.until(CompletionQueue::try_next).await
     }
 
@@ -99,7 +99,7 @@ impl AsyncCompletionQueue {
     ///
     /// # Errors
     ///
-    /// Fails as [`next`](Self::next) does, and if the request reports to another queue.
+    /// Fails as [`wait`](Self::wait) does, and if the request reports to another queue.
     pub async fn wait_for(&self, ticket: Ticket) -> Result<Completion> {
         self.until(|queue| queue.try_take(ticket)).await
     }
@@ -174,12 +174,12 @@ impl<T: Transport> Listener<T> {
     /// # Errors
     ///
     /// Fails as [`try_next`](Self::try_next) does.
-    pub async fn next_async(&mut self) -> Result<Request<T>> {
+    pub async fn next_async(&mut self) -> Result<Incoming<T>> {
         until(self, |listener| listener.try_next()).await
     }
 }
 
-impl Request<Rc> {
+impl Incoming<Rc> {
     /// [`accept`](Self::accept) as a future. Cancelling it drops the queue pair.
     ///
     /// # Errors
@@ -190,7 +190,7 @@ impl Request<Rc> {
         pair: QueuePair<Rc, Init>,
         private_data: &[u8],
     ) -> Result<(QueuePair, Connection)> {
-        until(self.begin_accept(pair, private_data)?, Handshake::progress).await
+        until(self.start_accept(pair, private_data)?, Handshake::progress).await
     }
 }
 
@@ -215,7 +215,7 @@ impl Connector {
         to: impl ToSocketAddrs,
     ) -> Result<(QueuePair, Connection)> {
         let addresses = look_up_host(to).await?;
-        until(self.begin_connect(pair, &addresses[..])?, Handshake::progress).await
+        until(self.start_connect(pair, &addresses[..])?, Handshake::progress).await
     }
 
     /// [`look_up`](Self::look_up) as a future.
@@ -229,7 +229,7 @@ impl Connector {
         to: impl ToSocketAddrs,
     ) -> Result<(AddressHandle, Vec<u8>)> {
         let addresses = look_up_host(to).await?;
-        until(self.begin_look_up(pair, &addresses[..])?, Lookup::progress).await
+        until(self.start_look_up(pair, &addresses[..])?, Lookup::progress).await
     }
 }
 

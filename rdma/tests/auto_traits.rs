@@ -13,4 +13,16 @@ check!(MemoryRegion, OpaqueRegion, Buffer, SharedBuffer, OpaqueSlice, Memory, Bu
 check!(RegionBuilder, Export, MemoryWindow, AddressHandle, Request<'_, op::Datagram>);
 check!(QueuePair, QueuePairBuilder, SendQueue, ReceiveQueue, SharedReceiveQueue, ThreadDomain);
 check!(Error, PostError, Refused<QueuePair>, QueuePairAttributes, DeviceAttributes, Port);
-check!(cm::Listener, cm::Request, cm::Handshake, cm::Lookup, cm::Connection, cm::Connector);
+check!(cm::Listener, cm::Incoming, cm::Handshake, cm::Lookup, cm::Connection, cm::Connector);
+check!(Scope<'_, '_>, Borrowed<'_>, Member, MemberMut<'_>, Event, Address, RemoteRegion, Deadline);
+
+mod of_the_transport {
+    use rdma::transport::*;
+
+    use super::send_and_sync;
+
+    check!(Connection, Listener, Incoming, Offer, Settings, Stream, Endpoint, Peer<'_>, Event);
+    check!(Message, Body<'_>, Request, Export, Descriptor, Plan, Transfer, Stripe);
+    #[cfg(feature = "tokio")]
+    check!(AsyncConnection, AsyncListener, AsyncStream, AsyncEndpoint, rdma::AsyncCompletionQueue);
+}

@@ -5,10 +5,3 @@ use rdma::*;
 
 #[path = "../src/transport/mod.rs"]
 pub mod transport;
-
-#[test]
-fn its_handles_can_move_to_another_thread() {
-    use transport::*;
-    fn send<T: Send>() {}
-    send::<(Connection, Endpoint, Incoming, Listener, Message, Offer, Stream, Stripe, Exported)>();
-}

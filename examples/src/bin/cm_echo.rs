@@ -28,7 +28,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
 }
 
-fn serve(domain: &ProtectionDomain, request: cm::Request) -> Result<()> {
+fn serve(domain: &ProtectionDomain, request: cm::Incoming) -> Result<()> {
     let mut completions = domain.context().completion_queue(256)?;
     let mut pair = domain.queue_pair(&completions)?;
     for buffer in domain.region().allocate(16 * 4096)?.into_buffers(4096)? {

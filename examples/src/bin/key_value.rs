@@ -12,7 +12,7 @@
 use std::time::Duration;
 
 use rdma::transport::{
-    Block, Connection, Descriptor, Endpoint, Event, Exported, Peer, Plan, Settings, Transfer,
+    Block, Connection, Descriptor, Endpoint, Event, Export, Peer, Plan, Settings, Transfer,
 };
 use rdma::{Access, Context, Deadline, OpaqueRegion};
 
@@ -99,7 +99,7 @@ fn put(table: &OpaqueRegion, entry: &[u8]) -> Outcome {
 fn serve(mut endpoint: Endpoint, address: &str) -> Outcome {
     let table = endpoint.domain().region().opaque().allocate(BUCKETS * BUCKET)?;
     // One registration serves every client, and none of them can write.
-    let exported = Exported::new(&table, .., Access::READ, [endpoint.domain()])?;
+    let exported = Export::new(&table, .., Access::READ, [endpoint.domain()])?;
     let answer = |mut peer: Peer<'_>| {
         while let Some(request) = peer.try_receive_request()? {
             let reply = match &request[..] {

@@ -44,14 +44,14 @@ fn prepare(
     Ok((pair, receive, AsyncCompletionQueue::new(completions)?))
 }
 
-async fn serve(domain: ProtectionDomain, request: cm::Request) -> Result<()> {
+async fn serve(domain: ProtectionDomain, request: cm::Incoming) -> Result<()> {
     let (pair, _, completions) = prepare(&domain)?;
     let (mut pair, mut connection) = request.accept_async(pair, b"").await?;
     loop {
         // The branch that loses is cancelled, which loses nothing.
         let done = tokio::select! {
             closed = connection.wait_closed_async() => return closed,
-            done = completions.next() => done?,
+            done = completions.wait() => done?,
         };
         match done.operation() {
             Operation::Receive => pair.post(Request::send(done.into_buffer()?))?,

@@ -1,6 +1,6 @@
-//! Runs the examples of the verbs and the connection manager, as their comments say to.
+//! Runs the examples of the verbs and the connection manager, and the ticket service, as their comments say to.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::SocketAddr;
 use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
 
@@ -119,6 +119,63 @@ fn direct_pull(fixture: &Fixture) -> Outcome {
     Ok(())
 }
 
+fn replicated_log(fixture: &Fixture) -> Outcome {
+    let program = env!("CARGO_BIN_EXE_replicated_log");
+    let mut survivor = Server::start(fixture, program, &[])?;
+    let victim = Server::start(fixture, program, &[])?;
+    let mut leader = command(fixture, program)
+        .args(["connect", &survivor.address, &victim.address])
+        .stdin(Stdio::piped())
+        .spawn()?;
+    let mut input = leader.stdin.take().ok_or("no pipe")?;
+    let mut reports = BufReader::new(leader.stdout.take().ok_or("no pipe")?).lines();
+    let mut append = |entry: &str| -> Outcome<String> {
+        writeln!(input, "{entry}")?;
+        let (report, mut applied) = (reports.next().ok_or("the leader ended")??, String::new());
+        survivor.output.read_line(&mut applied)?;
+        assert_eq!(applied, format!("{entry}\n"));
+        Ok(report)
+    };
+
+    for len in [0, 1, 63, 5000, 20_000] {
+        let entry: String = ('a'..='z').cycle().skip(len).take(len).collect();
+        assert_eq!(append(&entry)?, "committed on 2 followers");
+    }
+    drop(victim);
+    // On iWARP a WRITE can succeed before the leader has heard of the death.
+    let mut reports_after = (0..1000).map(|number| append(&format!("entry {number}")));
+    let first_change = reports_after.find(|it| !matches!(it, Ok(text) if text.contains('2')));
+    assert_eq!(first_change.ok_or("the death went unseen")??, "committed on 1 followers");
+
+    drop(input);
+    assert!(leader.wait()?.success());
+    assert_eq!(survivor.finish()?, "");
+    Ok(())
+}
+
+fn ticket_service(fixture: &Fixture) -> Outcome {
+    const CROWDS: usize = 3;
+    const CLIENTS: usize = 30;
+    let program = env!("CARGO_BIN_EXE_ticket_service");
+    let server = Server::start(fixture, program, &[])?;
+    let crowds = [(); CROWDS].map(|()| {
+        command(fixture, program).args(["connect", &server.address, &CLIENTS.to_string()]).spawn()
+    });
+    let mut drawn = Vec::new();
+    for crowd in crowds {
+        let output = crowd?.wait_with_output()?;
+        assert!(output.status.success());
+        for client in String::from_utf8(output.stdout)?.lines() {
+            let numbers = client.split(' ').map(str::parse).collect::<Result<Vec<usize>, _>>()?;
+            assert!(numbers.is_sorted());
+            drawn.extend(numbers);
+        }
+    }
+    drawn.sort_unstable();
+    assert_eq!(drawn, Vec::from_iter(0..CROWDS * CLIENTS * 10));
+    Ok(())
+}
+
 fn main() -> ExitCode {
     let tests = [
         test!(send_receive).needs(Feature::DirectConnect),
@@ -128,6 +185,8 @@ fn main() -> ExitCode {
         test!(srq_server).needs(Feature::SharedReceiveQueue),
         test!(multicast).needs(Feature::Multicast),
         test!(direct_pull).needs(Feature::ReadIntoAnyMemory),
+        test!(replicated_log),
+        test!(ticket_service),
     ];
     Suite::new(include_str!("skips.txt")).tests(tests).run()
 }

@@ -170,7 +170,7 @@ impl Listener {
     }
 
     /// The next request to connect, if one comes within a glance.
-    pub fn next(&self) -> Result<Option<cm::Request>> {
+    pub fn next(&self) -> Result<Option<cm::Incoming>> {
         Ok(in_time(self.requests.lock().unwrap_or_else(PoisonError::into_inner).next(GLANCE))?)
     }
 

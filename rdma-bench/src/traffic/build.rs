@@ -112,10 +112,7 @@ impl Mould<'_> {
             .max_inline(choices.inline_size.max(credit))
             .port(self.adapter.port.number())
             .partition_index(tuning.pkey_index)
-            .mtu(
-                Mtu::from_bytes(choices.terms.mtu as usize)
-                    .context("the MTU is not one of RDMA's")?,
-            )
+            .mtu(Mtu::new(choices.terms.mtu as usize).context("the MTU is not one of RDMA's")?)
             .hop_limit(tuning.hop_limit)
             .ack_timeout(tuning.ack_timeout)
             .retry_count(tuning.retry_count)

@@ -79,7 +79,7 @@ impl Unconnected<'_> {
         Ok(())
     }
 
-    fn answer(&mut self, mut pair: QueuePair<Ud>, request: cm::Request<Ud>) -> Result<Fresh> {
+    fn answer(&mut self, mut pair: QueuePair<Ud>, request: cm::Incoming<Ud>) -> Result<Fresh> {
         if !self.server_sends() {
             request.answer_with(&pair, &[])?;
             return Ok(Fresh::Ud(pair));

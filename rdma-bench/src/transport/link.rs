@@ -109,10 +109,9 @@ fn settings(Options { plan, tuning, place, .. }: &Options, adapter: &Adapter) ->
         let class = tuning.type_of_service.unwrap_or(tuning.traffic_class);
         pairs = set(pairs, place.gid_index, |pairs, index| pairs.gid_index(index));
         pairs = set(pairs, tuning.inline_size, |pairs, len| pairs.max_inline(len));
-        pairs =
-            set(pairs, tuning.mtu.and_then(|mtu| Mtu::from_bytes(mtu as usize)), |pairs, mtu| {
-                pairs.mtu(mtu)
-            });
+        pairs = set(pairs, tuning.mtu.and_then(|mtu| Mtu::new(mtu as usize)), |pairs, mtu| {
+            pairs.mtu(mtu)
+        });
         pairs = set(pairs, nonzero(class), |pairs, class| pairs.traffic_class(class));
         pairs =
             set(pairs, nonzero(tuning.service_level), |pairs, level| pairs.service_level(level));

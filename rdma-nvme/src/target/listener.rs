@@ -76,7 +76,7 @@ impl Listener {
         Ok(())
     }
 
-    fn vet(&mut self, request: &cm::Request) -> Result<QueueRequest, Rejection> {
+    fn vet(&mut self, request: &cm::Incoming) -> Result<QueueRequest, Rejection> {
         self.queues.retain(|queue| !queue.is_finished());
         let wanted = QueueRequest::parse(request.private_data(), MAX_QUEUE_SIZE)?;
         if wanted.queue > MAX_IO_QUEUES {

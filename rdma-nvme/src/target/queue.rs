@@ -67,7 +67,7 @@ fn prepare(
 impl Queue {
     pub(super) fn accept(
         context: &Context,
-        (request, wanted): (cm::Request, QueueRequest),
+        (request, wanted): (cm::Incoming, QueueRequest),
         registry: Arc<Registry>,
         stop: Arc<Bell>,
     ) -> Result<Self> {
@@ -81,7 +81,7 @@ impl Queue {
         let (bell, origin) = (Arc::new(Bell::new()?), (wanted, request.local_addr()));
         let session = Session::new(registry.clone(), origin, bell.clone().into(), Instant::now());
         let deadline = Deadline::from(session.deadline());
-        let mut handshake = request.begin_accept(pair, &wanted.acceptance())?;
+        let mut handshake = request.start_accept(pair, &wanted.acceptance())?;
         let (pair, connection) = loop {
             match handshake.progress()? {
                 Some(established) => break established,

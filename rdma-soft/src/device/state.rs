@@ -119,7 +119,7 @@ impl State {
         self.choose_links_under(faults);
         self.link.set_faults(faults);
         self.engine.common.failing_send = Countdown(faults.send_error);
-        self.engine.common.failing_receive = Countdown(faults.recv_error);
+        self.engine.common.failing_receive = Countdown(faults.receive_error);
         self.set_time(self.now);
     }
 

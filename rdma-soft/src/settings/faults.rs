@@ -30,7 +30,7 @@ pub struct Faults {
     pub(crate) port_down: Option<Duration>,
     pub(crate) port_up: Option<Duration>,
     pub(crate) send_error: Option<(u64, Status)>,
-    pub(crate) recv_error: Option<(u64, Status)>,
+    pub(crate) receive_error: Option<(u64, Status)>,
 }
 
 impl Faults {
@@ -85,8 +85,8 @@ impl Faults {
     }
 
     /// Fails one receive, and so its queue pair, once `passing` others have completed.
-    pub fn recv_error(self, status: Status, passing: u64) -> Self {
-        Self { recv_error: Some((passing, status)), ..self }
+    pub fn receive_error(self, status: Status, passing: u64) -> Self {
+        Self { receive_error: Some((passing, status)), ..self }
     }
 
     fn probabilities(&self) -> [f64; 5] {
@@ -125,7 +125,7 @@ impl FromStr for Faults {
             ("port_down", |it, text| Ok(it.port_down(duration(text)?))),
             ("port_up", |it, text| Ok(it.port_up(duration(text)?))),
             ("send_error", |it, text| Ok(Self { send_error: Some(failure(text)?), ..it })),
-            ("recv_error", |it, text| Ok(Self { recv_error: Some(failure(text)?), ..it })),
+            ("receive_error", |it, text| Ok(Self { receive_error: Some(failure(text)?), ..it })),
         ];
         parse::list(text, setters).map_err(invalid)
     }

@@ -186,7 +186,7 @@ mod tests {
             ("RDMA_SOFT_FAULTS", "loss=2", "loss: \"2\" is not a probability, such as"),
             ("RDMA_SOFT_FAULTS", "loss=NaN", "is not a probability"),
             ("RDMA_SOFT_FAULTS", "delay=5", "is not a time"),
-            ("RDMA_SOFT_FAULTS", "recv_error=12", "valid ones are loc_len_err,"),
+            ("RDMA_SOFT_FAULTS", "receive_error=12", "valid ones are loc_len_err,"),
             ("RDMA_SOFT_LIMITS", "segments=0", "segments: 0 is not from 1 to 1024"),
             ("RDMA_SOFT_LIMITS", "inline=99999999999G", "is not a whole number in range"),
             ("RDMA_SOFT_ADDR", "eth0\x1b", "\"eth0\\u{1b}\" is not an IPv4 or IPv6 address"),

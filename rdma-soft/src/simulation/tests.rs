@@ -91,7 +91,7 @@ fn a_missing_receive_is_retried_as_often_as_configured() {
             true
         },
     );
-    assert_eq!((result, attempts), (Err(Status::RnrRetryExceeded), 4));
+    assert_eq!((result, attempts), (Err(Status::ReceiverNotReady), 4));
     assert!((3 * 640..3 * 700).contains(&(time / MICROSECOND)), "{time} ns");
 }
 

@@ -69,7 +69,7 @@ fn chosen_requests_fail_as_chosen() {
         [IBV_WC_SUCCESS, IBV_WC_SUCCESS, IBV_WC_REM_ACCESS_ERR, IBV_WC_WR_FLUSH_ERR]
     );
 
-    b.device.set_faults(&Faults::default().recv_error(Status::General, 0)).unwrap();
+    b.device.set_faults(&Faults::default().receive_error(Status::General, 0)).unwrap();
     let (qa, qb) = a.connect(&mut b);
     receive(qb, 1, &[]);
     assert_eq!(

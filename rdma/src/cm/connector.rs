@@ -56,7 +56,7 @@ impl Connector {
         deadline: impl Into<Deadline>,
     ) -> Result<(QueuePair, Connection)> {
         let deadline = deadline.into();
-        self.begin_connect(pair, to)?.wait(deadline)
+        self.start_connect(pair, to)?.wait(deadline)
     }
 
     /// Starts to [`connect`](Self::connect). Only looking up a host name blocks.
@@ -64,7 +64,7 @@ impl Connector {
     /// # Errors
     ///
     /// Fails if the private data is too long, or the name or the route cannot be found.
-    pub fn begin_connect(
+    pub fn start_connect(
         &self,
         pair: QueuePair<Rc, Init>,
         to: impl ToSocketAddrs,

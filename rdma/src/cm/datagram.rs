@@ -16,6 +16,7 @@ use crate::{
 
 /// The search for a [`Listener<Ud>`](super::Listener)'s queue pair. Call
 /// [`progress`](Self::progress) whenever its descriptor is readable.
+#[must_use = "dropping a lookup gives it up"]
 pub struct Lookup {
     dialer: Dialer,
     domain: ProtectionDomain,
@@ -36,15 +37,15 @@ impl Connector {
         deadline: impl Into<Deadline>,
     ) -> Result<(AddressHandle, Vec<u8>)> {
         let deadline = deadline.into();
-        block_on(self.begin_look_up(pair, to)?, deadline, "the datagram listener", Lookup::progress)
+        block_on(self.start_look_up(pair, to)?, deadline, "the datagram listener", Lookup::progress)
     }
 
     /// Starts to [`look_up`](Self::look_up). Only looking up a host name blocks.
     ///
     /// # Errors
     ///
-    /// Fails as [`begin_connect`](Self::begin_connect) does.
-    pub fn begin_look_up<S>(
+    /// Fails as [`start_connect`](Self::start_connect) does.
+    pub fn start_look_up<S>(
         &self,
         pair: &QueuePair<Ud, S>,
         to: impl ToSocketAddrs,

@@ -14,6 +14,7 @@ use crate::{Deadline, Error, QueuePair, Result};
 /// A connection being made. Call [`progress`](Self::progress) whenever its descriptor is readable.
 ///
 /// Dropping it gives up, and tells the peer.
+#[must_use = "dropping a handshake gives it up"]
 pub struct Handshake {
     // Before the queue pair: on iWARP that cannot be destroyed while an identifier waits with it.
     role: Option<Role>,

@@ -82,14 +82,14 @@ impl<T: Transport> Listener<T> {
     ///
     /// Fails if the device is removed, or there is no descriptor left for the request, which is then
     /// rejected. The listener can go on after the latter.
-    pub fn try_next(&mut self) -> Result<Option<Request<T>>> {
+    pub fn try_next(&mut self) -> Result<Option<Incoming<T>>> {
         while let Some(mut event) = self.id.channel.next_event()? {
             if let Some(mut id) = event.newcomer.take() {
                 id.move_to_own_channel()?;
                 let (addresses, device_name) =
                     (id.addresses(), id.device_name().unwrap_or_default());
                 let (private_data, depths) = (event.private_data, event.depths);
-                return Ok(Some(Request {
+                return Ok(Some(Incoming {
                     id: Some(id),
                     addresses,
                     device_name,
@@ -110,7 +110,7 @@ impl<T: Transport> Listener<T> {
     /// # Errors
     ///
     /// Fails as [`try_next`](Self::try_next) does, and at the deadline.
-    pub fn next(&mut self, deadline: impl Into<Deadline>) -> Result<Request<T>> {
+    pub fn next(&mut self, deadline: impl Into<Deadline>) -> Result<Incoming<T>> {
         block_on(self, deadline.into(), "a client", |this| this.try_next())
     }
 }
@@ -124,7 +124,7 @@ impl<T> AsFd for Listener<T> {
 debug_as!(Listener<T>, this { address: this.address });
 
 /// A client that waits for an answer. Dropping this rejects it.
-pub struct Request<T = Rc> {
+pub struct Incoming<T = Rc> {
     /// Taken by the answer.
     id: Option<Id>,
     addresses: (SocketAddr, SocketAddr),
@@ -134,7 +134,7 @@ pub struct Request<T = Rc> {
     transport: PhantomData<fn() -> T>,
 }
 
-impl<T: Transport> Request<T> {
+impl<T: Transport> Incoming<T> {
     getters! { this:
         /// The address that the client asked for.
         local_addr: SocketAddr = this.addresses.0;
@@ -166,12 +166,12 @@ impl<T: Transport> Request<T> {
     }
 }
 
-impl Request<Rc> {
+impl Incoming<Rc> {
     /// Says yes, with at most [`MAX_ACCEPT_DATA`] bytes, and waits for the client to confirm.
     ///
     /// # Errors
     ///
-    /// Fails as [`begin_accept`](Self::begin_accept) does, if the client gives up, and at the deadline.
+    /// Fails as [`start_accept`](Self::start_accept) does, if the client gives up, and at the deadline.
     pub fn accept(
         self,
         pair: QueuePair<Rc, Init>,
@@ -179,7 +179,7 @@ impl Request<Rc> {
         deadline: impl Into<Deadline>,
     ) -> Result<(QueuePair, Connection)> {
         let deadline = deadline.into();
-        self.begin_accept(pair, private_data)?.wait(deadline)
+        self.start_accept(pair, private_data)?.wait(deadline)
     }
 
     /// Starts to [`accept`](Self::accept), without blocking.
@@ -187,7 +187,7 @@ impl Request<Rc> {
     /// # Errors
     ///
     /// Fails if the data is too long, or the queue pair is on another device than the request.
-    pub fn begin_accept(
+    pub fn start_accept(
         mut self,
         pair: QueuePair<Rc, Init>,
         private_data: &[u8],
@@ -199,7 +199,7 @@ impl Request<Rc> {
     }
 }
 
-impl Request<Ud> {
+impl Incoming<Ud> {
     /// Tells the client to send to `pair`, with at most [`MAX_ANSWER_DATA`] bytes.
     ///
     /// # Errors
@@ -223,10 +223,10 @@ impl Request<Ud> {
     }
 }
 
-impl<T> Drop for Request<T> {
+impl<T> Drop for Incoming<T> {
     fn drop(&mut self) {
         let _client_may_be_gone = self.id.as_ref().map(|id| id.reject(&[]));
     }
 }
 
-debug_as!(Request<T>, this { peer: this.addresses.1, device: this.device_name });
+debug_as!(Incoming<T>, this { peer: this.addresses.1, device: this.device_name });

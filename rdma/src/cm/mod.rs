@@ -1,7 +1,7 @@
 //! The connection manager: connect queue pairs by IP address and port, on every kind of device.
 //!
 //! Make a queue pair as usual and post its first receives. Then hand it to [`connect`] or to
-//! [`Request::accept`], and get it back ready to send, with its [`Connection`].
+//! [`Incoming::accept`], and get it back ready to send, with its [`Connection`].
 //!
 //! ```no_run
 //! # use std::time::Duration;
@@ -11,8 +11,8 @@
 //!
 //! // The server:
 //! let mut listener = cm::Listener::bind(domain.context(), "0.0.0.0:7471")?;
-//! let request = listener.next(Deadline::NEVER)?;
-//! let (pair, connection) = request.accept(domain.queue_pair(&completions)?, b"", patience)?;
+//! let client = listener.next(Deadline::NEVER)?;
+//! let (pair, connection) = client.accept(domain.queue_pair(&completions)?, b"", patience)?;
 //!
 //! // The client:
 //! let (pair, connection) = cm::connect(domain.queue_pair(&completions)?, "server:7471", patience)?;
@@ -37,7 +37,7 @@ pub use connector::{Connector, connect};
 pub use datagram::{Lookup, join_multicast};
 pub use handshake::Handshake;
 pub(crate) use id::probe;
-pub use listener::{Listener, Request};
+pub use listener::{Incoming, Listener};
 
 /// The most private data in a request to connect.
 pub const MAX_CONNECT_DATA: usize = 56;

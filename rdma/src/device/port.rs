@@ -133,7 +133,7 @@ impl Mtu {
     pub const MAX: Self = Self(IBV_MTU_4096 as u8);
 
     /// The MTU of this many bytes, if there is one.
-    pub fn from_bytes(bytes: usize) -> Option<Self> {
+    pub fn new(bytes: usize) -> Option<Self> {
         (Self::MIN.0..=Self::MAX.0).map(Self).find(|mtu| mtu.bytes() == bytes)
     }
 

@@ -187,6 +187,7 @@ impl OpaqueRegion {
 debug_as!(OpaqueRegion, this { len: this.len() });
 
 /// Peers' access to a range of an [`OpaqueRegion`], which ends when this is dropped.
+#[must_use = "dropping an export ends the access"]
 pub struct Export {
     registration: Registration,
     remote: RemoteRegion,
@@ -206,7 +207,7 @@ impl Export {
     /// # Errors
     ///
     /// Fails if the device could not end it; the key may then still work.
-    pub fn end(mut self) -> Result<()> {
+    pub fn revoke(mut self) -> Result<()> {
         self.registration.end()
     }
 }

@@ -4,6 +4,7 @@ use rdma_sys::{IBV_ACCESS_REMOTE_ATOMIC, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMO
 
 use super::within;
 use crate::Result;
+use crate::format::{text_form, unpadded};
 
 bitflags::bitflags! {
     /// What a peer may do through an [`Export`](crate::Export) or a
@@ -85,22 +86,15 @@ impl RemoteRegion {
         bytes
     }
 
-    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote. Zeros may follow, as they do in the connection
+    /// manager's private data.
     ///
     /// # Errors
     ///
     /// Fails on anything else, and on a later version of the format.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        require!(
-            bytes.len() == Self::LEN && bytes[..3] == Self::MAGIC,
-            "these {} bytes are not a remote region",
-            bytes.len()
-        );
-        require!(
-            bytes[3] == Self::VERSION,
-            "the remote region has format version {}; upgrade this end",
-            bytes[3]
-        );
+        let bytes: &[u8; Self::LEN] =
+            unpadded(bytes, Self::MAGIC, Self::VERSION, "a remote region")?;
         let number =
             |field: &[u8]| field.iter().fold(0, |value, &byte| value << 8 | u64::from(byte));
         Ok(Self::new(

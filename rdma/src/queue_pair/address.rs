@@ -3,6 +3,7 @@ use std::io::{Read, Write};
 use rdma_sys::RDMA_UDP_QKEY;
 
 use super::Core;
+use crate::format::{text_form, unpadded};
 use crate::{Error, Gid, GidKind, LinkLayer, Mtu, QueuePair, Result, Transport};
 
 /// The most GIDs in an address.
@@ -152,22 +153,14 @@ impl Address {
         std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
     }
 
-    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote. Zeros may follow, as they do in the connection
+    /// manager's private data.
     ///
     /// # Errors
     ///
     /// Fails on anything else, and on a later version of the format.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        require!(
-            bytes.len() == Self::LEN && bytes[..3] == MAGIC,
-            "these {} bytes are not a queue pair's address",
-            bytes.len()
-        );
-        require!(
-            bytes[3] == VERSION,
-            "the address has format version {}; upgrade this end",
-            bytes[3]
-        );
+        let bytes: &[u8; Self::LEN] = unpadded(bytes, MAGIC, VERSION, "a queue pair's address")?;
         let word = |at: usize| u32::from_be_bytes(std::array::from_fn(|index| bytes[at + index]));
         let gids = bytes[GIDS_AT..].chunks_exact(17).take(bytes[22].into());
         let gids = gids.map(|entry| {
@@ -186,7 +179,7 @@ impl Address {
             gids: gids.filter(|(gid, _)| !gid.is_zero()).collect(),
             ..Self::new(word(4), word(8))
         };
-        require!(address.to_bytes() == bytes, "the address is damaged: a field is out of range");
+        require!(address.to_bytes() == *bytes, "the address is damaged: a field is out of range");
         Ok(address)
     }
 }

@@ -43,7 +43,7 @@ impl QueuePairAttributes {
         /// The peer's LID.
         peer_lid: u16 = this.0.ah_attr.dlid;
         /// The number of the peer's queue pair.
-        peer_number: u32 = this.0.dest_qp_num;
+        peer_queue_pair_number: u32 = this.0.dest_qp_num;
         /// The service level.
         service_level: u8 = this.0.ah_attr.sl;
         /// The traffic class.
@@ -75,7 +75,7 @@ debug_as!(
         gid_index: this.gid_index(),
         peer_gid: this.peer_gid(),
         peer_lid: this.peer_lid(),
-        peer_number: this.peer_number()
+        peer_queue_pair_number: this.peer_queue_pair_number()
     }
 );
 

@@ -29,6 +29,7 @@ pub struct ThreadDomain<T = Rc> {
 }
 
 /// The key to a queue pair of a [`ThreadDomain`], in state `S`.
+#[must_use = "a queue pair can be used and removed only through its member"]
 pub struct Member<S = Rts> {
     /// The domain's completion queue.
     queue: u64,

@@ -106,7 +106,7 @@ impl Endpoint {
         let dialled =
             self.begin((session, None), deadline, |Begun { channel, common, pair, hello }| {
                 let connector = cm::Connector::new().private_data(&hello.to_bytes());
-                let handshake = connector.begin_connect(pair, &channel.session.server[..])?;
+                let handshake = connector.start_connect(pair, &channel.session.server[..])?;
                 channel.set_link(Link::Shaking(handshake), common)
             });
         dialled.map(|(id, ())| id)
@@ -135,7 +135,7 @@ impl Endpoint {
         let admitted = self.begin((session, Some(client.hello)), ACCEPT_PATIENCE.into(), |begun| {
             let Begun { channel, common, pair, hello } = begun;
             channel.addresses = Some((client.local_addr(), client.peer_addr()));
-            let handshake = client.into_request().begin_accept(pair, &hello.to_bytes())?;
+            let handshake = client.into_request().start_accept(pair, &hello.to_bytes())?;
             channel.set_link(Link::Shaking(handshake), common)
         });
         admitted.map(|(id, ())| id)

@@ -123,7 +123,7 @@ pub struct Incoming {
 
 #[derive(Debug)]
 struct Rest {
-    request: cm::Request,
+    request: cm::Incoming,
     context: Context,
     settings: Settings,
 }
@@ -181,7 +181,7 @@ impl Incoming {
         let _client_may_be_gone = self.into_request().reject(&refusal.to_bytes());
     }
 
-    pub(super) fn into_request(self) -> cm::Request {
+    pub(super) fn into_request(self) -> cm::Incoming {
         self.rest.request
     }
 }

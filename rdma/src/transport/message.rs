@@ -53,7 +53,7 @@ impl Message {
     ///
     /// # Errors
     ///
-    /// Gives back a message of up to 54 bytes, which has none.
+    /// Gives back a message so short that it has none.
     pub fn into_buffer(self) -> Result<Buffer, Self> {
         match self.0 {
             Storage::Registered(buffer) => Ok(buffer),

@@ -29,7 +29,7 @@
 //! | run code that was written for TCP | [`Stream`] |
 //! | serve many connections, or join an event loop | [`Endpoint`], [`Peer`] |
 //! | use tokio | `AsyncConnection`, `AsyncListener`, `AsyncStream`, `AsyncEndpoint` |
-//! | read and write a peer's memory | [`Exported`], [`Plan`], [`Transfer`], [`Stripe`] |
+//! | read and write a peer's memory | [`Export`], [`Plan`], [`Transfer`], [`Stripe`] |
 //!
 //! There are no hidden threads. A connection does its work inside the calls that are made on it, so
 //! an end that makes none soon holds the other back.
@@ -67,4 +67,4 @@ pub use message::{Body, Message};
 pub use peer::{Peer, PeerId};
 pub use settings::Settings;
 pub use stream::Stream;
-pub use transfer::{Block, Descriptor, Exported, Plan, Stripe, Transfer, TransferId};
+pub use transfer::{Block, Descriptor, Export, Plan, Stripe, Transfer, TransferId};

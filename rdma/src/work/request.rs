@@ -237,7 +237,13 @@ impl<'a> Request<'a, op::Send> {
 }
 
 impl<'a> Request<'a, op::Write> {
-    /// Writes the payload to the start of `to`.
+    /// Writes the payload to the start of `to`. The peer's program is not told, unless there is
+    /// [immediate](Self::immediate) data.
+    ///
+    /// A later SEND on the same queue pair is received only after these bytes are in place. So is a
+    /// later WRITE, in practice, unless the region has
+    /// [relaxed ordering](crate::RegionBuilder::relaxed_ordering). On `Rc`, success means that the
+    /// peer's adapter has the bytes; on iWARP and `Uc`, only that the payload can be reused.
     #[inline]
     pub fn write(payload: impl Into<Payload<'a>>, to: RemoteRegion) -> Self {
         Self::new(Operation::Write, IBV_WR_RDMA_WRITE, payload.into(), to)

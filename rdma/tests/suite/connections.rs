@@ -146,7 +146,7 @@ fn private_data_goes_both_ways(fixture: &Fixture) -> Outcome {
 /// The error of a client whose request gets this answer.
 fn answered(
     fixture: &Fixture,
-    answer: impl FnOnce(cm::Request) -> Result<()> + Send,
+    answer: impl FnOnce(cm::Incoming) -> Result<()> + Send,
 ) -> Outcome<Error> {
     let (mut listener, mut client) = (listen(fixture)?, end(fixture)?);
     let (address, receive) = (listener.local_addr(), client.expect(8)?);

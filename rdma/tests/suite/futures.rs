@@ -34,7 +34,7 @@ fn an_echo_runs_on_one_thread(fixture: &Fixture) -> Outcome {
         let queue = AsyncCompletionQueue::new(b.queue)?;
         let (mut pair, mut connection) =
             listener.next_async().await?.accept_async(b.pair, b"hi").await?;
-        pair.post(Request::send(queue.next().await?.into_buffer()?))?;
+        pair.post(Request::send(queue.wait().await?.into_buffer()?))?;
         connection.wait_closed_async().await
     };
     let client = async {
@@ -53,7 +53,7 @@ fn a_cancelled_wait_loses_nothing(fixture: &Fixture) -> Outcome {
     let (first, second) = (b.expect(8)?, b.expect(8)?);
     block_on(async {
         let queue = AsyncCompletionQueue::new(b.queue)?;
-        assert!(timeout(A_MOMENT, queue.next()).await.is_err());
+        assert!(timeout(A_MOMENT, queue.wait()).await.is_err());
         a.run(Request::send(b"first"))?.result()?;
         // This one takes the first completion from the device before it is cancelled.
         assert!(timeout(A_MOMENT, queue.wait_for(second)).await.is_err());

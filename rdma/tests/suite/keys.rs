@@ -102,7 +102,7 @@ fn an_export_opens_a_range_until_it_ends(fixture: &Fixture) -> Outcome {
     let remote = export.remote();
     a.run(Request::write(b"exported", remote))?.result()?;
     assert_eq!(a.fetch(remote)?, b"exported");
-    export.end()?;
+    export.revoke()?;
     assert_unwritable(a, remote)?;
     assert_eq!(&contents(&region)[4999..5009], b"\0exported\0");
     Ok(())

@@ -62,7 +62,7 @@ fn path_options_reach_the_device(fixture: &Fixture) -> Outcome {
     // The kernel takes the hop limit from its IP route.
     assert!(path.hop_limit() == 9 || !is_embedded(fixture.context()));
     assert_eq!(
-        (path.peer_number(), path.responder_depth(), path.initiator_depth()),
+        (path.peer_queue_pair_number(), path.responder_depth(), path.initiator_depth()),
         (b.pair.number(), 2, 2)
     );
     assert_eq!(a.pair.address().first_psn(), 0xff_fffe);

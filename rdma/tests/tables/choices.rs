@@ -334,7 +334,7 @@ fn a_region_gets_just_the_rights_asked_for() -> Result<()> {
     domain.buffer(8)?;
     domain.region().read_target().allocate(8)?;
     domain.region().remote_read().relaxed_ordering().allocate(8)?;
-    domain.region().remote_atomic().allocate(8)?.export(
+    let _export = domain.region().remote_atomic().allocate(8)?.export(
         &domain,
         ..,
         Access::from_bits_retain(!0) - Access::WRITE,

@@ -129,7 +129,7 @@ fn while_changing_keys() {
         let ((domain, mut queue), other) = (setup(context)?, context.protection_domain()?);
         let (region, window) = (domain.region().windows().allocate(8)?, domain.memory_window()?);
         region.register_in(&other)?;
-        region.export(&other, .., Access::WRITE)?.end()?;
+        region.export(&other, .., Access::WRITE)?.revoke()?;
         let mut pair = looped(builder().build(&domain, &queue)?)?;
         pair.bind(&window, &region.slice(..)?, Access::WRITE, 0)?;
         queue.wait(PATIENCE)?.result()?;
@@ -194,9 +194,9 @@ fn while_connecting() {
         receives_stay();
         pair.post_receive(domain.buffer(8)?, 0)?;
         let mut client =
-            Connector::new().type_of_service(8).begin_connect(pair, listener.local_addr())?;
+            Connector::new().type_of_service(8).start_connect(pair, listener.local_addr())?;
         let request = until(|| client.progress().and_then(|_| listener.try_next()))?;
-        let mut server = request.begin_accept(new()?, b"")?;
+        let mut server = request.start_accept(new()?, b"")?;
         let (_pair, mut connection) = until(|| client.progress())?;
         let _accepted = until(|| server.progress())?;
         connection.is_closed()?;
@@ -215,7 +215,7 @@ fn while_answering_lookups() {
         let pair = builder().build(&domain, &queue)?.init()?;
         let mut listener = Listener::bind_datagram(context, (LOCALHOST, 0))?;
         let mut ask = || {
-            let mut lookup = Connector::new().begin_look_up(&pair, listener.local_addr())?;
+            let mut lookup = Connector::new().start_look_up(&pair, listener.local_addr())?;
             Ok::<_, Error>((until(|| lookup.progress().and_then(|_| listener.try_next()))?, lookup))
         };
         let (request, mut lookup) = ask()?;

@@ -62,10 +62,34 @@ fn a_wrong_length_kind_or_version_is_refused() {
     (address[3], remote[3]) = (2, 2);
     assert_invalid(Address::from_bytes(&address), &["version 2", "upgrade"]);
     assert_invalid(RemoteRegion::from_bytes(&remote), &["version 2", "upgrade"]);
+    assert_invalid(Address::from_bytes(&address[..60]), &["version 2", "upgrade"]);
     for text in ["", &REMOTE_TEXT[1..], &format!("{REMOTE_TEXT}0"), &REMOTE_TEXT.replace("a1", "é")]
     {
         assert_invalid(text.parse::<RemoteRegion>(), &["48 hexadecimal digits"]);
     }
+}
+
+#[test]
+fn only_zeros_may_follow() {
+    let padded = |form: &[u8], last| [form, &[0; 50], &[last]].concat();
+    assert_eq!(Address::from_bytes(&padded(&address().to_bytes(), 0)).unwrap(), address());
+    assert_eq!(RemoteRegion::from_bytes(&padded(&REMOTE.to_bytes(), 0)).unwrap(), REMOTE);
+    assert_invalid(Address::from_bytes(&padded(&address().to_bytes(), 1)), &["179 bytes"]);
+    assert_invalid(RemoteRegion::from_bytes(&padded(&REMOTE.to_bytes(), 1)), &["75 bytes"]);
+}
+
+#[test]
+fn a_descriptor_is_that_of_version_1() {
+    let bytes = [&b"RDD\x01\x04\x01"[..], &[7; 8], &REMOTE.to_bytes()].concat();
+    let read = |tail: &[u8]| transport::Descriptor::from_bytes(&[&bytes, tail].concat());
+    let descriptor = read(&[0; 18]).unwrap();
+    assert_eq!((descriptor.access(), descriptor.len()), (Access::READ, REMOTE.len()));
+    assert_eq!(descriptor.to_bytes(), bytes);
+    assert_invalid(read(&[0, 1]), &["not a descriptor"]);
+    assert_invalid(
+        transport::Descriptor::from_bytes(b"RDD\x02\x04\x01"),
+        &["version 2", "upgrade"],
+    );
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::task::Poll;
 use rdma::Access;
 use rdma::ErrorKind::*;
 use rdma::transport::{
-    AsyncConnection, AsyncEndpoint, AsyncListener, AsyncStream, Descriptor, Exported, Settings,
+    AsyncConnection, AsyncEndpoint, AsyncListener, AsyncStream, Descriptor, Export, Settings,
     Transfer,
 };
 use rdma_testkit::{Outcome, PATIENCE};
@@ -138,7 +138,7 @@ fn transfers_survive_their_cancelled_forerunners(end: &mut End) -> Outcome {
         let (connection, bytes) = (meet(end, &Settings::new()).await?, pattern(4, 400 * 100));
         let local = region(&connection.domain(), &bytes)?;
         if end.serves {
-            let exported = Exported::new(&local, .., Access::WRITE, [&connection.domain()])?;
+            let exported = Export::new(&local, .., Access::WRITE, [&connection.domain()])?;
             connection.send(&exported.descriptor().to_bytes()).await?;
             assert_eq!(connection.receive().await?.as_deref(), Some(&b"second"[..]));
             assert!(contents(&local)? == reversed(&bytes, 100));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rdma::ErrorKind::*;
 use rdma::soft::{self, Faults, Status};
-use rdma::transport::{Connection, Descriptor, Exported, Listener, Plan, Settings, Transfer};
+use rdma::transport::{Connection, Descriptor, Export, Listener, Plan, Settings, Transfer};
 use rdma::{Access, Context, Deadline};
 use rdma_testkit::{Channel, Fixture, Outcome, PATIENCE, Peer, Test, test};
 
@@ -119,7 +119,7 @@ fn a_stripe_finishes_on_the_rails_that_are_left(_: &Fixture) -> Outcome {
 
     let (target, source) =
         (region(&domain, &vec![0; bytes.len()])?, region(stripe.rails()[0].domain(), &bytes)?);
-    let exported = Exported::new(&target, .., Access::WRITE, [&domain])?;
+    let exported = Export::new(&target, .., Access::WRITE, [&domain])?;
     stripe.register(&source)?;
     let transfer = Transfer::write(&source, exported.descriptor(), &reversal(2000, 256)?);
     let fault = Faults::default().send_error(Status::RetryExceeded, 70);
@@ -149,7 +149,7 @@ pub fn victim(fixture: &Fixture, channel: &mut Channel) -> Outcome {
     let seed = channel.swap(listener.local_addr().to_string())?[0];
     let mut connection = listener.accept(PATIENCE)?;
     let memory = region(connection.domain(), &[0; 1000])?;
-    let exported = Exported::new(&memory, .., Access::WRITE, [connection.domain()])?;
+    let exported = Export::new(&memory, .., Access::WRITE, [connection.domain()])?;
     connection.send(&exported.descriptor().to_bytes(), PATIENCE)?;
     Ok((0..1_000_000)
         .try_for_each(|number| connection.enqueue(&mixed(seed.into(), number), Deadline::NEVER))?)

@@ -1,5 +1,5 @@
 use rdma::ErrorKind::*;
-use rdma::transport::{Block, Connection, Descriptor, Exported, Plan, Settings, Transfer};
+use rdma::transport::{Block, Connection, Descriptor, Export, Plan, Settings, Transfer};
 use rdma::{Access, OpaqueRegion, ProtectionDomain};
 use rdma_testkit::{Outcome, PATIENCE};
 
@@ -38,7 +38,7 @@ fn scattered_blocks_go_there_and_back_with_a_notice(end: &mut End) -> Outcome {
     let blank = region(connection.domain(), &vec![0; bytes.len()])?;
     if end.serves {
         let exported =
-            Exported::new(&blank, .., Access::READ | Access::WRITE, [connection.domain()])?;
+            Export::new(&blank, .., Access::READ | Access::WRITE, [connection.domain()])?;
         connection.send(&exported.descriptor().to_bytes(), PATIENCE)?;
         assert_eq!(*next(&mut connection)?, *b"landed");
         assert!(contents(&blank)? == reversed(&bytes, 300));
@@ -64,8 +64,8 @@ fn a_peer_reaches_only_what_was_exported_to_it(end: &mut End) -> Outcome {
     let (local, bytes) = (region(friend.domain(), &[0; 100])?, pattern(8, 100));
     if end.serves {
         local.write(0, &bytes)?;
-        let shown = Exported::new(&local, 10..60, Access::READ, [friend.domain()])?;
-        let decoy = Exported::new(&local, ..50, Access::READ, [stranger.domain()])?;
+        let shown = Export::new(&local, 10..60, Access::READ, [friend.domain()])?;
+        let decoy = Export::new(&local, ..50, Access::READ, [stranger.domain()])?;
         end.swap([shown.descriptor().to_bytes(), decoy.descriptor().to_bytes()].concat())?;
         return end.barrier();
     }
@@ -107,8 +107,7 @@ fn one_registration_serves_many_until_it_is_revoked(end: &mut End) -> Outcome {
     let mut all = [end.meet_with(&settings)?, end.meet_with(&settings)?];
     let local = region(&domain, &[0; 2])?;
     if end.serves {
-        let exported =
-            Exported::new(&local, .., Access::WRITE, all.iter().map(Connection::domain))?;
+        let exported = Export::new(&local, .., Access::WRITE, all.iter().map(Connection::domain))?;
         assert_eq!(exported.descriptor().to_bytes().len(), 38, "it has more than one key");
         end.swap(exported.descriptor().to_bytes())?;
         end.barrier()?;
@@ -142,7 +141,7 @@ fn a_stripe_spreads_a_transfer_and_leaves_out_a_dead_path(end: &mut End) -> Outc
         let mut rails = (0..3).map(|_| listener.accept(PATIENCE)).collect::<Result<Vec<_>, _>>()?;
         let target = region(rails[0].domain(), &vec![0; bytes.len()])?;
         let exported =
-            Exported::new(&target, .., Access::WRITE, rails.iter().map(Connection::domain))?;
+            Export::new(&target, .., Access::WRITE, rails.iter().map(Connection::domain))?;
         end.swap(exported.descriptor().to_bytes())?;
         let first = end.swap([])?;
         let first = rails.iter_mut().find(|rail| *first == rail.session().to_le_bytes());

@@ -91,7 +91,7 @@ impl Link {
         let capsules = domain.region().pool(size as usize, capsule_len, 64)?;
 
         let connector = cm::Connector::new().private_data(&request.to_bytes());
-        let mut handshake = connector.begin_connect(pair, to)?;
+        let mut handshake = connector.start_connect(pair, to)?;
         let (pair, connection) = loop {
             if let Some(established) = handshake.progress().map_err(explain_rejection)? {
                 break established;

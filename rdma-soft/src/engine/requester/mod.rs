@@ -183,7 +183,7 @@ impl Qp {
                 common.keys.bind(domain, self.number, &bind).err().map(|_| Status::WindowBind)
             }
             Action::Invalidate(key) => {
-                common.keys.invalidate(domain, None, key).err().map(|_| Status::LocalQpOperation)
+                common.keys.invalidate(domain, None, key).err().map(|_| Status::LocalOperation)
             }
             _ => None,
         };

@@ -269,7 +269,7 @@ impl Qp {
         let allowed = self.attributes.rnr_retries;
         if allowed != RNR_FOR_EVER && recovery.rnr_naks >= allowed {
             common.counters.retry_rnr_exceeded_err += 1;
-            return self.fail_send(common, Status::RnrRetryExceeded);
+            return self.fail_send(common, Status::ReceiverNotReady);
         }
         recovery.rnr_naks = recovery.rnr_naks.saturating_add(1);
         (recovery.mode, recovery.probes, recovery.timeouts) = (Mode::NotReady, 0, 0);

@@ -321,7 +321,7 @@ pub fn run(host: Host, options: &Options) -> Outcome {
     let mut session = Session { host, control, gid_index, is_requester: false, cases: 0 };
     for is_requester in [options.role.serve, !options.role.serve] {
         session.is_requester = is_requester;
-        for mtu in (0..=Mtu::MAX.bytes()).filter_map(Mtu::from_bytes) {
+        for mtu in (0..=Mtu::MAX.bytes()).filter_map(Mtu::new) {
             let on =
                 |transport| move |error| format!("{transport} at MTU {}: {error}", mtu.bytes());
             session.reliable(mtu).map_err(on("RC"))?;

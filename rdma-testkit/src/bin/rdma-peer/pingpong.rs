@@ -49,7 +49,7 @@ enum Kind {
 }
 
 fn parse_mtu(text: &str) -> Result<Mtu, &'static str> {
-    text.parse().ok().and_then(Mtu::from_bytes).ok_or("an MTU is 256, 512, 1024, 2048 or 4096")
+    text.parse().ok().and_then(Mtu::new).ok_or("an MTU is 256, 512, 1024, 2048 or 4096")
 }
 
 fn write_address(stream: &mut TcpStream, address: &Address) -> Outcome {

@@ -58,6 +58,7 @@ impl Settings {
 
 /// A connection that waits for the peer's [answer](Settings::answer).
 #[derive(Debug)]
+#[must_use = "dropping an offer withdraws it"]
 pub struct Offer {
     endpoint: Endpoint,
     id: PeerId,

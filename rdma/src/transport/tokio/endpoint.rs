@@ -18,6 +18,10 @@ use crate::{Context, Deadline, Error, ProtectionDomain, Result};
 /// An [`Endpoint`] that a task of the current tokio runtime drives. Clones share it.
 ///
 /// Its connections share a domain, a pool and a lock. The task ends when this and they are gone.
+///
+/// A server with many clients wants this rather than an [`AsyncListener`], which gives each client a
+/// completion queue and a task. Call [`Endpoint::listen`] before handing the endpoint over. A
+/// connection gives its place back once its last clone is dropped and it has closed.
 #[derive(Clone)]
 pub struct AsyncEndpoint(Arc<Handle>);
 

@@ -3,7 +3,7 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::{Arc, LazyLock};
 
 use super::super::errors::invalid;
-use crate::{Access, Export, OpaqueRegion, ProtectionDomain, RemoteRegion, Result};
+use crate::{Access, OpaqueRegion, ProtectionDomain, RemoteRegion, Result};
 
 const MAGIC: [u8; 3] = *b"RDD";
 const VERSION: u8 = 1;
@@ -19,14 +19,15 @@ pub(in super::super) fn domain_name(domain: &ProtectionDomain) -> u64 {
 /// Memory that peers may read or write, until this is revoked or dropped.
 ///
 /// It is open to the peer of every connection in the domains that it was exported to, at the cost of
-/// one registration a domain. The region itself needs no remote rights, and may be GPU memory.
+/// one [registration](crate::Export) a domain. The region itself needs no remote rights, and may be GPU memory.
 #[derive(Debug)]
-pub struct Exported {
-    exports: Vec<Export>,
+#[must_use = "dropping an export ends the access"]
+pub struct Export {
+    exports: Vec<crate::Export>,
     descriptor: Descriptor,
 }
 
-impl Exported {
+impl Export {
     /// Opens a range of a region to the peers of some domains, such as `[connection.domain()]`.
     ///
     /// # Errors
@@ -61,11 +62,11 @@ impl Exported {
     ///
     /// Fails if a device could not end it; the descriptor may then still work.
     pub fn revoke(self) -> Result<()> {
-        self.exports.into_iter().try_for_each(Export::end)
+        self.exports.into_iter().try_for_each(crate::Export::revoke)
     }
 }
 
-/// A peer's [`Exported`] memory. Send it as [bytes](Self::to_bytes), or through serde.
+/// A peer's [`Export`] memory. Send it as [bytes](Self::to_bytes), or through serde.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Descriptor {
     access: Access,
@@ -137,7 +138,8 @@ impl Descriptor {
         bytes
     }
 
-    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote. Zeros may follow, as they do in the connection
+    /// manager's private data.
     ///
     /// # Errors
     ///
@@ -152,7 +154,9 @@ impl Descriptor {
                 "the descriptor has format version {version}; upgrade this end"
             )));
         }
-        if count == 0 || entries.len() != usize::from(count) * ENTRY_LEN {
+        let (entries, padding) =
+            entries.split_at_checked(usize::from(count) * ENTRY_LEN).ok_or_else(damaged)?;
+        if count == 0 || padding.iter().any(|&byte| byte != 0) {
             return Err(damaged());
         }
         let entry = |entry: &[u8]| {

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 pub(super) use self::engine::{Step, Transfers};
 pub(super) use self::export::domain_name;
-pub use self::export::{Descriptor, Exported};
+pub use self::export::{Descriptor, Export};
 pub use self::plan::{Block, Plan};
 pub use self::stripe::Stripe;
 use crate::{Access, OpaqueRegion};

@@ -1,0 +1,123 @@
+//! A leader appends to its followers' logs with one-sided WRITEs. They post and poll nothing.
+//!
+//! ```sh
+//! replicated_log listen 127.0.0.1:7471 &
+//! replicated_log listen 127.0.0.1:7472 &
+//! printf 'one\ntwo\n' | replicated_log connect 127.0.0.1:7471 127.0.0.1:7472
+//! ```
+
+use std::error::Error;
+use std::io::{self, BufRead};
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use rdma::{
+    CompletionQueue, Context, Deadline, ErrorKind, OpaqueSlice, ProtectionDomain, QueuePair,
+    QueuePairBuilder, RemoteRegion, Request, cm,
+};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const LOG_LEN: usize = 1 << 20;
+/// The log starts with one word, which says where its committed entries end.
+const FIRST_ENTRY: usize = 8;
+
+fn main() -> Result {
+    let domain = Context::open_default_or_soft()?.protection_domain()?;
+    match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
+        [role, address] if role == "listen" => follow(&domain, address),
+        [role, followers @ ..] if role == "connect" => lead(&domain, followers),
+        _ => Err("usage: replicated_log listen ADDRESS | connect ADDRESS...".into()),
+    }
+}
+
+/// Prints each entry once it is committed.
+fn follow(domain: &ProtectionDomain, address: &str) -> Result {
+    let log = domain.region().remote_write().allocate(LOG_LEN)?;
+    let completions = domain.context().completion_queue(256)?;
+    let mut listener = cm::Listener::bind(domain.context(), address)?;
+    println!("listening on {}", listener.local_addr());
+    let leader = listener.next(Deadline::NEVER)?;
+    let (_pair, mut connection) =
+        leader.accept(domain.queue_pair(&completions)?, &log.remote().to_bytes(), PATIENCE)?;
+
+    let mut applied = FIRST_ENTRY;
+    loop {
+        let closed = match connection.wait_closed(Duration::from_millis(1)) {
+            Err(error) if error.kind() == ErrorKind::TimedOut => false,
+            outcome => outcome.map(|()| true)?,
+        };
+        let committed = u64::from_le(log.atomic(0)?.load(Ordering::Acquire)) as usize;
+        while applied < committed {
+            let mut len = [0; 2];
+            log.read(applied, &mut len)?;
+            let mut entry = vec![0; u16::from_le_bytes(len).into()];
+            log.read(applied + len.len(), &mut entry)?;
+            println!("{}", entry.escape_ascii());
+            applied += len.len() + entry.len();
+        }
+        if closed {
+            return Ok(());
+        }
+    }
+}
+
+struct Follower {
+    pair: QueuePair,
+    connection: cm::Connection,
+    log: RemoteRegion,
+}
+
+/// Appends each line of standard input, and commits it once a majority holds it.
+fn lead(domain: &ProtectionDomain, addresses: &[String]) -> Result {
+    let log = domain.region().opaque().allocate(LOG_LEN)?;
+    let mut completions = domain.context().completion_queue(256 * addresses.len() as u32)?;
+    let mut followers = Vec::new();
+    for (label, address) in (0..).zip(addresses) {
+        let pair = QueuePairBuilder::new().label(label).build(domain, &completions)?.init()?;
+        let (pair, connection) = cm::connect(pair, address, PATIENCE)?;
+        let log = RemoteRegion::from_bytes(connection.private_data())?;
+        followers.push(Follower { pair, connection, log });
+    }
+
+    let mut end = FIRST_ENTRY;
+    for line in io::stdin().lock().split(b'\n') {
+        let (line, start) = (line?, end);
+        log.write(start, &u16::try_from(line.len())?.to_le_bytes())?;
+        log.write(start + 2, &line)?;
+        end += 2 + line.len();
+        replicate(&log.slice(start..end)?, &mut followers, &mut completions)?;
+
+        // The leader's own copy counts.
+        if 2 * (followers.len() + 1) <= addresses.len() + 1 {
+            return Err("the majority is lost".into());
+        }
+        log.write(0, &(end as u64).to_le_bytes())?;
+        replicate(&log.slice(..FIRST_ENTRY)?, &mut followers, &mut completions)?;
+        println!("committed on {} followers", followers.len());
+    }
+    for follower in &mut followers {
+        follower.connection.disconnect()?;
+    }
+    Ok(())
+}
+
+/// Copies a part of the log to the same place in every follower's, and drops those that fail.
+fn replicate(
+    part: &OpaqueSlice,
+    followers: &mut Vec<Follower>,
+    completions: &mut CompletionQueue,
+) -> Result {
+    for follower in followers.iter_mut() {
+        follower.pair.post(Request::write(part.clone(), follower.log.slice(part.offset()..)?))?;
+    }
+    for _ in 0..followers.len() {
+        let completion = completions.wait(PATIENCE)?;
+        if let Err(error) = completion.result() {
+            eprintln!("follower {} is lost: {error}", completion.label());
+            followers.retain(|follower| follower.pair.label() != completion.label());
+        }
+    }
+    Ok(())
+}
