@@ -24,6 +24,7 @@
 mod aeth;
 pub mod cm;
 mod envelope;
+pub mod link;
 pub mod mad;
 mod mtu;
 mod packet;

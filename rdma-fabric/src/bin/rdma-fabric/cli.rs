@@ -15,4 +15,7 @@ pub struct Cli {
 }
 
 #[derive(Debug, Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Check the CRCs in a pcap or pcapng file, and sum up each queue pair's traffic
+    Capture(crate::capture::Options),
+}

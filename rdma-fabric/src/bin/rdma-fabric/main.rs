@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod capture;
 mod cli;
 mod terminal;
 
@@ -28,7 +29,9 @@ enum Status {
 }
 
 fn run(command: Command) -> Result<Status> {
-    match command {}
+    match command {
+        Command::Capture(options) => capture::run(&options),
+    }
 }
 
 fn main() -> ExitCode {

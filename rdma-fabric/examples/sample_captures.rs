@@ -1,0 +1,15 @@
+//! Writes the captures of the tests into the current folder, for Wireshark or a fuzzer.
+
+#[path = "../tests/capture/samples.rs"]
+mod samples;
+
+use samples::{FORMATS, Format, Link};
+
+fn main() -> std::io::Result<()> {
+    for ((kind, link), format) in samples::combinations().into_iter().zip(FORMATS.iter().cycle()) {
+        let file = samples::sample(*format, kind, link, 65535);
+        std::fs::write(format!("{kind:?}-{link:?}.{format:?}"), file)?;
+    }
+    let file = samples::file(Format::Pcap, Link::Ethernet, &samples::pauses(), 65535);
+    std::fs::write("pauses.Pcap", file)
+}

@@ -1,0 +1,48 @@
+//! Datagrams that hold several packets.
+//!
+//! With UDP segmentation offload, a capture on the host sees a software device's packets before
+//! they are split, or after they are joined: many of one length, behind one IP and UDP header.
+
+use std::net::SocketAddr;
+
+use rdma_wire::link::Route;
+use rdma_wire::{BTH_LEN, Envelope, ICRC_LEN, MAX_HEADER_LEN};
+
+use super::frame::Packet;
+use super::summary::Address;
+
+const PACKET_LENS: std::ops::RangeInclusive<usize> =
+    BTH_LEN + ICRC_LEN..=MAX_HEADER_LEN + 4096 + ICRC_LEN;
+/// Bounds the work that a damaged packet costs.
+const MAX_GUESSES: usize = 16;
+
+/// If a datagram starts with a sound packet and has more after it, its packets, each with whether
+/// its ICRC holds.
+pub fn split<'a>(whole: Packet<'a>) -> Option<impl Iterator<Item = (Packet<'a>, bool)>> {
+    let (identification, udp) = match whole.route {
+        Route::Ipv4(ip, _, udp) => (u16::from_be_bytes([ip[4], ip[5]]), udp),
+        Route::Ipv6(_, udp) => (0, udp),
+        _ => return None,
+    };
+    let end = |address, at: usize| match address {
+        Address::Ip(ip) => Some(SocketAddr::new(ip, u16::from_be_bytes([udp[at], udp[at + 1]]))),
+        _ => None,
+    };
+    let ends = Envelope::new(end(whole.path.source, 0)?, end(whole.path.destination, 2)?);
+    let envelope = Envelope { identification, ..ends };
+
+    let bytes = whole.bytes;
+    // The second BTH has version 0, and the first one's partition key.
+    let starts_a_packet =
+        |&at: &usize| bytes[at + 1] & 0x0F == 0 && bytes[at + 2..at + 4] == bytes[2..4];
+    let len = (PACKET_LENS.step_by(4))
+        .take_while(|len| len + PACKET_LENS.start() <= bytes.len())
+        .filter(starts_a_packet)
+        .take(MAX_GUESSES)
+        .find(|&len| envelope.verify(&bytes[..len]) == Some(identification))?;
+
+    // The later packets' Identification is not in the capture, so `verify` recovers it.
+    Some(bytes.chunks(len).map(move |bytes| {
+        (Packet { bytes, len: bytes.len(), ..whole }, envelope.verify(bytes).is_some())
+    }))
+}

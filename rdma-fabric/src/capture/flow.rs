@@ -1,0 +1,96 @@
+//! Counting the packets that go to one queue pair.
+
+use rdma_wire::{Nak, Operation, Syndrome};
+
+use super::frame::{Packet, Path};
+use super::sequence::{Arrival, Sequence, Span};
+use super::summary::{Counts, Flow, Service};
+use super::transport::Headers;
+
+/// What is remembered of a flow, beside its counts. Responses bear the PSNs of the requests that
+/// went the other way, so they have a sequence of their own.
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    requests: Sequence,
+    responses: Sequence,
+}
+
+impl Service {
+    pub(super) fn of(opcode: u8) -> Option<Self> {
+        match opcode >> 5 {
+            0 => Some(Self::Rc),
+            1 => Some(Self::Uc),
+            2 => Some(Self::Rd),
+            3 => Some(Self::Ud),
+            5 => Some(Self::Xrc),
+            _ => None,
+        }
+    }
+}
+
+impl Flow {
+    pub(super) fn new(path: Path, qp: u32, first_frame: u64) -> Self {
+        let Path { framing, interface, vlan, source, destination } = path;
+        let (service, counts) = (None, Counts::default());
+        Self { framing, interface, vlan, source, destination, qp, service, first_frame, counts }
+    }
+
+    /// Counts what a packet with sound CRCs says.
+    pub(super) fn count(&mut self, history: &mut History, packet: &Packet<'_>, headers: &Headers) {
+        const INFINIBAND_CNP: u8 = 0x80;
+
+        self.service = Service::of(headers.opcode).or(self.service);
+        let counts = &mut self.counts;
+        counts.ecn_marks += u64::from(packet.ecn_mark);
+        counts.fecn += u64::from(headers.fecn);
+        counts.becn += u64::from(headers.becn);
+
+        let Headers { header, whole, .. } = *headers;
+        let mut request = |span| counts.request(history.requests.see(header.psn, span));
+        match header.operation {
+            Operation::Send { last, .. } => counts.sends += u64::from(request(Span::One) && last),
+            Operation::Write { last, .. } => counts.writes += u64::from(request(Span::One) && last),
+            Operation::AtomicWrite(_) => counts.writes += u64::from(request(Span::One)),
+            Operation::Atomic { .. } => counts.atomics += u64::from(request(Span::One)),
+            Operation::Read(reth) => {
+                counts.reads += u64::from(request(Span::Read(whole.then_some(reth))));
+            }
+            Operation::Datagram { .. } => counts.sends += 1,
+            Operation::ReadResponse { .. } | Operation::AtomicAcknowledge { .. } => {
+                let arrival = history.responses.see(header.psn, Span::One);
+                counts.responses += 1;
+                counts.retransmissions +=
+                    u64::from(matches!(arrival, Arrival::Late | Arrival::Repeated));
+            }
+            Operation::Acknowledge(aeth) if whole => *counts.of_syndrome(aeth.syndrome) += 1,
+            Operation::Congestion | Operation::Other(INFINIBAND_CNP) => return counts.cnps += 1,
+            _ => return counts.undecoded += 1,
+        }
+        counts.payload_bytes += headers.payload_len as u64;
+    }
+}
+
+impl Counts {
+    /// Counts a request packet's place in its sequence, and tells whether it is new.
+    fn request(&mut self, arrival: Arrival) -> bool {
+        match arrival {
+            Arrival::Next => {}
+            Arrival::AfterGap => self.gaps += 1,
+            Arrival::Late | Arrival::Repeated => self.retransmissions += 1,
+            Arrival::Restart => self.restarts += 1,
+        }
+        arrival != Arrival::Repeated
+    }
+
+    fn of_syndrome(&mut self, syndrome: Syndrome) -> &mut u64 {
+        match syndrome {
+            Syndrome::Ack(_) => &mut self.acks,
+            Syndrome::NotReady(_) => &mut self.rnr_naks,
+            Syndrome::Nak(Nak::Sequence) => &mut self.sequence_naks,
+            Syndrome::Nak(Nak::InvalidRequest) => &mut self.invalid_request_naks,
+            Syndrome::Nak(Nak::Access) => &mut self.access_naks,
+            Syndrome::Nak(Nak::Operation) => &mut self.operation_naks,
+            _ => &mut self.undecoded,
+        }
+    }
+}

@@ -1,0 +1,310 @@
+//! From the first byte of a frame down to its BTH.
+
+use std::net::IpAddr;
+
+use rdma_wire::GRH_LEN;
+use rdma_wire::link::{Grh, LRH_LEN, Lrh, Next, ROCE_V1_ETHERTYPE, Route, VCRC_LEN, vcrc};
+
+use super::file::Record;
+use super::summary::{Address, Framing};
+
+const IPV4: u16 = 0x0800;
+const IPV6: u16 = 0x86DD;
+const MAC_CONTROL: u16 = 0x8808;
+const VLAN_TAGS: [u16; 3] = [0x8100, 0x88A8, 0x9100];
+const UDP: u8 = 17;
+const UDP_LEN: usize = 8;
+
+/// What a record starts with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    Ethernet,
+    Ip,
+    Cooked,
+    Cooked2,
+    InfiniBand,
+    Erf,
+}
+
+impl Link {
+    pub fn of(link_type: u16) -> Option<Self> {
+        Some(match link_type {
+            1 => Self::Ethernet,
+            12 | 101 | 228 | 229 => Self::Ip,
+            113 => Self::Cooked,
+            197 => Self::Erf,
+            247 => Self::InfiniBand,
+            276 => Self::Cooked2,
+            _ => return None,
+        })
+    }
+}
+
+/// Where a packet was seen, and between whom.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Path {
+    pub framing: Framing,
+    pub interface: u32,
+    pub vlan: Option<u16>,
+    pub source: Address,
+    pub destination: Address,
+}
+
+/// An RDMA packet.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet<'a> {
+    pub path: Path,
+    pub route: Route<'a>,
+    /// From the BTH through the ICRC, or as much as was captured.
+    pub bytes: &'a [u8],
+    /// The length of all of that.
+    pub len: usize,
+    pub ecn_mark: bool,
+    pub bad_vcrc: bool,
+}
+
+#[derive(Debug)]
+pub enum Frame<'a> {
+    Rdma(Packet<'a>),
+    /// For each priority that it names, and last for the whole link, how long to wait.
+    Pause {
+        sender: [u8; 6],
+        quanta: [Option<u16>; 9],
+    },
+}
+
+/// Why a frame is neither an RDMA packet nor a pause.
+#[derive(Clone, Copy, Debug)]
+pub enum Reject {
+    Other,
+    /// The snap length left too little to tell.
+    Cut,
+    Malformed(&'static str),
+}
+
+/// Takes headers off the front of a frame.
+struct Decoder<'a> {
+    rest: &'a [u8],
+    missing: usize,
+    interface: u32,
+    vlan: Option<u16>,
+    port: u16,
+    /// Whether the frame has claimed to be RDMA, so that a fault in it is worth telling.
+    claimed: bool,
+}
+
+/// Decodes a record. RoCE v2 is what goes to the UDP port `port`.
+pub fn decode<'a>(record: &Record<'a>, port: u16) -> Result<Frame<'a>, Reject> {
+    let Record { bytes: rest, missing, interface, .. } = *record;
+    let mut decoder = Decoder { rest, missing, interface, vlan: None, port, claimed: false };
+    match record.link {
+        Link::Ethernet => decoder.ethernet(),
+        Link::Ip => match rest.first().map(|byte| byte >> 4) {
+            Some(6) => decoder.ipv6(),
+            _ => decoder.ipv4(),
+        },
+        Link::Cooked => {
+            let header = decoder.take::<16>()?;
+            decoder.ethertype(word(header, 14), array(header, 6))
+        }
+        Link::Cooked2 => {
+            let header = decoder.take::<20>()?;
+            decoder.interface = u32::from_be_bytes(array(header, 4));
+            decoder.ethertype(word(header, 0), array(header, 12))
+        }
+        Link::InfiniBand => decoder.infiniband(),
+        Link::Erf => decoder.erf(),
+    }
+}
+
+fn array<const N: usize>(header: &[u8], at: usize) -> [u8; N] {
+    std::array::from_fn(|index| header[at + index])
+}
+
+fn word(header: &[u8], at: usize) -> u16 {
+    u16::from_be_bytes(array(header, at))
+}
+
+impl<'a> Decoder<'a> {
+    /// How much of the frame is left, captured or not.
+    fn len(&self) -> usize {
+        self.rest.len() + self.missing
+    }
+
+    fn short_of(&self, len: usize) -> Reject {
+        match (len <= self.len(), self.claimed) {
+            (true, _) => Reject::Cut,
+            (false, true) => Reject::Malformed("the frame ends inside its headers"),
+            (false, false) => Reject::Other,
+        }
+    }
+
+    fn take<const N: usize>(&mut self) -> Result<&'a [u8; N], Reject> {
+        let (header, rest) = self.rest.split_first_chunk().ok_or_else(|| self.short_of(N))?;
+        self.rest = rest;
+        Ok(header)
+    }
+
+    /// Endace's record, which is what `ibdump` writes.
+    fn erf(&mut self) -> Result<Frame<'a>, Reject> {
+        const MORE_HEADERS: u8 = 0x80;
+        const ETHERNET: u8 = 2;
+        const INFINIBAND: u8 = 21;
+
+        let header = self.take::<16>()?;
+        let mut last = header[8];
+        while last & MORE_HEADERS != 0 {
+            last = self.take::<8>()?[0];
+        }
+        let kind = header[8] & !MORE_HEADERS;
+        if kind == ETHERNET {
+            self.take::<2>()?;
+        }
+        // A record may be padded.
+        let len = usize::from(word(header, 14));
+        self.rest = &self.rest[..len.min(self.rest.len())];
+        self.missing = len - self.rest.len();
+        match kind {
+            ETHERNET => self.ethernet(),
+            INFINIBAND => self.infiniband(),
+            _ => Err(Reject::Other),
+        }
+    }
+
+    fn ethernet(&mut self) -> Result<Frame<'a>, Reject> {
+        let header = self.take::<14>()?;
+        self.ethertype(word(header, 12), array(header, 6))
+    }
+
+    fn ethertype(&mut self, mut kind: u16, sender: [u8; 6]) -> Result<Frame<'a>, Reject> {
+        while VLAN_TAGS.contains(&kind) {
+            let tag = self.take::<4>()?;
+            (self.vlan, kind) = (Some(word(tag, 0) & 0xFFF), word(tag, 2));
+        }
+        match kind {
+            IPV4 => self.ipv4(),
+            IPV6 => self.ipv6(),
+            ROCE_V1_ETHERTYPE => self.global(Framing::RoceV1).map(Frame::Rdma),
+            MAC_CONTROL => self.pause(sender),
+            _ => Err(Reject::Other),
+        }
+    }
+
+    fn pause(&mut self, sender: [u8; 6]) -> Result<Frame<'a>, Reject> {
+        const WHOLE_LINK: u16 = 0x0001;
+        const BY_PRIORITY: u16 = 0x0101;
+
+        let (header, mut quanta) = (self.take::<4>()?, [None; 9]);
+        match word(header, 0) {
+            WHOLE_LINK => quanta[8] = Some(word(header, 2)),
+            BY_PRIORITY => {
+                let times = self.take::<16>()?;
+                for priority in (0..8).filter(|priority| header[3] >> priority & 1 != 0) {
+                    quanta[priority] = Some(word(times, 2 * priority));
+                }
+            }
+            _ => return Err(Reject::Other),
+        }
+        Ok(Frame::Pause { sender, quanta })
+    }
+
+    fn ipv4(&mut self) -> Result<Frame<'a>, Reject> {
+        const MORE_FRAGMENTS: u16 = 0x2000;
+        const FRAGMENT_OFFSET: u16 = 0x1FFF;
+
+        let ip = self.take::<20>()?;
+        if !(0x45..=0x4F).contains(&ip[0]) || ip[9] != UDP || word(ip, 6) & FRAGMENT_OFFSET != 0 {
+            return Err(Reject::Other);
+        }
+        let options_len = usize::from(ip[0] - 0x45) * 4;
+        let options;
+        (options, self.rest) =
+            self.rest.split_at_checked(options_len).ok_or_else(|| self.short_of(options_len))?;
+        let udp = self.udp()?;
+        if word(ip, 6) & MORE_FRAGMENTS != 0 {
+            return Err(Reject::Malformed("the packet is an IP fragment, which adapters drop"));
+        }
+        let ends = [12, 16].map(|at| IpAddr::from(array::<4>(ip, at)));
+        let udp_len = usize::from(word(ip, 2)).saturating_sub(ip.len() + options_len);
+        self.roce_v2(Route::Ipv4(ip, options, udp), ends, ip[1], udp, udp_len)
+    }
+
+    fn ipv6(&mut self) -> Result<Frame<'a>, Reject> {
+        let ip = self.take::<GRH_LEN>()?;
+        if ip[0] >> 4 != 6 || ip[6] != UDP {
+            return Err(Reject::Other);
+        }
+        let udp = self.udp()?;
+        let ends = [8, 24].map(|at| IpAddr::from(array::<16>(ip, at)));
+        self.roce_v2(Route::Ipv6(ip, udp), ends, ip[1] >> 4, udp, word(ip, 4).into())
+    }
+
+    fn udp(&mut self) -> Result<&'a [u8; UDP_LEN], Reject> {
+        self.take().and_then(|udp| (word(udp, 2) == self.port).then_some(udp).ok_or(Reject::Other))
+    }
+
+    fn roce_v2(
+        &self,
+        route: Route<'a>,
+        ends: [IpAddr; 2],
+        traffic_class: u8,
+        udp: &[u8; UDP_LEN],
+        udp_len: usize,
+    ) -> Result<Frame<'a>, Reject> {
+        if udp_len != usize::from(word(udp, 4)) {
+            return Err(Reject::Malformed("the IP and UDP lengths disagree"));
+        }
+        let len = udp_len.saturating_sub(UDP_LEN);
+        let packet = self.packet(Framing::RoceV2, ends.map(Address::Ip), route, len)?;
+        Ok(Frame::Rdma(Packet { ecn_mark: traffic_class & 3 == 3, ..packet }))
+    }
+
+    fn global(&mut self, framing: Framing) -> Result<Packet<'a>, Reject> {
+        self.claimed = true;
+        let bytes = self.take()?;
+        let grh = Grh::parse(bytes)
+            .ok_or(Reject::Malformed("the GRH has the wrong version or next header"))?;
+        let ends = [grh.source, grh.destination].map(Address::Gid);
+        self.packet(framing, ends, Route::Global(bytes), grh.payload_len.into())
+    }
+
+    fn infiniband(&mut self) -> Result<Frame<'a>, Reject> {
+        self.claimed = true;
+        let (frame, frame_len) = (self.rest, self.len());
+        let bytes = self.take()?;
+        let lrh = Lrh::parse(bytes).ok_or(Reject::Malformed("the LRH has an unknown version"))?;
+        let len = usize::from(lrh.len);
+        // Some sniffers leave the VCRC out.
+        if len < LRH_LEN || (frame_len != len + VCRC_LEN && frame_len != len) {
+            return Err(Reject::Malformed("the length in the LRH is not the frame's"));
+        }
+        let bad_vcrc = frame.len() == len + VCRC_LEN && vcrc(&frame[..len]) != frame[len..];
+        let packet = match lrh.next {
+            Next::Bth => {
+                let ends = [lrh.source, lrh.destination].map(Address::Lid);
+                self.packet(Framing::InfiniBand, ends, Route::Local(bytes), len - LRH_LEN)?
+            }
+            Next::Grh => self.global(Framing::InfiniBand)?,
+            _ if bad_vcrc => return Err(Reject::Malformed("a raw packet has a bad VCRC")),
+            _ => return Err(Reject::Other),
+        };
+        Ok(Frame::Rdma(Packet { bad_vcrc, ..packet }))
+    }
+
+    /// The next `len` bytes as a packet. Padding or a frame check sequence may follow them.
+    fn packet(
+        &self,
+        framing: Framing,
+        [source, destination]: [Address; 2],
+        route: Route<'a>,
+        len: usize,
+    ) -> Result<Packet<'a>, Reject> {
+        if len > self.len() {
+            return Err(Reject::Malformed("the frame is shorter than its headers say"));
+        }
+        let (interface, vlan) = (self.interface, self.vlan);
+        let path = Path { framing, interface, vlan, source, destination };
+        let bytes = &self.rest[..len.min(self.rest.len())];
+        Ok(Packet { path, route, bytes, len, ecn_mark: false, bad_vcrc: false })
+    }
+}

@@ -1,0 +1,204 @@
+//! Sums up a packet capture of InfiniBand or RoCE: CRCs, operations, losses and congestion.
+//!
+//! ```no_run
+//! use rdma_fabric::capture::Analyzer;
+//!
+//! let mut analyzer = Analyzer::new();
+//! analyzer.read(std::fs::File::open("wire.pcap")?)?;
+//! for flow in &analyzer.summary().flows {
+//!     println!("{} QP {:#x}: {} resent", flow.destination, flow.qp, flow.counts.retransmissions);
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod batch;
+mod error;
+mod file;
+mod flow;
+mod frame;
+mod sequence;
+mod summary;
+mod transport;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::io::Read;
+
+pub use error::Error;
+use file::Record;
+use flow::History;
+use frame::{Frame, Packet, Path, Reject};
+pub use summary::{Address, Counts, Damage, Flow, Framing, Pauses, Service, Summary};
+use transport::Headers;
+
+const MAX_DAMAGE: usize = 20;
+
+/// Reads captures in one pass. It takes under 1 KiB for each flow, and at most 1 MiB for a frame.
+#[derive(Debug)]
+pub struct Analyzer {
+    port: u16,
+    max_flows: usize,
+    summary: Summary,
+    /// The earliest and latest times, in nanoseconds.
+    times: Option<(u128, u128)>,
+    /// Indices into the summary's flows, and into `histories`.
+    flows: HashMap<(Path, u32), usize>,
+    histories: Vec<History>,
+    /// Indices into the summary's pauses.
+    pauses: HashMap<(Address, Option<u8>), usize>,
+}
+
+impl Default for Analyzer {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Analyzer {
+    /// The limit on flows, unless [`max_flows`](Self::max_flows) sets another.
+    pub const DEFAULT_MAX_FLOWS: usize = 100_000;
+
+    /// An analyzer that has read nothing.
+    pub fn new() -> Self {
+        Self {
+            port: rdma_wire::UDP_PORT,
+            max_flows: Self::DEFAULT_MAX_FLOWS,
+            summary: Summary::default(),
+            times: None,
+            flows: HashMap::new(),
+            histories: Vec::new(),
+            pauses: HashMap::new(),
+        }
+    }
+
+    /// Takes what goes to this UDP port as RoCE v2, in place of 4791.
+    #[must_use]
+    pub fn udp_port(self, port: u16) -> Self {
+        Self { port, ..self }
+    }
+
+    /// Limits the flows, and also the entries for pauses. What finds no room still has its CRCs
+    /// checked, and counts as [`untracked`](Summary::untracked).
+    #[must_use]
+    pub fn max_flows(self, max_flows: usize) -> Self {
+        Self { max_flows, ..self }
+    }
+
+    /// Reads a pcap or pcapng file to its end. A further file continues the same capture.
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be read, is damaged, or has an unknown link type. The summary then holds
+    /// the packets before that place. A damaged packet is no error: the summary tells of it.
+    pub fn read(&mut self, file: impl Read) -> Result<(), Error> {
+        let result = file::read(file, |record| self.record(&record));
+        self.summary.seconds = self.times.map_or(0.0, |(first, last)| (last - first) as f64 / 1e9);
+        result
+    }
+
+    /// The sums over all that has been read.
+    pub fn summary(&self) -> &Summary {
+        &self.summary
+    }
+
+    fn record(&mut self, record: &Record<'_>) {
+        self.summary.frames += 1;
+        if let Some(time) = record.time {
+            let (first, last) = self.times.unwrap_or((time, time));
+            self.times = Some((first.min(time), last.max(time)));
+        }
+        match frame::decode(record, self.port) {
+            Ok(Frame::Rdma(packet)) if packet.bytes.len() < packet.len => {
+                self.packet(&packet, None)
+            }
+            Ok(Frame::Rdma(packet)) if packet.route.verify(packet.bytes) => {
+                self.packet(&packet, Some(true));
+            }
+            Ok(Frame::Rdma(packet)) => match batch::split(packet) {
+                Some(packets) => {
+                    self.summary.batched_frames += 1;
+                    packets.for_each(|(packet, sound)| self.packet(&packet, Some(sound)));
+                }
+                None => self.packet(&packet, Some(false)),
+            },
+            Ok(Frame::Pause { sender, quanta }) => {
+                for (index, quanta) in (0..).zip(quanta) {
+                    if let Some(quanta) = quanta {
+                        self.pause(Address::Mac(sender), (index < 8).then_some(index), quanta);
+                    }
+                }
+            }
+            Err(reject) => self.reject(reject),
+        }
+    }
+
+    fn packet(&mut self, packet: &Packet<'_>, icrc_holds: Option<bool>) {
+        let headers = match Headers::of(packet) {
+            Ok(headers) => headers,
+            Err(reject) => return self.reject(reject),
+        };
+        let bad_icrc = icrc_holds == Some(false);
+        self.summary.packets += 1;
+        self.summary.unchecked += u64::from(icrc_holds.is_none());
+        self.summary.bad_icrc += u64::from(bad_icrc);
+        self.summary.bad_vcrc += u64::from(packet.bad_vcrc);
+        match (bad_icrc, packet.bad_vcrc) {
+            (true, true) => self.damage("bad ICRC and VCRC"),
+            (true, false) => self.damage("bad ICRC"),
+            (false, true) => self.damage("bad VCRC"),
+            (false, false) => {}
+        }
+
+        let Summary { flows, frames, untracked, .. } = &mut self.summary;
+        let qp = headers.header.dest_qp;
+        let index = match self.flows.entry((packet.path, qp)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(_) if flows.len() >= self.max_flows => return *untracked += 1,
+            Entry::Vacant(new) => {
+                flows.push(Flow::new(packet.path, qp, *frames));
+                self.histories.push(History::default());
+                *new.insert(flows.len() - 1)
+            }
+        };
+        let flow = &mut flows[index];
+        flow.counts.packets += 1;
+        if bad_icrc || packet.bad_vcrc {
+            flow.counts.damaged += 1;
+        } else {
+            flow.count(&mut self.histories[index], packet, &headers);
+        }
+    }
+
+    fn pause(&mut self, sender: Address, priority: Option<u8>, quanta: u16) {
+        let Summary { pauses, untracked, .. } = &mut self.summary;
+        let index = match self.pauses.entry((sender, priority)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(_) if pauses.len() >= self.max_flows => return *untracked += 1,
+            Entry::Vacant(new) => {
+                pauses.push(Pauses { sender, priority, pauses: 0, resumes: 0, quanta: 0 });
+                *new.insert(pauses.len() - 1)
+            }
+        };
+        let sums = &mut pauses[index];
+        sums.pauses += u64::from(quanta != 0);
+        sums.resumes += u64::from(quanta == 0);
+        sums.quanta += u64::from(quanta);
+    }
+
+    fn reject(&mut self, reject: Reject) {
+        match reject {
+            Reject::Other => self.summary.other_frames += 1,
+            Reject::Cut => self.summary.unreadable_frames += 1,
+            Reject::Malformed(cause) => {
+                self.summary.malformed += 1;
+                self.damage(cause);
+            }
+        }
+    }
+
+    fn damage(&mut self, cause: &'static str) {
+        if self.summary.damage.len() < MAX_DAMAGE {
+            self.summary.damage.push(Damage { frame: self.summary.frames, cause });
+        }
+    }
+}

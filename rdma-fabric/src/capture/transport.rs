@@ -1,0 +1,52 @@
+//! The transport headers of a packet that a snap length may have cut short.
+
+use rdma_wire::{BTH_LEN, Header, ICRC_LEN, MAX_HEADER_LEN, PacketError};
+
+use super::frame::{Packet, Reject};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Headers {
+    pub opcode: u8,
+    /// Unless `whole`, its extension headers are not to be believed.
+    pub header: Header,
+    pub whole: bool,
+    pub payload_len: usize,
+    pub fecn: bool,
+    pub becn: bool,
+}
+
+impl Headers {
+    pub fn of(packet: &Packet<'_>) -> Result<Self, Reject> {
+        const PAD_COUNT: u8 = 0x30;
+        const TOO_SHORT: Reject =
+            Reject::Malformed("the packet is shorter than its headers, padding and ICRC");
+
+        if packet.len < BTH_LEN + ICRC_LEN {
+            return Err(TOO_SHORT);
+        }
+        if !packet.len.is_multiple_of(4) {
+            return Err(Reject::Malformed("the packet is not a whole number of 32-bit words"));
+        }
+        let bth: &[u8; BTH_LEN] = packet.bytes.first_chunk().ok_or(Reject::Cut)?;
+
+        // The parser takes whole packets, so it gets one made of this one's first bytes.
+        let mut stand_in = [0; MAX_HEADER_LEN + ICRC_LEN];
+        let known = packet.bytes.len().min(MAX_HEADER_LEN);
+        stand_in[..known].copy_from_slice(&packet.bytes[..known]);
+        stand_in[1] &= !PAD_COUNT;
+        let (header, rest) = Header::parse(&stand_in).map_err(|error| match error {
+            PacketError::Version(_) => Reject::Malformed("the BTH has an unknown version"),
+            _ => TOO_SHORT,
+        })?;
+        let headers_len = MAX_HEADER_LEN - rest.len();
+        let overhead = headers_len + usize::from((bth[1] & PAD_COUNT) >> 4) + ICRC_LEN;
+        Ok(Self {
+            opcode: bth[0],
+            header,
+            whole: headers_len <= known,
+            payload_len: packet.len.checked_sub(overhead).ok_or(TOO_SHORT)?,
+            fecn: bth[4] & 0x80 != 0,
+            becn: bth[4] & 0x40 != 0,
+        })
+    }
+}
