@@ -268,6 +268,7 @@ impl Id {
         self.call("accept the request", |cm, id| unsafe {
             (cm.rdma_accept)(id, &mut offer.with_data(data))
         })
+        .map_err(blame_peer)
     }
 
     /// `data` must have passed its length check.
@@ -304,7 +305,8 @@ impl Id {
         // SAFETY: the identifier is alive.
         self.call("read the route", |cm, id| unsafe {
             (cm.rdma_init_qp_attr)(id, &mut attributes, &mut mask)
-        })?;
+        })
+        .map_err(blame_peer)?;
         Ok((attributes, mask as u32))
     }
 
@@ -355,6 +357,16 @@ impl Id {
             self.addresses().1
         );
         Err(Error::new(ErrorKind::NoPath, message))
+    }
+}
+
+/// A step of the handshake is "invalid" once the peer has given up, which is not the caller's fault.
+fn blame_peer(error: Error) -> Error {
+    match error.raw_os_error() {
+        Some(libc::EINVAL) => error
+            .with_kind(ErrorKind::ConnectionLost)
+            .with_advice("the peer has left the handshake"),
+        _ => error,
     }
 }
 

@@ -158,6 +158,7 @@ impl Endpoint {
     }
 
     /// Reports clients at this address as [`Event::Incoming`], and returns the address bound.
+    /// They are turned away while 4,096 wait, or the process has no descriptor left.
     ///
     /// # Errors
     ///
@@ -348,9 +349,16 @@ impl Endpoint {
 
     fn take_clients(&mut self) -> Result<()> {
         let Some(listener) = &mut self.listener else { return Ok(()) };
-        while let Some(client) = listener.try_next()? {
-            if self.incoming.len() < MAX_INCOMING {
-                self.incoming.push_back(client);
+        let lacks_descriptors = |error: &Error| {
+            let errno = error.raw_os_error().map(Errno::from_raw_os_error);
+            matches!(errno, Some(Errno::MFILE | Errno::NFILE))
+        };
+        while let Some(client) = listener.try_next().transpose() {
+            match client {
+                Ok(client) if self.incoming.len() < MAX_INCOMING => self.incoming.push_back(client),
+                Err(error) if !lacks_descriptors(&error) => return Err(error),
+                // That client is turned away, which must not stop those that are connected.
+                _ => {}
             }
         }
         Ok(())

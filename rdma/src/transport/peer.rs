@@ -266,7 +266,9 @@ impl<'a> Peer<'a> {
     /// Posts no more of a transfer, and forgets it. What the adapter already has still lands.
     pub fn cancel_transfer(&mut self, transfer: TransferId) {
         let (channel, common) = self.parts();
-        channel.transfers.cancel(transfer);
+        if channel.transfers.cancel(transfer) {
+            channel.mark_ready(common);
+        }
         channel.transmit(common);
     }
 

@@ -3,6 +3,8 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::task::Poll;
+use std::thread;
+use std::time::Duration;
 
 use rdma::Access;
 use rdma::ErrorKind::*;
@@ -10,11 +12,11 @@ use rdma::transport::{
     AsyncConnection, AsyncEndpoint, AsyncListener, AsyncStream, Descriptor, Export, Settings,
     Transfer,
 };
-use rdma_testkit::{Outcome, PATIENCE};
+use rdma_testkit::{Fixture, Outcome, PATIENCE, Test, test};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::{JoinSet, yield_now};
 
-use crate::scene::{End, fails, mixed, pattern};
+use crate::scene::{End, fails, mixed, next, pattern};
 use crate::transfers::{contents, region, reversal, reversed};
 
 scenes![
@@ -23,7 +25,12 @@ scenes![
     a_stream_is_read_and_written_at_once,
     transfers_survive_their_cancelled_forerunners,
     an_endpoint_is_shared_and_its_connections_close_when_dropped,
+    a_cancelled_reconnect_leaves_its_count_to_the_next,
 ];
+
+pub fn tests() -> Vec<Test> {
+    vec![test!(a_busy_driver_hears_of_a_disconnect)]
+}
 
 fn run(scene: impl Future<Output = Outcome>) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -179,4 +186,64 @@ fn an_endpoint_is_shared_and_its_connections_close_when_dropped(end: &mut End) -
         assert!(second.reconnect().await?.is_empty());
         Ok(second.close().await?)
     })
+}
+
+fn a_cancelled_reconnect_leaves_its_count_to_the_next(end: &mut End) -> Outcome {
+    if end.serves {
+        let mut listener = end.listen(&Settings::new())?;
+        let mut connection = listener.accept(PATIENCE)?;
+        next(&mut connection)?;
+        for word in ["taken", "resumed"] {
+            connection.send(word, PATIENCE)?;
+            assert!(connection.resume(listener.next(PATIENCE)?, PATIENCE)?.is_empty());
+        }
+        assert!(connection.receive(PATIENCE)?.is_none());
+        return Ok(connection.close(PATIENCE)?);
+    }
+    run(async {
+        let connection = meet(end, &Settings::new()).await?;
+        for _ in 0..3 {
+            connection.send("x").await?;
+        }
+        connection.receive().await?;
+        // The new connection stands, but its future is dropped before it can say so.
+        let mut unheeded = Box::pin(connection.reconnect());
+        assert!(for_polls(1, &mut unheeded).await.is_none());
+        assert_eq!(connection.receive().await?.as_deref(), Some(&b"resumed"[..]));
+        drop(unheeded);
+
+        fails(connection.send("after a gap").await, Closed, "aborted");
+        assert_eq!(connection.reconnect().await?, 1..3);
+        Ok(connection.close().await?)
+    })
+}
+
+/// The runtime reports a descriptor once, and here it does so between two turns of the driver.
+fn a_busy_driver_hears_of_a_disconnect(fixture: &Fixture) -> Outcome {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.event_interval(1).enable_all().build()?;
+    let (context, settings) = (fixture.context(), Settings::new().keep_alive(None));
+    let mut listener = settings.listen(context, (fixture.address()?, 0))?;
+    let address = listener.local_addr();
+    for _ in 0..10 {
+        let (theirs, ours) = thread::scope(|scope| {
+            let accepted = scope.spawn(|| listener.accept(PATIENCE));
+            let connected = runtime.block_on(settings.connect_async(context, address));
+            (accepted.join().unwrap(), connected)
+        });
+        let (mut theirs, ours) = (theirs?, ours?);
+        let until_lost = async {
+            theirs.send("first", PATIENCE)?;
+            ours.receive().await?;
+            theirs.send("second", PATIENCE)?;
+            theirs.nonblocking().abort();
+            thread::sleep(Duration::from_micros(500));
+            while ours.receive().await?.is_some() {}
+            Ok::<_, rdma::Error>(())
+        };
+        let ended =
+            runtime.block_on(async { tokio::time::timeout(PATIENCE / 2, until_lost).await });
+        fails(ended?, ConnectionLost, "lost");
+    }
+    Ok(())
 }

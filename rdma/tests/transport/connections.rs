@@ -12,6 +12,7 @@ use crate::scene::{End, fails, mixed, next};
 scenes![
     an_accepted_connection_moves_to_another_thread,
     a_rejection_says_why,
+    a_client_that_gave_up_is_no_fault_of_the_listener,
     dropping_delivers_what_was_queued,
     a_close_with_messages_unread_is_an_error_at_their_sender,
     an_abort_is_not_taken_for_the_end,
@@ -65,6 +66,30 @@ fn a_rejection_says_why(end: &mut End) -> Outcome {
         "turned the connection down",
     );
     end.barrier()
+}
+
+fn a_client_that_gave_up_is_no_fault_of_the_listener(end: &mut End) -> Outcome {
+    if end.serves {
+        let mut listener = end.listen(&Settings::new())?;
+        let late = listener.next(PATIENCE)?;
+        (0..3).try_for_each(|_| end.barrier())?;
+        // `Listener::accept` would stop at this kind, rather than go on to the next client.
+        let error = late.accept(PATIENCE).unwrap_err();
+        assert_ne!(error.kind(), InvalidInput, "{error}");
+        return end.barrier();
+    }
+    let (address, mut endpoint) = (end.find()?, Endpoint::new(&end.context, 1)?);
+    let id = endpoint.connect(address, PATIENCE)?;
+    let asked = thread::scope(|scope| {
+        let asked = scope.spawn(|| end.barrier().is_ok());
+        while !asked.is_finished() {
+            let _no_news_expected = endpoint.wait(Duration::from_millis(5));
+        }
+        asked.join().unwrap()
+    });
+    assert!(asked);
+    endpoint.peer(id)?.abort();
+    (0..3).try_for_each(|_| end.barrier())
 }
 
 fn dropping_delivers_what_was_queued(end: &mut End) -> Outcome {

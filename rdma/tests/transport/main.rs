@@ -48,7 +48,13 @@ fn main() -> ExitCode {
         Some(_) => suite,
         None => suite.tests(connections::tests()).tests(faults::tests()).tests(memory::tests()),
     };
+    #[cfg(feature = "tokio")]
+    let suite = match scene::remote_server() {
+        Some(_) => suite,
+        None => suite.tests(asynchronous::tests()),
+    };
     suite
+        .peer("cramped server", memory::cramped_server)
         .peer("victim", faults::victim)
         .peer("crowded server", memory::crowded_server)
         .peer("stalled pair", memory::stalled_pair)

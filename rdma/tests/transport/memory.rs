@@ -3,11 +3,12 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{fs, iter, thread};
 
 use rdma::transport::{Connection, Endpoint, Event, Listener, Settings};
 use rdma::{Deadline, ErrorKind};
 use rdma_testkit::{Channel, Fixture, Outcome, PATIENCE, Peer, Test, test};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::faults::is_embedded;
@@ -19,6 +20,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(small_messages_and_calls_allocate_nothing),
         test!(a_receiver_that_stops_keeps_both_ends_flat),
+        test!(an_endpoint_outlasts_a_client_that_finds_no_descriptor),
         test!(a_thousand_connections_take_at_most_64_kib_each)
             .needs_that("the embedded device", is_embedded)
             .deadline(5 * PATIENCE),
@@ -121,6 +123,31 @@ pub fn stalled_pair(fixture: &Fixture, _: &mut Channel) -> Outcome {
 
 fn a_receiver_that_stops_keeps_both_ends_flat(_: &Fixture) -> Outcome {
     Peer::spawn("stalled pair")?.finish()
+}
+
+pub fn cramped_server(fixture: &Fixture, _: &mut Channel) -> Outcome {
+    let [mut server, mut client] = [(); 2].map(|()| Endpoint::new(fixture.context(), 1).unwrap());
+    let id = client.connect(server.listen((fixture.address()?, 0))?, PATIENCE)?;
+    let pause = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+    while poll(&mut [PollFd::new(&server, PollFlags::IN)], Some(&pause))? == 0 {
+        client.progress()?;
+        client.peer(id)?.is_connected()?;
+    }
+
+    setrlimit(Resource::Nofile, Rlimit { current: Some(100), ..getrlimit(Resource::Nofile) })?;
+    let hoard: Vec<_> = iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
+    // An error here would be the end of every connection that tokio drives.
+    server.progress()?;
+    drop(hoard);
+    while let Ok(connected) = client.peer(id)?.is_connected() {
+        assert!(!connected && server.try_next().is_none());
+        client.wait(PATIENCE / 2)?;
+    }
+    Ok(())
+}
+
+fn an_endpoint_outlasts_a_client_that_finds_no_descriptor(_: &Fixture) -> Outcome {
+    Peer::spawn("cramped server")?.finish()
 }
 
 fn allow_many_descriptors() -> Outcome {

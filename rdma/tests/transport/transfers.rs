@@ -1,12 +1,13 @@
 use rdma::ErrorKind::*;
 use rdma::transport::{Block, Connection, Descriptor, Export, Plan, Settings, Transfer};
-use rdma::{Access, OpaqueRegion, ProtectionDomain};
+use rdma::{Access, Deadline, OpaqueRegion, ProtectionDomain};
 use rdma_testkit::{Outcome, PATIENCE};
 
 use crate::scene::{End, fails, next, pattern};
 
 scenes![
     scattered_blocks_go_there_and_back_with_a_notice,
+    cancelling_a_transfer_is_news_for_the_one_behind_it,
     a_peer_reaches_only_what_was_exported_to_it,
     one_registration_serves_many_until_it_is_revoked,
     a_stripe_spreads_a_transfer_and_leaves_out_a_dead_path,
@@ -56,6 +57,41 @@ fn scattered_blocks_go_there_and_back_with_a_notice(end: &mut End) -> Outcome {
     connection.nonblocking().cancel_transfer(cancelled);
     connection.transfer(Transfer::read(&blank, &theirs, &plan), PATIENCE)?;
     assert!(contents(&blank)? == bytes);
+    end.barrier()
+}
+
+fn cancelling_a_transfer_is_news_for_the_one_behind_it(end: &mut End) -> Outcome {
+    let settings = Settings::new().window(32 << 10);
+    if end.serves {
+        let connection = end.meet_with(&settings)?;
+        let blank = region(connection.domain(), &[0; 8])?;
+        let exported = Export::new(&blank, .., Access::READ, [connection.domain()])?;
+        end.swap(exported.descriptor().to_bytes())?;
+        return end.barrier();
+    }
+    let (address, mut endpoint) = (end.find()?, settings.endpoint(&end.context, 1)?);
+    let id = endpoint.connect(address, PATIENCE)?;
+    while !endpoint.peer(id)?.is_connected()? {
+        endpoint.wait(PATIENCE)?;
+    }
+    let (theirs, local) =
+        (Descriptor::from_bytes(&end.swap([])?)?, region(endpoint.domain(), &[0; 8])?);
+    let (mut peer, read) = (endpoint.peer(id)?, Transfer::read(&local, &theirs, &Plan::whole(8)?));
+
+    // With the window full, the first one's notice holds up the second.
+    (0..4).try_for_each(|_| peer.try_send(&[0; 8192]))?;
+    let first = peer.start_transfer(read.clone().notify("held"))?;
+    let (second, deadline) = (peer.start_transfer(read)?, Deadline::from(PATIENCE));
+    while endpoint.peer(id)?.transferred(second) != Some(8) {
+        assert!(!deadline.has_passed());
+        endpoint.progress()?;
+    }
+    while endpoint.try_next().is_some() {}
+    assert!(!endpoint.peer(id)?.try_finish_transfer(second)?);
+
+    endpoint.peer(id)?.cancel_transfer(first);
+    assert!(endpoint.try_next().is_some() && endpoint.peer(id)?.try_finish_transfer(second)?);
+    drop(endpoint);
     end.barrier()
 }
 

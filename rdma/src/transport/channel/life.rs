@@ -196,6 +196,14 @@ impl Channel {
         self.transmit(common);
     }
 
+    /// Counts the undelivered messages as sent again, unless others have taken their numbers.
+    #[cfg(feature = "tokio")]
+    pub(in super::super) fn restore_undelivered(&mut self) {
+        if self.session.sent == self.undelivered.start {
+            self.session.sent = self.undelivered.end;
+        }
+    }
+
     /// Acts on what the connection manager has to say.
     pub(in super::super) fn hear_manager(&mut self, common: &mut Common) {
         if let Err(error) = self.shake_hands(common) {

@@ -248,24 +248,39 @@ impl AsyncConnection {
     }
 
     /// Does what [`Connection::reconnect`](super::super::Connection::reconnect) does. No other task
-    /// should send until it has returned.
+    /// should send until it has returned. Cancelling it aborts the new connection, and the next
+    /// reconnect tells what is undelivered.
     ///
     /// # Errors
     ///
     /// Fails as that does.
     pub async fn reconnect(&self) -> Result<Range<u64>> {
         self.endpoint(|endpoint| endpoint.reconnect(self.0.id, Deadline::NEVER))?;
-        self.await_handshake().await
+        self.await_resumption().await
     }
 
-    /// Does what [`Connection::resume`](super::super::Connection::resume) does.
+    /// Does what [`Connection::resume`](super::super::Connection::resume) does. It can be
+    /// cancelled as [`reconnect`](Self::reconnect) can.
     ///
     /// # Errors
     ///
     /// Fails as that does.
     pub async fn resume(&self, client: Incoming) -> Result<Range<u64>> {
         self.endpoint(|endpoint| endpoint.resume(self.0.id, client))?;
-        self.await_handshake().await
+        self.await_resumption().await
+    }
+
+    /// A session must not go on unless the program has been told what it left undelivered.
+    async fn await_resumption(&self) -> Result<Range<u64>> {
+        let withdraw = |state: &mut State, id| {
+            let mut peer = Peer::new(&mut state.endpoint, id);
+            peer.abort();
+            peer.parts().0.restore_undelivered();
+        };
+        let mut guard = OnCancel(&self.0, Some(withdraw));
+        let outcome = self.await_handshake().await;
+        guard.1 = None;
+        outcome
     }
 
     /// Does what [`Endpoint::buffer`] does.

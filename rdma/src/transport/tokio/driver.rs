@@ -157,10 +157,12 @@ impl Driver {
         let mut timer = pin!(::tokio::time::sleep_until(Instant::now().into()));
         let ended: Result<()> = poll_fn(|context| {
             // Cleared before the endpoint is looked at, so that a later event raises it anew.
+            let mut was_readable = false;
             while let Poll::Ready(event) = self.fd.poll_read_ready(context) {
                 event.map_err(|cause| Error::os("watch an endpoint", cause))?.clear_ready();
+                was_readable = true;
             }
-            match self.turn(context)? {
+            match self.turn(context, was_readable)? {
                 Next::End => return Poll::Ready(Ok(())),
                 Next::Again => context.waker().wake_by_ref(),
                 Next::Sleep(deadline) => {
@@ -179,9 +181,13 @@ impl Driver {
         lock(&self.state).failure = ended.err();
     }
 
-    fn turn(&self, context: &Context<'_>) -> Result<Next> {
+    fn turn(&self, context: &Context<'_>, was_readable: bool) -> Result<Next> {
         let mut state = lock(&self.state);
         state.sleeper = None;
+        if was_readable {
+            // The runtime tells only once, so the descriptors cannot wait for the clock's next tick.
+            state.endpoint.tick = None;
+        }
         let busy = state.endpoint.progress()?;
         // The tasks that were woken get their turn first, and may add to what is sent next.
         if state.dispatch() || busy || !state.endpoint.arm_device()? {

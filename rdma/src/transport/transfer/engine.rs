@@ -182,13 +182,15 @@ impl Transfers {
         self.finished.remove(&id).ok_or_else(unknown)?.map(|_| true)
     }
 
-    pub(in super::super) fn cancel(&mut self, id: TransferId) {
+    /// Returns whether those behind it may have finished.
+    pub(in super::super) fn cancel(&mut self, id: TransferId) -> bool {
         self.finished.remove(&id);
-        if let Some(running) = self.running.iter_mut().find(|running| running.id == id) {
-            (running.transfer.pieces, running.transfer.notice) = (0..0, None);
-            (running.cancelled, running.needs_confirming) = (true, false);
-            self.retire();
-        }
+        let Some(running) = self.running.iter_mut().find(|running| running.id == id) else {
+            return false;
+        };
+        (running.transfer.pieces, running.transfer.notice) = (0..0, None);
+        (running.cancelled, running.needs_confirming) = (true, false);
+        self.retire()
     }
 
     pub(in super::super) fn fail_all(&mut self, error: &Error) {
