@@ -82,7 +82,7 @@ impl Queue {
     /// Starts a command. One that cannot be sent is done at once, with an error.
     pub fn submit(&mut self, io: Io) {
         self.stage(io);
-        self.progress();
+        self.progress(false);
     }
 
     /// Takes a command, but holds it until there is no [`Done`] left to take, so that a loop of
@@ -94,7 +94,7 @@ impl Queue {
     /// Takes a command that is done, without waiting.
     pub fn poll(&mut self) -> Option<Done> {
         if self.done.is_empty() {
-            self.progress();
+            self.progress(false);
         }
         self.done.pop_front()
     }
@@ -121,7 +121,7 @@ impl Queue {
         self.admit(io, true);
         let mut idle_since = None;
         loop {
-            self.progress();
+            self.progress(true);
             match self.awaited.take() {
                 Some(done) => return done,
                 None => self.pause(&mut idle_since, Deadline::NEVER),
@@ -143,12 +143,13 @@ impl Queue {
         }
     }
 
-    fn progress(&mut self) {
+    /// `is_running` says that the caller may sleep next, though other commands are done.
+    fn progress(&mut self, is_running: bool) {
         let now = Instant::now();
         if self.epoch != self.controller.shared().epoch() {
             self.catch_up(now);
         }
-        if let Err(cause) = self.exchange(now) {
+        if let Err(cause) = self.exchange(now, is_running) {
             self.abandon(cause);
         }
         if let Some(failure) = self.failure.clone() {
@@ -158,17 +159,18 @@ impl Queue {
         }
     }
 
-    fn exchange(&mut self, now: Instant) -> Result<()> {
+    fn exchange(&mut self, now: Instant, is_running: bool) -> Result<()> {
         self.launch(now)?;
         self.collect()?;
-        if self.done.is_empty() {
-            // Polling may have freed capsules without ending a command.
+        let may_sleep = if is_running { self.awaited.is_none() } else { self.done.is_empty() };
+        if may_sleep {
+            // Polling may have freed slots or capsules, and nothing would tell of that again.
             self.launch(now)?;
         }
         if self.tracker.has_timed_out(now) {
             return Err(Error::TimedOut("the target to answer"));
         }
-        if now - self.checked_at >= CHECK_INTERVAL && self.done.is_empty() {
+        if now - self.checked_at >= CHECK_INTERVAL && may_sleep {
             self.checked_at = now;
             self.link.as_mut().map_or(Ok(()), Link::check)?;
         }

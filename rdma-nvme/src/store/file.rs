@@ -1,6 +1,6 @@
 use std::fs::{self, File};
 use std::io::{self, IoSliceMut, Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::fs::{FallocateFlags, FlockOperation, OFlags, fallocate, flock, fstatfs};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
-use super::{Store, fill_with_zeros};
+use super::{Store, file_methods, fill_with_zeros};
 use crate::lock;
 
 const TMPFS_MAGIC: u32 = 0x0102_1994;
@@ -19,6 +19,7 @@ pub struct FileStore {
     file: File,
     path: PathBuf,
     size: u64,
+    pub(crate) writable: bool,
     /// Whether the file is on tmpfs, where nothing waits for a disk.
     in_memory: bool,
     flushes: Flushes,
@@ -70,6 +71,7 @@ impl FileStore {
             size: file.seek(SeekFrom::End(0))?,
             in_memory: kind.is_file() && fstatfs(&file)?.f_type as u32 == TMPFS_MAGIC,
             flushes: Flushes::default(),
+            writable,
             file,
         })
     }
@@ -91,17 +93,7 @@ impl FileStore {
 }
 
 impl Store for FileStore {
-    fn size(&self) -> u64 {
-        self.size
-    }
-
-    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact_at(into, offset)
-    }
-
-    fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
-        self.file.write_all_at(data, offset)
-    }
+    file_methods!();
 
     fn flush(&self) -> io::Result<()> {
         self.flushes.run(|| self.file.sync_data())

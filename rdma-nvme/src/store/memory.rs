@@ -1,10 +1,9 @@
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::Store;
+use super::{Store, file_methods};
 
 /// A store in memory, which starts as zeros and is gone with the process.
 #[derive(Debug)]
@@ -27,17 +26,7 @@ impl MemoryStore {
 }
 
 impl Store for MemoryStore {
-    fn size(&self) -> u64 {
-        self.size
-    }
-
-    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact_at(into, offset)
-    }
-
-    fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
-        self.file.write_all_at(data, offset)
-    }
+    file_methods!();
 
     fn flush(&self) -> io::Result<()> {
         Ok(())

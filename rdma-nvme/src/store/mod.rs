@@ -15,8 +15,8 @@ pub use memory::MemoryStore;
 /// may block for as long as it must, except where it says otherwise.
 ///
 /// An error reaches the host as an NVMe status: [`StorageFull`](io::ErrorKind::StorageFull) as
-/// "capacity exceeded", [`ReadOnlyFilesystem`](io::ErrorKind::ReadOnlyFilesystem) as "write
-/// protected", others as a media error, and a panic as "internal error".
+/// "capacity exceeded", [`ReadOnlyFilesystem`](io::ErrorKind::ReadOnlyFilesystem) and
+/// [`PermissionDenied`](io::ErrorKind::PermissionDenied) as "write protected", others as a media error, and a panic as "internal error".
 #[expect(clippy::missing_errors_doc, reason = "the trait's own documentation has them")]
 pub trait Store: Send + Sync + 'static {
     /// The number of bytes. It is asked once.
@@ -62,6 +62,24 @@ pub trait Store: Send + Sync + 'static {
         None
     }
 }
+
+/// The methods of a store whose bytes are the first `self.size` of `self.file`.
+macro_rules! file_methods {
+    () => {
+        fn size(&self) -> u64 {
+            self.size
+        }
+
+        fn read(&self, offset: u64, into: &mut [u8]) -> std::io::Result<()> {
+            std::os::unix::fs::FileExt::read_exact_at(&self.file, into, offset)
+        }
+
+        fn write(&self, offset: u64, data: &[u8]) -> std::io::Result<()> {
+            std::os::unix::fs::FileExt::write_all_at(&self.file, data, offset)
+        }
+    };
+}
+use file_methods;
 
 fn fill_with_zeros(store: &(impl Store + ?Sized), offset: u64, len: u64) -> io::Result<()> {
     static ZEROS: [u8; 1 << 16] = [0; 1 << 16];

@@ -33,10 +33,11 @@ impl Namespace {
         Self { store: Arc::new(store), uuid, block_size: 512, read_only: false }
     }
 
-    /// A namespace whose UUID follows from the subsystem's name and the image's path.
+    /// A namespace whose UUID follows from the subsystem's name and the image's path. It is
+    /// read-only if the image was opened so.
     pub fn of_file(store: FileStore, subsystem: &Nqn) -> Self {
         let uuid = Uuid::new_v5(&uuid_of(subsystem), store.path().as_os_str().as_bytes());
-        Self::new(store, uuid)
+        Self { read_only: !store.writable, ..Self::new(store, uuid) }
     }
 
     /// The bytes in a block: a power of two from 512 to 65,536. Bytes past the last whole block are

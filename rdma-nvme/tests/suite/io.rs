@@ -4,6 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::time::Duration;
 
+use rdma::WaitMode;
 use rdma_nvme::host::Io;
 use rdma_nvme::store::{FileStore, MemoryStore};
 use rdma_nvme::target::Namespace;
@@ -21,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_failure_has_its_status_and_spares_the_queue),
         test!(a_malformed_command_comes_back_with_its_memory),
         test!(a_stuck_store_stalls_nothing_else),
+        test!(a_command_that_is_run_follows_those_that_fill_the_queue),
         test!(only_allowed_hosts_discover_and_connect),
         test!(connections_have_a_limit),
         test!(tasks_share_a_queue_and_may_be_cancelled),
@@ -52,6 +54,10 @@ fn every_size_crosses_and_the_image_stays_raw(fixture: &Fixture) -> Outcome {
     }
     expected[9 * 512..11 * 512].fill(0);
     assert!(fs::read(&image)? == expected);
+
+    target.stop()?;
+    let unwritable = Namespace::of_file(FileStore::open_read_only(&image)?, &name());
+    assert!(start(fixture, subsystem([unwritable]))?.namespaces()[0].is_read_only());
     Ok(())
 }
 
@@ -157,6 +163,17 @@ fn a_stuck_store_stalls_nothing_else(fixture: &Fixture) -> Outcome {
     assert!(matches!(stuck.queue.wait(Duration::ZERO), Err(Error::TimedOut(_))));
     disk.with(|state| state.stuck_at = None);
     stuck.finish_all()
+}
+
+fn a_command_that_is_run_follows_those_that_fill_the_queue(fixture: &Fixture) -> Outcome {
+    let target = start(fixture, subsystem([Disk::new().namespace(1)]))?;
+    // No time-out and no spinning may come to the rescue.
+    let host = host(fixture).depth(1).io_timeout(Duration::MAX).wait_mode(WaitMode::Sleep);
+    let mut client = Client::connect(&host, target.local_addr())?;
+    (0..3).for_each(|_| client.queue.submit(Io::flush(&client.disk)));
+    client.write(0, &[1; 512])?;
+    assert_eq!(client.queue.outstanding(), 3);
+    client.finish_all()
 }
 
 fn only_allowed_hosts_discover_and_connect(fixture: &Fixture) -> Outcome {

@@ -133,7 +133,8 @@ impl Job {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
                 Status::CAPACITY_EXCEEDED
             }
-            ErrorKind::ReadOnlyFilesystem => Status::WRITE_PROTECTED,
+            // A read-only block device can be opened for writing, and then says EPERM.
+            ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied => Status::WRITE_PROTECTED,
             _ => Status::WRITE_FAULT,
         }
     }
