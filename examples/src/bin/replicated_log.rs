@@ -9,7 +9,7 @@
 use std::error::Error;
 use std::io::{self, BufRead};
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdma::{
     CompletionQueue, Context, Deadline, ErrorKind, OpaqueSlice, ProtectionDomain, QueuePair,
@@ -19,6 +19,7 @@ use rdma::{
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 const PATIENCE: Duration = Duration::from_secs(30);
+const GLANCE: Duration = Duration::from_millis(10);
 const LOG_LEN: usize = 1 << 20;
 /// The log starts with one word, which says where its committed entries end.
 const FIRST_ENTRY: usize = 8;
@@ -44,7 +45,7 @@ fn follow(domain: &ProtectionDomain, address: &str) -> Result {
 
     let mut applied = FIRST_ENTRY;
     loop {
-        let closed = match connection.wait_closed(Duration::from_millis(1)) {
+        let closed = match connection.wait_closed(GLANCE) {
             Err(error) if error.kind() == ErrorKind::TimedOut => false,
             outcome => outcome.map(|()| true)?,
         };
@@ -112,11 +113,21 @@ fn replicate(
     for follower in followers.iter_mut() {
         follower.pair.post(Request::write(part.clone(), follower.log.slice(part.offset()..)?))?;
     }
-    for _ in 0..followers.len() {
-        let completion = completions.wait(PATIENCE)?;
-        if let Err(error) = completion.result() {
-            eprintln!("follower {} is lost: {error}", completion.label());
-            followers.retain(|follower| follower.pair.label() != completion.label());
+    let (mut pending, deadline) = (followers.len(), Instant::now() + PATIENCE);
+    while pending > 0 {
+        match completions.wait(GLANCE) {
+            Ok(completion) => {
+                pending -= 1;
+                if let Err(error) = completion.result() {
+                    eprintln!("follower {} is lost: {error}", completion.label());
+                    followers.retain(|follower| follower.pair.label() != completion.label());
+                }
+            }
+            // Dropping a queue pair completes its requests, even where the device would not.
+            Err(error) if error.kind() == ErrorKind::TimedOut && Instant::now() < deadline => {
+                followers.retain_mut(|it| matches!(it.connection.is_closed(), Ok(false)));
+            }
+            Err(error) => return Err(error.into()),
         }
     }
     Ok(())

@@ -155,11 +155,12 @@ fn replicated_log(fixture: &Fixture) -> Outcome {
 
 fn ticket_service(fixture: &Fixture) -> Outcome {
     const CROWDS: usize = 3;
-    const CLIENTS: usize = 30;
+    // A kernel device runs in an emulator, where connecting is slow.
+    let clients = if fixture.context().device().is_embedded() { 60 } else { 4 };
     let program = env!("CARGO_BIN_EXE_ticket_service");
     let server = Server::start(fixture, program, &[])?;
     let crowds = [(); CROWDS].map(|()| {
-        command(fixture, program).args(["connect", &server.address, &CLIENTS.to_string()]).spawn()
+        command(fixture, program).args(["connect", &server.address, &clients.to_string()]).spawn()
     });
     let mut drawn = Vec::new();
     for crowd in crowds {
@@ -172,7 +173,7 @@ fn ticket_service(fixture: &Fixture) -> Outcome {
         }
     }
     drawn.sort_unstable();
-    assert_eq!(drawn, Vec::from_iter(0..CROWDS * CLIENTS * 10));
+    assert_eq!(drawn, Vec::from_iter(0..CROWDS * clients * 10));
     Ok(())
 }
 
