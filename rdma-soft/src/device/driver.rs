@@ -165,7 +165,7 @@ impl Driver {
     }
 }
 
-impl Locked<'_> {
+impl<'a> Locked<'a> {
     #[inline]
     pub fn read_clock(&mut self) {
         self.state.set_time(self.driver.now());
@@ -179,10 +179,17 @@ impl Locked<'_> {
         self.flush()
     }
 
+    /// Sends the ACKs that were put off too, as there may be no later chance.
+    pub fn send_last(&mut self) {
+        self.engine.settle_acks();
+        self.send_now();
+    }
+
     /// Returns whether anything was sent or received.
     #[inline]
     fn drive_for(&mut self, ready: &AtomicBool) -> bool {
-        let busy = self.send_now() | self.receive();
+        let lull = self.duty.idle_polls > 0;
+        let busy = self.send_now() | self.receive(lull);
         let (driver, now) = (self.driver, self.now);
         driver.polls.store(driver.polls.load(Relaxed).wrapping_add(1), Relaxed);
         let duty = &mut self.duty;
@@ -229,7 +236,8 @@ impl Locked<'_> {
             (self.duty.last_call, self.duty.posted, self.duty.batch) = (self.now, false, (0, 0));
         }
         let mut busy = (self.engine.acks_are_due() || self.engine.has_work()) && self.flush();
-        busy |= self.engine.receive_rings();
+        let lull = self.duty.idle_polls > 0;
+        busy |= self.engine.receive_rings(lull);
         if timely {
             self.engine.expire();
         }
@@ -249,8 +257,15 @@ impl Locked<'_> {
         if self.timestamps {
             self.read_clock();
         }
+        let clock = self.lazy_clock();
+        self.engine.post_shared(qp, requests, clock)
+    }
+
+    /// Tells the time, if that last read will not do.
+    #[inline]
+    pub fn lazy_clock(&self) -> impl Fn() -> Option<Time> + use<'a> {
         let (driver, stale) = (self.driver, self.clock_is_stale());
-        self.engine.post_shared(qp, requests, || stale.then(|| driver.now()))
+        move || stale.then(|| driver.now())
     }
 
     /// Sends what was just posted, or lets it wait for company. A request that follows a poll, to a
@@ -299,11 +314,9 @@ impl Locked<'_> {
         self.duty.asleep_until = 0;
         self.driver.wake.raise();
     }
-}
 
-impl Drop for Locked<'_> {
-    #[inline]
-    fn drop(&mut self) {
+    #[inline(never)]
+    fn hand_over(&mut self) {
         if !self.engine.common.events.is_empty() {
             let mads = self.mads.len();
             self.dispatch();
@@ -313,6 +326,15 @@ impl Drop for Locked<'_> {
         }
         if !self.driver.standby.load(Relaxed) && self.deadline() < self.duty.asleep_until {
             self.wake_thread();
+        }
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !self.engine.common.events.is_empty() || !self.driver.standby.load(Relaxed) {
+            self.hand_over();
         }
     }
 }

@@ -38,7 +38,7 @@ pub fn flush_at_exit(driver: &Arc<Driver>) {
         let Ok(drivers) = DRIVERS.try_lock() else { return };
         let ours = drivers.iter().filter(|(process, _)| *process == std::process::id());
         for driver in ours.filter_map(|(_, driver)| driver.upgrade()) {
-            if soon(|| driver.try_lock().map(|mut state| state.send_now()).is_some())
+            if soon(|| driver.try_lock().map(|mut state| state.send_last()).is_some())
                 && let Some(agent) =
                     driver.agent.try_lock().ok().and_then(|it| it.as_ref()?.upgrade())
             {

@@ -129,13 +129,15 @@ impl State {
     }
 
     /// Takes in what has arrived and runs the timers. Returns whether anything had arrived.
+    ///
+    /// After a `lull` it takes one packet. A second is seldom there yet, and looking delays the first.
     #[inline]
-    pub(super) fn receive(&mut self) -> bool {
-        let any = self.link.receive(&mut self.engine, self.now);
+    pub(super) fn receive(&mut self, lull: bool) -> bool {
+        let any = self.link.receive(&mut self.engine, self.now, lull);
         if any {
             self.udp_until = self.now + UDP_LINGER;
         }
-        let any = any | self.engine.receive_rings();
+        let any = any | self.engine.receive_rings(lull);
         self.engine.expire();
         any
     }
@@ -148,7 +150,7 @@ impl State {
         while bursts < MAX_BURSTS && self.engine.has_work() {
             // UC and UD have no window, and the bursts may be filling our own socket.
             if bursts > 0 {
-                self.link.receive(&mut self.engine, self.now);
+                self.link.receive(&mut self.engine, self.now, false);
             }
             self.engine.transmit();
             if !self.engine.common.outbox.is_empty() {

@@ -15,8 +15,8 @@ use crate::lock;
 
 /// How often the thread checks, on standby, that the program still polls.
 const STANDBY_TICK: Time = 500 * MICROSECOND;
-/// A check takes the processor from a pinned program for as long as many messages in shared memory
-/// do, so one that has polled only its rings for a while is checked less often.
+/// A check takes the processor from a pinned program for as long as many messages do, so one that
+/// has polled for a while is checked less often.
 const STEADY_TICK: Time = 2 * MILLISECOND;
 const TICKS_UNTIL_STEADY: u32 = 32;
 /// How long it stays awake for more packets, which spares their sender the cost of waking it.
@@ -80,7 +80,7 @@ fn work(driver: &Driver, peers: RawFd) {
         let standby = driver.standby.load(Relaxed);
         state.engine.common.peers.wake();
         let Cause { packets, peers: called, .. } = std::mem::take(&mut cause);
-        if (!standby || packets) && state.send_now() | state.receive() | state.flush() {
+        if (!standby || packets) && state.send_now() | state.receive(false) | state.flush() {
             last_busy = state.now;
         }
         state.dispatch();
@@ -130,7 +130,7 @@ fn stand_by(driver: &Driver, peers: RawFd, sockets: &[Arc<Socket>]) -> Option<Ca
     loop {
         let before = driver.polls.load(Relaxed);
         let rings_only = driver.rings_only.load(Relaxed);
-        steady_ticks = if rings_only { steady_ticks.saturating_add(1) } else { 0 };
+        steady_ticks = steady_ticks.saturating_add(1);
         let tick = if steady_ticks > TICKS_UNTIL_STEADY { STEADY_TICK } else { STANDBY_TICK };
         let cause = sleep(driver, peers, if rings_only { sockets } else { &[] }, tick);
         driver.ticks.fetch_add(1, Relaxed);

@@ -34,8 +34,8 @@ pub use self::memory::{Access, Denied, Grant, Keys, Memory, Place, WindowKind};
 pub use self::outbox::{Outbox, Train};
 pub use self::qp::{Attributes, Qp, QpConfig, State};
 pub use self::queues::{Arm, CompletionQueue, ReceiveQueue};
-pub use self::requester::{PlainWrite, Source};
 use self::schedule::Schedule;
+pub use self::shared::{Plain, Source};
 pub use self::work::*;
 use crate::Status;
 use crate::shm::Peers;
@@ -204,6 +204,7 @@ impl Engine {
     pub fn modify_qp(&mut self, number: u32, state: State, attributes: Attributes) {
         let Some(qp) = self.qps.get_mut(&number) else { return };
         // The peer is owed an answer to what has been carried out.
+        qp.responder.settle(NEVER);
         qp.transmit_responses(&mut self.common);
         if state == State::Reset {
             qp.leave_ring(&mut self.common);
@@ -332,6 +333,14 @@ impl Engine {
         {
             qp.expire(common);
             schedule.update(qp);
+        }
+    }
+
+    /// Readies every ACK that was put off.
+    pub fn settle_acks(&mut self) {
+        for qp in self.qps.values_mut() {
+            qp.responder.settle(NEVER);
+            self.schedule.update(qp);
         }
     }
 

@@ -287,13 +287,14 @@ impl Qp {
 
     #[inline]
     pub(super) fn deadline(&self) -> Time {
-        self.paced_until.min(self.requester.deadline())
+        self.paced_until.min(self.requester.deadline()).min(self.responder.deadline())
     }
 
     pub(super) fn expire(&mut self, common: &mut Common) {
         if self.paced_until <= common.now {
             self.paced_until = NEVER;
         }
+        self.responder.settle(common.now);
         self.expire_requester(common);
     }
 }

@@ -99,13 +99,18 @@ impl Schedule {
         self.lane_of.remove(&qp.attributes.path.destination);
     }
 
-    /// Takes note of whatever has changed in a queue pair.
     #[inline]
-    pub fn update(&mut self, qp: &mut Qp) {
+    pub fn note_deadline(&mut self, qp: &mut Qp) {
         let deadline = qp.deadline();
         if deadline < qp.ticket.timer {
             self.set_timer(qp, deadline);
         }
+    }
+
+    /// Takes note of whatever has changed in a queue pair.
+    #[inline]
+    pub fn update(&mut self, qp: &mut Qp) {
+        self.note_deadline(qp);
         let paced = qp.paced_until != NEVER;
         let (shared, waiting) = (qp.is_shared(), qp.sharing.waiting);
         let ticket = &mut qp.ticket;
@@ -182,6 +187,7 @@ impl Schedule {
         Some(qp)
     }
 
+    #[inline(never)]
     fn set_timer(&mut self, qp: &mut Qp, time: Time) {
         self.timers.remove(&(std::mem::replace(&mut qp.ticket.timer, time), qp.number));
         if time != NEVER {

@@ -36,11 +36,15 @@ pub type Segments = SmallVec<[Segment; 2]>;
 /// The local side of a request.
 #[derive(Debug)]
 pub enum Data {
-    Inline(SmallVec<[u8; 40]>),
+    Inline(SmallVec<[u8; Self::SHORT]>),
     Registered(Segments),
 }
 
 impl Data {
+    /// The most inline data that needs no allocation.
+    pub const SHORT: usize = 40;
+
+    #[inline]
     pub fn len(&self) -> u64 {
         match self {
             Self::Inline(bytes) => bytes.len() as u64,
@@ -49,6 +53,7 @@ impl Data {
     }
 }
 
+#[inline]
 pub fn total_len(segments: &[Segment]) -> u64 {
     segments.iter().map(|segment| u64::from(segment.len)).sum()
 }

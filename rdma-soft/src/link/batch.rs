@@ -183,21 +183,25 @@ impl Inbox {
     }
 
     /// Passes on each packet that one call finds, with its likeliest IPv4 Identification. Returns
-    /// whether there was any.
+    /// whether there was any. After a `lull` it asks for only one datagram.
     #[inline]
-    pub fn receive(&mut self, socket: &Socket, mut deliver: impl FnMut(&Envelope, &[u8])) -> bool {
-        let base = self.bytes.as_mut_ptr();
-        let mut slot = 0;
-        let mut headers = self.parts.each_mut().map(|parts| {
+    pub fn receive(
+        &mut self,
+        socket: &Socket,
+        lull: bool,
+        mut deliver: impl FnMut(&Envelope, &[u8]),
+    ) -> bool {
+        let (base, wanted) = (self.bytes.as_mut_ptr(), if lull { 1 } else { INBOX_SLOTS });
+        let mut headers: SmallVec<[mmsghdr; INBOX_SLOTS]> = SmallVec::new();
+        for (slot, parts) in self.parts[..wanted].iter_mut().enumerate() {
             parts.data.iov_base = base.wrapping_add(slot * SLOT_LEN).cast();
-            slot += 1;
-            parts.header(parts.controls.len())
-        });
+            headers.push(parts.header(parts.controls.len()));
+        }
         let (list, no_deadline) = (headers.as_mut_ptr(), null_mut::<libc::timespec>());
         // SAFETY: each header points to parts and a slot of its own, of the sizes that it states.
         let count = unsafe {
             let flags = libc::MSG_DONTWAIT;
-            libc::syscall(libc::SYS_recvmmsg, socket.fd(), list, INBOX_SLOTS, flags, no_deadline)
+            libc::syscall(libc::SYS_recvmmsg, socket.fd(), list, wanted, flags, no_deadline)
         };
         let slots = headers.iter().zip(&*self.parts).zip(self.bytes.chunks(SLOT_LEN));
         for ((header, parts), slot) in slots.take(count.max(0) as usize) {

@@ -94,12 +94,12 @@ impl UdpLink {
     }
 
     /// Gives the engine what one call on each socket finds. Returns whether there was anything.
-    pub fn receive(&mut self, engine: &mut Engine, now: Time) -> bool {
+    pub fn receive(&mut self, engine: &mut Engine, now: Time, lull: bool) -> bool {
         let Self { addresses, inbox, incoming, tap, up, .. } = self;
         let plain = *up && tap.0.is_none() && incoming.is_idle();
         let mut any = false;
         for socket in addresses.sockets() {
-            any |= inbox.receive(socket, |envelope, packet| {
+            any |= inbox.receive(socket, lull, |envelope, packet| {
                 if plain {
                     return deliver(engine, envelope, packet);
                 }

@@ -93,7 +93,7 @@ impl Rig {
 
     fn deliver(&mut self, slot: &Slot) {
         let _full = self.engine.common.peers.outgoing(self.peer).unwrap().send(slot);
-        self.engine.receive_rings();
+        self.engine.receive_rings(false);
     }
 }
 

@@ -65,7 +65,7 @@ pub unsafe fn inline(
     pieces: impl Iterator<Item = (*const u8, usize)>,
     limit: u32,
 ) -> Result<Data, Refusal> {
-    let mut bytes = SmallVec::<[u8; 40]>::new();
+    let mut bytes = SmallVec::<[u8; Data::SHORT]>::new();
     for (start, len) in pieces.filter(|piece| piece.1 > 0) {
         let filled = bytes.len();
         if len > limit as usize - filled {
@@ -268,12 +268,23 @@ pub unsafe extern "C" fn post_send(
     unsafe {
         let qp = Qp::at(qp);
         let mut state = qp.driver.lock();
-        let rest = super::shared::write_directly(qp, &mut state, first);
-        if rest.is_null() {
-            return 0;
-        }
-        Chain::new(rest).post(bad, |chain| qp.post(&mut state, chain.map(|wr| qp.translate(wr))))
+        let rest = super::shared::post_directly(qp, &mut state, first);
+        if rest.is_null() { 0 } else { post_any(qp, &mut state, rest, bad) }
     }
+}
+
+/// # Safety
+///
+/// As `ibv_post_send`.
+#[inline(never)]
+unsafe fn post_any(
+    qp: &Qp,
+    state: &mut Locked<'_>,
+    first: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe { Chain::new(first).post(bad, |chain| qp.post(state, chain.map(|wr| qp.translate(wr)))) }
 }
 
 /// # Safety

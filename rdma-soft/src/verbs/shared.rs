@@ -7,7 +7,7 @@ use rdma_sys::*;
 use super::qp::Qp;
 use super::{Context, Object, region};
 use crate::device::Locked;
-use crate::engine::{PlainWrite, Segment, Source};
+use crate::engine::{Plain, Segment, Source};
 use crate::shm::{Span, regions};
 
 pub const REGION_MEMORY: RegionMemory =
@@ -30,44 +30,72 @@ pub unsafe fn link_name(qp: *mut ibv_qp) -> &'static str {
     if shared { "shm" } else { "udp" }
 }
 
-/// Carries out the WRITEs to a shared region that a list starts with, and returns the rest of it.
+/// Deals with the plain WRITEs or SENDs that a list starts with, and returns the rest of it.
 ///
 /// # Safety
 ///
 /// As `ibv_post_send`.
 #[inline(always)]
-pub unsafe fn write_directly(
+pub unsafe fn post_directly(
     qp: &Qp,
     state: &mut Locked<'_>,
     list: *mut ibv_send_wr,
 ) -> *mut ibv_send_wr {
-    // SAFETY: the caller's contract. Only the fields that a WRITE of one segment has are read, and
-    // inline data is readable during the call.
-    let read = |wr: *mut ibv_send_wr| unsafe {
-        if wr.is_null() || (*wr).opcode != IBV_WR_RDMA_WRITE || (*wr).num_sge != 1 {
+    if state.engine.common.peers.is_empty() || state.timestamps {
+        return list;
+    }
+    // SAFETY: the caller's contract.
+    let write = |wr| unsafe { plain(qp, wr, IBV_WR_RDMA_WRITE) };
+    // SAFETY: the caller's contract.
+    let send = |wr| unsafe { plain(qp, wr, IBV_WR_SEND) };
+    let rest = if let Some(first) = write(list) {
+        state.engine.write_directly(qp.number, first, write)
+    } else {
+        let clock = state.lazy_clock();
+        send(list).and_then(|first| state.engine.send_directly(qp.number, first, send, clock))
+    };
+    rest.unwrap_or(list)
+}
+
+/// The request, if it has this opcode and one segment.
+///
+/// # Safety
+///
+/// `wr` must be null, or as one request of `ibv_post_send` for `'a`.
+#[inline(always)]
+unsafe fn plain<'a>(
+    qp: &Qp,
+    wr: *mut ibv_send_wr,
+    opcode: ibv_wr_opcode,
+) -> Option<Plain<'a, *mut ibv_send_wr>> {
+    // SAFETY: the caller's contract. Only the fields that the opcode has are read.
+    unsafe {
+        if wr.is_null() || (*wr).opcode != opcode || (*wr).num_sge != 1 {
             return None;
         }
         let (ibv_sge { addr, length: len, lkey }, flags) = (*(*wr).sg_list, (*wr).send_flags);
-        let source = if flags & IBV_SEND_INLINE == 0 {
+        let source = if len == 0 || qp.capacity.max_send_sge == 0 {
+            return None;
+        } else if flags & IBV_SEND_INLINE == 0 {
             Source::Registered(Segment { address: addr, len, key: lkey })
         } else if len <= qp.capacity.max_inline_data {
-            Source::Inline(Span::new(
-                with_exposed_provenance_mut(addr as usize),
-                len as usize,
-                false,
-            ))
+            let start = with_exposed_provenance_mut(addr as usize);
+            Source::Inline(Span::new(start, len as usize, false))
         } else {
             return None;
         };
-        Some(PlainWrite {
+        let (address, key) = match opcode {
+            IBV_WR_RDMA_WRITE => ((*wr).wr.rdma.remote_addr, (*wr).wr.rdma.rkey),
+            _ => (0, 0),
+        };
+        Some(Plain {
             id: (*wr).wr_id,
             signalled: qp.signals_all || flags & IBV_SEND_SIGNALED != 0,
+            solicited: flags & IBV_SEND_SOLICITED != 0,
             source,
-            address: (*wr).wr.rdma.remote_addr,
-            key: (*wr).wr.rdma.rkey,
+            address,
+            key,
             rest: (*wr).next,
         })
-    };
-    let first = read(list).filter(|_| !state.engine.common.peers.is_empty() && !state.timestamps);
-    first.and_then(|first| state.engine.write_directly(qp.number, first, read)).unwrap_or(list)
+    }
 }

@@ -31,7 +31,7 @@ macro_rules! send_methods {
         /// # Errors
         ///
         /// Fails as `post` does. What was staged before stays staged.
-        #[inline]
+        #[inline(always)]
         pub fn stage<K>(
             &mut self,
             request: crate::Request<'_, K>,

@@ -5,18 +5,21 @@ use super::buffers::Buffers;
 use crate::{Buffer, Memory, OpaqueSlice, Result, SharedBuffer};
 
 /// The longest message that is held by value.
-pub(super) const SHORT_LEN: usize = 54;
+pub(super) const SHORT_LEN: usize = 48;
 
 /// Bytes from the peer. It derefs to `[u8]`, and can go to any thread.
 ///
 /// All but the shortest lie in a registered buffer of at least 8 KiB, which returns to its pool when
 /// the message is dropped. Copy out what you mean to keep for long.
-pub struct Message(Storage);
+pub struct Message {
+    storage: Storage,
+    /// Apart from the rest, and whole vectors long. Otherwise a move is made of overlapping stores,
+    /// on which the next move stalls.
+    short: [u8; SHORT_LEN],
+}
 
-/// With a tag of one byte, each move of a message would be misaligned, and would stall on the last.
-#[repr(u64)]
 enum Storage {
-    Short { bytes: [u8; SHORT_LEN], len: u16 },
+    Short { len: usize },
     Registered(Buffer),
 }
 
@@ -26,9 +29,9 @@ impl Message {
         if source.len() > SHORT_LEN {
             return buffers.copy_of(source).map(Self::in_buffer);
         }
-        let mut bytes = [0; SHORT_LEN];
-        bytes[..source.len()].copy_from_slice(source);
-        Ok(Self(Storage::Short { len: source.len() as u16, bytes }))
+        let mut short = [0; SHORT_LEN];
+        short[..source.len()].copy_from_slice(source);
+        Ok(Self { storage: Storage::Short { len: source.len() }, short })
     }
 
     /// Copies the first `len` bytes. A short message takes what follows along, as one fixed copy.
@@ -39,14 +42,14 @@ impl Message {
         buffers: &mut Buffers,
     ) -> Result<Self> {
         match source.first_chunk() {
-            Some(&bytes) if len <= SHORT_LEN => Ok(Self(Storage::Short { bytes, len: len as u16 })),
+            Some(&short) if len <= SHORT_LEN => Ok(Self { storage: Storage::Short { len }, short }),
             _ => Self::copy_of(&source[..len], buffers),
         }
     }
 
     #[inline]
     pub(super) fn in_buffer(buffer: Buffer) -> Self {
-        Self(Storage::Registered(buffer))
+        Self { storage: Storage::Registered(buffer), short: [0; SHORT_LEN] }
     }
 
     /// The registered buffer that holds the message, with the message as its view.
@@ -55,7 +58,7 @@ impl Message {
     ///
     /// Gives back a message so short that it has none.
     pub fn into_buffer(self) -> Result<Buffer, Self> {
-        match self.0 {
+        match self.storage {
             Storage::Registered(buffer) => Ok(buffer),
             Storage::Short { .. } => Err(self),
         }
@@ -66,7 +69,7 @@ impl Default for Message {
     /// An empty message.
     #[inline]
     fn default() -> Self {
-        Self(Storage::Short { len: 0, bytes: [0; SHORT_LEN] })
+        Self { storage: Storage::Short { len: 0 }, short: [0; SHORT_LEN] }
     }
 }
 
@@ -75,8 +78,8 @@ impl Deref for Message {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match &self.0 {
-            Storage::Short { len, bytes } => &bytes[..usize::from(*len)],
+        match &self.storage {
+            Storage::Short { len } => &self.short[..*len],
             Storage::Registered(buffer) => buffer,
         }
     }

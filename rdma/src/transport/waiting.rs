@@ -43,6 +43,12 @@ impl<D: Into<Deadline>> Pacer<D> {
         Self { patience, deadline: Deadline::NEVER, mode, polls: 0, idle_since: None }
     }
 
+    /// Whether the clock was read so few polls ago that no timer can have fallen due.
+    #[inline]
+    fn is_spinning(&self) -> bool {
+        self.polls != 0 && self.mode != WaitMode::Sleep
+    }
+
     /// Whether to sleep, after a poll that did not end the wait.
     #[inline]
     pub(super) fn should_sleep(&mut self, busy: bool, waiting_for: &str) -> Result<bool> {
@@ -124,7 +130,12 @@ impl Endpoint {
             {
                 self.sleep(pacer.deadline)?;
             }
-            polled = Some(self.progress()?);
+            polled = Some(if pacer.is_spinning() && self.tick.is_some() {
+                self.catch_up();
+                self.poll()?
+            } else {
+                self.progress()?
+            });
         }
     }
 

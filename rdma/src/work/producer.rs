@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use super::{Entry, Order, Ring, Slot, WorkId};
-use crate::{Error, ErrorKind, Result, Ticket};
+use crate::{Error, ErrorKind, Ticket};
 
 /// The posting end of a ring.
 ///
@@ -106,12 +106,6 @@ impl Producer {
                 Error::new(ErrorKind::QueueFull, message)
             }
         }
-    }
-
-    /// Opens as wide a window as there is room for, unless one is open.
-    #[inline]
-    pub(super) fn require_window(&mut self) -> Result<()> {
-        if self.has_window() || self.open_window(usize::MAX) { Ok(()) } else { Err(self.no_room()) }
     }
 
     /// Takes in a request.

@@ -49,6 +49,8 @@ pub(crate) struct Receiver {
     header: Option<ibv_sge>,
     max_segments: u32,
     copies_in_poll: bool,
+    /// The domain's id, or no domain's where a header must come first.
+    domain_unless_datagrams: usize,
     domain: ProtectionDomain,
     target: ReceiveTarget,
 }
@@ -86,6 +88,7 @@ impl Receiver {
             header,
             max_segments,
             copies_in_poll: domain.context().copies_receives_in_poll(),
+            domain_unless_datagrams: if datagrams { usize::MAX } else { domain.id() },
             domain,
             target,
         })
@@ -95,8 +98,33 @@ impl Receiver {
         self.target.as_raw()
     }
 
-    #[inline]
-    pub(crate) fn post(&mut self, mut memory: Memory, tag: u64) -> Result<Ticket, PostError> {
+    #[inline(always)]
+    pub(crate) fn post(&mut self, memory: Memory, tag: u64) -> Result<Ticket, PostError> {
+        let Some(mut segment) = self.plain_segment(&memory).filter(|_| self.ensure_window()) else {
+            return self.post_with_care(memory, tag);
+        };
+        // SAFETY: a window is open. The ring takes the memory, which is writable and of this domain.
+        unsafe {
+            let id = self.producer.push(Entry { memory, tag, operation: Operation::Receive });
+            self.submit_one(id, &mut segment, 1)
+        }
+    }
+
+    /// The segment of a receive that has just one, if [`describe`](Self::describe) would leave it so.
+    #[inline(always)]
+    fn plain_segment(&self, memory: &Memory) -> Option<ibv_sge> {
+        let only = memory.0.as_deref()?;
+        let plain = only.alone_in == self.domain_unless_datagrams && only.suits_any_receive;
+        Some(only.room()).filter(|room| plain && room.length != 0)
+    }
+
+    #[inline(always)]
+    fn ensure_window(&mut self) -> bool {
+        self.producer.has_window() || self.producer.open_window(usize::MAX)
+    }
+
+    #[inline(never)]
+    fn post_with_care(&mut self, mut memory: Memory, tag: u64) -> Result<Ticket, PostError> {
         let described = self.describe(&mut memory);
         let entry = Entry { memory, tag, operation: Operation::Receive };
         match described {
@@ -122,7 +150,7 @@ impl Receiver {
     fn begin(&mut self) -> Result<()> {
         self.segments.clear();
         self.segments.extend(self.header);
-        self.producer.require_window()
+        if self.ensure_window() { Ok(()) } else { Err(self.producer.no_room()) }
     }
 
     #[inline]
@@ -150,13 +178,37 @@ impl Receiver {
         // SAFETY: there is room.
         let id = unsafe { self.admit(entry) };
         let (sg_list, num_sge) = (self.segments.as_mut_ptr(), self.segments.len() as i32);
-        let mut request = ibv_recv_wr { wr_id: id.0, next: null_mut(), sg_list, num_sge };
         // SAFETY: the ring owns the memory, and this is its latest entry.
+        unsafe { self.submit_one(id, sg_list, num_sge) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`submit`](Self::submit), of the request that these make.
+    #[inline(always)]
+    unsafe fn submit_one(
+        &mut self,
+        id: WorkId,
+        sg_list: *mut ibv_sge,
+        num_sge: c_int,
+    ) -> Result<Ticket, PostError> {
+        let mut request = ibv_recv_wr { wr_id: id.0, next: null_mut(), sg_list, num_sge };
+        // SAFETY: the caller's contract.
         unsafe { self.submit(slice::from_mut(&mut request)) }.map(|()| self.producer.ticket(id))
     }
 
     /// Posts the whole list with one call, or nothing if any of it fails the checks.
+    #[inline]
     pub(crate) fn post_list(&mut self, list: &mut Vec<(Memory, u64)>) -> Result<(), PostError> {
+        if list.len() == 1
+            && let Some((memory, tag)) = list.pop()
+        {
+            return self.post(memory, tag).map(drop);
+        }
+        self.post_many(list)
+    }
+
+    fn post_many(&mut self, list: &mut Vec<(Memory, u64)>) -> Result<(), PostError> {
         let (mut requests, mut segments) = mem::take(&mut self.list);
         requests.clear();
         segments.clear();
@@ -212,7 +264,7 @@ impl Receiver {
     ///
     /// The requests, at least one, must be the ring's latest entries, in order, with no `next`. The
     /// adapter may write their segments while the ring holds them.
-    #[inline]
+    #[inline(always)]
     unsafe fn submit(&mut self, requests: &mut [ibv_recv_wr]) -> Result<(), PostError> {
         let (first, mut bad) = (requests.as_mut_ptr(), null_mut());
         // SAFETY: each link stays within the slice. The queue is alive, as it had room, and the ring

@@ -117,7 +117,9 @@ impl Sender {
             length: inline.len().try_into().unwrap_or(u32::MAX),
             lkey: 0,
         };
-        let plain = self.ensure_window().then(|| self.plain_segment(&memory, &slice, &header));
+        let domain = self.domain_unless_staged;
+        let plain =
+            self.ensure_window().then(|| self.plain_segment(&memory, &slice, &header, domain));
         let Some(Some(segment)) = plain else {
             // A header of its own, or the compiler would keep every request in memory for this call.
             let header = Header { tag: black_box(header.tag), ..header };
@@ -141,27 +143,21 @@ impl Sender {
         }
     }
 
-    /// The segment of a request that has just one, if [`check`](Self::check) would pass it and nothing
-    /// is staged.
+    /// The segment of a request that has just one, if [`check`](Self::check) would pass it and
+    /// `domain` is the queue's.
     #[inline(always)]
     fn plain_segment<'a>(
         &self,
         memory: &'a Memory,
         slice: &'a ibv_sge,
         header: &Header<'_>,
+        domain: usize,
     ) -> Option<&'a ibv_sge> {
         let segment = match &memory.0 {
-            Some(only)
-                if only.alone_in == self.domain_unless_staged
-                    && (only.writable || !header.fills_memory()) =>
-            {
+            Some(only) if only.alone_in == domain && (only.writable || !header.fills_memory()) => {
                 &only.view
             }
-            None if slice.length <= self.limits.max_inline
-                && self.domain_unless_staged == self.domain =>
-            {
-                slice
-            }
+            None if slice.length <= self.limits.max_inline && domain == self.domain => slice,
             _ => return None,
         };
         let len = segment.length as usize;
@@ -216,17 +212,32 @@ impl Sender {
         payload: Payload<'_>,
         header: Header<'_>,
     ) -> Result<Ticket, PostError> {
-        let ticket = self.stage_parts(payload, header)?;
+        let ticket = self.stage_with_care(payload, header)?;
         self.submit().map(|()| ticket)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn stage<K>(&mut self, request: Request<'_, K>) -> Result<Ticket, PostError> {
-        self.stage_parts(request.payload, request.header)
+        let (Payload { memory, inline }, header) = (request.payload, request.header);
+        // An inline slice must be copied, so it is not plain here.
+        let (no_slice, domain) = (ibv_sge::default(), self.domain);
+        let plain =
+            self.ensure_window().then(|| self.plain_segment(&memory, &no_slice, &header, domain));
+        let Some(Some(&segment)) = plain else {
+            let header = Header { tag: black_box(header.tag), ..header };
+            return self.stage_with_care(Payload { memory, inline }, header);
+        };
+        self.domain_unless_staged = usize::MAX;
+        // SAFETY: a window is open.
+        let (id, flags) = unsafe { self.admit(memory, &header) };
+        let request = self.staging.push_one(segment);
+        header.write_to(request);
+        (request.wr_id, request.send_flags) = (id.0, flags);
+        Ok(self.producer.ticket(id))
     }
 
-    #[inline(always)]
-    fn stage_parts(
+    #[inline(never)]
+    fn stage_with_care(
         &mut self,
         mut payload: Payload<'_>,
         header: Header<'_>,

@@ -40,6 +40,15 @@ impl Staging {
         request
     }
 
+    /// Adds a request of one segment of registered memory.
+    #[inline(always)]
+    pub(super) fn push_one(&mut self, segment: ibv_sge) -> &mut ibv_send_wr {
+        self.push_segment(segment.addr, segment.length, segment.lkey);
+        let request = push_default(&mut self.requests);
+        request.num_sge = 1;
+        request
+    }
+
     #[inline(always)]
     fn push_segment(&mut self, addr: u64, length: u32, lkey: u32) {
         let segment = push_default(&mut self.segments);

@@ -19,7 +19,7 @@ scenes![
 
 fn every_size_keeps_its_boundaries(end: &mut End) -> Outcome {
     let mut connection = end.meet_with(&Settings::new().wait_mode(WaitMode::Sleep))?;
-    let edges = [0, 1, 52, 53, 54, 55, 2040, 4096, 8191, 8192, 8193, 8208, 8209, 65_536, 1 << 20];
+    let edges = [0, 1, 48, 49, 52, 53, 2040, 4096, 8191, 8192, 8193, 8208, 8209, 65_536, 1 << 20];
     for len in edges.into_iter().chain([0, 5]) {
         if end.serves {
             let message = next(&mut connection)?;

@@ -6,28 +6,10 @@
 use super::Entry;
 use crate::engine::shared::TURN_BYTES;
 use crate::engine::{
-    Access, Action, Common, Completion, Data, Denied, Engine, Kind, Place, Qp, Segment,
-    SendRequest, State,
+    Access, Action, Common, Completion, Data, Denied, Engine, Kind, Place, Plain, Qp, Segment,
+    SendRequest, Source, State,
 };
 use crate::shm::{Outgoing, PeerId, Reach, Span};
-
-/// A WRITE from one range, as a post's list has it.
-#[derive(Clone, Copy, Debug)]
-pub struct PlainWrite<'a, T> {
-    pub id: u64,
-    pub signalled: bool,
-    pub source: Source<'a>,
-    pub address: u64,
-    pub key: u32,
-    /// Where the list goes on.
-    pub rest: T,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Source<'a> {
-    Inline(Span<'a>),
-    Registered(Segment),
-}
 
 impl Engine {
     /// Carries out the WRITEs to one region that a list starts with, for one look at the queue pair
@@ -36,8 +18,8 @@ impl Engine {
     pub fn write_directly<'a, T: Copy>(
         &mut self,
         number: u32,
-        first: PlainWrite<'a, T>,
-        next: impl Fn(T) -> Option<PlainWrite<'a, T>>,
+        first: Plain<'a, T>,
+        next: impl Fn(T) -> Option<Plain<'a, T>>,
     ) -> Option<T> {
         let qp = self.qps.get(&number).filter(|qp| {
             let idle = qp.state == State::ReadyToSend && qp.requester.queue.is_empty();
@@ -47,7 +29,7 @@ impl Engine {
         let (incoming, permit) = (peers.incoming(qp.sharing.peer?)?, qp.sharing.permit.as_ref()?);
         let (start, region) = incoming.region(permit, Access::REMOTE_WRITE, first.key)?;
         let mut local = None;
-        let mut copy = |write: &PlainWrite<'_, T>| {
+        let mut copy = |write: &Plain<'_, T>| {
             let from = match write.source {
                 Source::Inline(bytes) => bytes,
                 Source::Registered(at) => {

@@ -10,13 +10,15 @@ use std::collections::VecDeque;
 
 use rdma_wire::{Extra, Operation, Psn, Reth, Transport};
 
-pub use self::direct::{PlainWrite, Source};
 use self::recovery::Recovery;
 use super::{
     Action, Common, Completion, Data, Denied, MAX_MESSAGE_LEN, Qp, QpEvent, Refusal, SendRequest,
     State, Time,
 };
 use crate::Status;
+
+/// With this many packets unacknowledged, every request asks for an ACK.
+const MAX_UNASKED: u64 = 16;
 
 /// A posted request, which takes the packets `start..end`.
 #[derive(Debug)]
@@ -218,7 +220,9 @@ impl Qp {
             }
             let sequence = self.requester.next;
             let packet_end = self.packet_end(common, cursor, sequence);
-            let ack_request = reliable && packet_end >= limit.min(end);
+            let ack_request = reliable
+                && packet_end >= limit.min(end)
+                && (packet_end == limit || !self.can_wait_for_ack(common));
             if !self.emit(common, cursor, sequence, ack_request) {
                 return true;
             }
@@ -237,6 +241,21 @@ impl Qp {
         }
         self.requester.cursor += usize::from(self.requester.next == end);
         true
+    }
+
+    /// Whether the entry at the cursor need not ask for an ACK, which would double the packets of a
+    /// ping-pong. On loopback the peer is a device like this one, and sends one soon anyway.
+    #[inline]
+    fn can_wait_for_ack(&self, common: &Common) -> bool {
+        let Requester { ref queue, cursor, acked, next, sent, ref recovery, .. } = self.requester;
+        let Entry { ref request, end, .. } = queue[cursor];
+        common.polled
+            && !request.signalled
+            && !request.action.fetches()
+            && next == sent
+            && end - acked < MAX_UNASKED.min(recovery.window() / 4)
+            && queue.len() < self.config.send_depth / 2
+            && self.attributes.path.destination.is_loopback()
     }
 
     /// Where the packet that starts at `sequence` ends. A READ asks for its data a piece at a time,

@@ -1,11 +1,11 @@
 //! Requests on the shared-memory link, where one slot stands for a run of packets.
 
-use rdma_wire::{Header, Operation, Reth};
+use rdma_wire::{Extra, Header, Operation, Reth};
 
 use super::{Entry, Requester};
 use crate::Status;
 use crate::engine::shared::TURN_BYTES;
-use crate::engine::{Action, Common, Qp, SendRequest, State};
+use crate::engine::{Action, Common, Denied, DomainId, Keys, Qp, SendRequest, State};
 use crate::shm::{Carrier, Outgoing, PeerId, Slot, Span, Unsent};
 
 /// With the longest READ on top, this is less than half of the PSN space.
@@ -26,10 +26,10 @@ impl Qp {
         &mut self,
         common: &mut Common,
         peer: PeerId,
-        request: &SendRequest,
+        (extra, solicited, len): (Extra, bool, u64),
+        fill: impl FnOnce(&Keys, DomainId, Span<'_>) -> Result<(), Denied>,
     ) -> bool {
-        let (requester, len) = (&self.requester, request.data.len());
-        let Action::Send(extra) = request.action else { return false };
+        let requester = &self.requester;
         let clear = self.is_reliable()
             && self.state == State::ReadyToSend
             && requester.cursor == requester.queue.len()
@@ -42,14 +42,13 @@ impl Qp {
         let Some(ring) = common.peers.outgoing(peer).filter(|_| clear) else { return false };
         let header =
             self.header(Operation::Send { first: true, last: true, extra }, requester.next);
-        let header = Header { solicited: request.solicited, ..header };
+        let header = Header { solicited, ..header };
         let mut slot = Slot::new(&header, self.attributes.mtu, len as u32);
         let ack = self.responder.ack_to_carry().filter(|_| self.sharing.owes_ack);
         if let Some(psn) = ack {
             slot.acknowledge(psn);
         }
-        let fill = |to: Span<'_>| common.keys.gather_span(self.config.domain, &request.data, 0, to);
-        let sent = ring.send_with(slot, fill).is_ok();
+        let sent = ring.send_with(slot, |to| fill(&common.keys, self.config.domain, to)).is_ok();
         self.sharing.position = ring.position();
         self.sharing.owes_ack &= !sent || ack.is_none();
         sent

@@ -9,10 +9,15 @@ use rdma_wire::{Aeth, Header, Nak, Operation, Psn, Reth, Syndrome};
 
 use self::execute::{Incoming, Rejection};
 use super::payload::Payload;
-use super::{Access, Claimed, Common, MAX_READ_DEPTH, PACKET_OVERHEAD, Qp, QpEvent, Segment};
+use super::{
+    Access, Claimed, Common, MAX_READ_DEPTH, MILLISECOND, NEVER, PACKET_OVERHEAD, Qp, QpEvent,
+    Segment, Time,
+};
 
 /// Room for a full depth of new requests, and as many repeated ones.
 const MAX_REPLIES: usize = 2 * MAX_READ_DEPTH as usize;
+/// How long the ACK of a message that asked for none waits for a later one to cover it.
+const UNASKED_ACK_DELAY: Time = MILLISECOND / 2;
 
 #[derive(Clone, Copy, Debug)]
 enum Answer {
@@ -51,6 +56,8 @@ pub struct Responder {
     replies: VecDeque<Reply>,
     /// The ACK or NAK to send after the replies. A later one covers an earlier.
     verdict: Option<(u64, Syndrome)>,
+    /// When to acknowledge, unasked.
+    ack_at: Time,
     /// The latest packet that came ahead of its turn.
     early: Option<u64>,
     /// What recent atomics returned, by packet, so that none runs twice.
@@ -67,6 +74,7 @@ impl Responder {
             claimed: None,
             replies: VecDeque::new(),
             verdict: None,
+            ack_at: NEVER,
             early: None,
             atomics: VecDeque::new(),
         }
@@ -85,9 +93,22 @@ impl Responder {
         if self.replies.is_empty() { self.verdict.is_some() } else { !paced }
     }
 
+    #[inline]
+    pub fn deadline(&self) -> Time {
+        self.ack_at
+    }
+
+    /// Sends an ACK that was put off, if it is due by `time`.
+    pub fn settle(&mut self, time: Time) {
+        if self.ack_at <= time && self.ack_at != NEVER {
+            self.acknowledge();
+        }
+    }
+
     /// Acknowledges all that has been carried out, unless a waiting NAK already says as much.
     #[inline]
     pub fn acknowledge(&mut self) {
+        self.ack_at = NEVER;
         if self.verdict.is_none_or(|(sequence, _)| sequence < self.expected) {
             self.verdict = Some((self.expected - 1, Aeth::ack(0).syndrome));
         }
@@ -148,13 +169,14 @@ impl Qp {
             Some(Answer::Read { rest, .. }) => self.attributes.mtu.packets(rest.len).into(),
             _ => u64::from(self.attributes.mtu.packets(len)),
         };
-        if matches!(responder.incoming, Incoming::Nothing) {
-            responder.msn = responder.msn.wrapping_add(1);
-        }
+        let ends_message = matches!(responder.incoming, Incoming::Nothing);
+        responder.msn = responder.msn.wrapping_add(ends_message.into());
         let Some(answer) = answer else {
             if ack_request || withdrawn_nak {
                 common.counters.ack_deferred += u64::from(!responder.replies.is_empty());
                 responder.acknowledge();
+            } else if ends_message && self.sharing.peer.is_none() {
+                responder.ack_at = responder.ack_at.min(common.now + UNASKED_ACK_DELAY);
             }
             return;
         };
@@ -165,7 +187,7 @@ impl Qp {
             responder.atomics.push_back((next, original));
         }
         // The reply acknowledges all that came before it.
-        responder.verdict = None;
+        (responder.verdict, responder.ack_at) = (None, NEVER);
         let (end, msn) = (responder.expected, responder.msn);
         responder.replies.push_back(Reply { answer, next, end, msn, repeated: false });
     }

@@ -4,11 +4,13 @@
 //! else is the protocol of the wire. An ACK waits a little for a request to travel with.
 
 mod copy;
+mod plain;
 mod rings;
 
 use rdma_wire::{Aeth, Header, Operation, Psn, Transport};
 
 use self::copy::Delivery;
+pub use self::plain::{Plain, Source};
 use super::{Access, Common, MAX_MESSAGE_LEN, NEVER, Qp, Segment, State, Time};
 use crate::shm::{Outgoing, PeerId, Permit, Slot, Ticket};
 

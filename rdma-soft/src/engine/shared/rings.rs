@@ -1,8 +1,10 @@
 //! The engine's rounds of its rings: posting to them, reading them, and what is put off meanwhile.
 
-use super::PROMPT_ACK_LEN;
-use crate::engine::{Engine, MICROSECOND, NEVER, Refusal, SendRequest, Time};
-use crate::shm::{PeerId, SLOTS, Slot};
+use rdma_wire::Extra;
+
+use super::{PROMPT_ACK_LEN, Plain};
+use crate::engine::{Action, Engine, Keys, MICROSECOND, NEVER, Refusal, SendRequest, Time};
+use crate::shm::{PeerId, SLOTS, Slot, Span};
 
 /// How much one ring delivers before others have their turn.
 const BATCH_BYTES: usize = 128 << 10;
@@ -50,7 +52,10 @@ impl Engine {
             if qp.post_directly(common, peer, &request) {
                 return Ok(());
             }
-            let sent = qp.send_at_once(common, peer, &request);
+            let SendRequest { action, ref data, solicited, .. } = request;
+            let fill = |keys: &Keys, domain, to: Span<'_>| keys.gather_span(domain, data, 0, to);
+            let sent = matches!(action, Action::Send(extra)
+                if qp.send_at_once(common, peer, (extra, solicited, data.len()), fill));
             if !std::mem::replace(&mut queued, true) {
                 common.now = common.now.max(clock().unwrap_or(0));
             }
@@ -67,14 +72,46 @@ impl Engine {
         Some(result)
     }
 
+    /// Sends the SENDs that a list starts with straight from the program's bytes, and only then
+    /// makes requests of them. Returns the rest of the list, if any were sent.
+    #[inline(always)]
+    pub fn send_directly<'a, T: Copy>(
+        &mut self,
+        number: u32,
+        first: Plain<'a, T>,
+        next: impl Fn(T) -> Option<Plain<'a, T>>,
+        clock: impl Fn() -> Option<Time>,
+    ) -> Option<T> {
+        let (common, qp) = (&mut self.common, self.qps.get_mut(&number)?);
+        let (peer, mut upcoming, mut rest) = (qp.sharing.peer?, Some(first), None);
+        while let Some(Plain { id, signalled, solicited, source, rest: after, .. }) = upcoming {
+            let fill = |keys: &Keys, domain, to: Span<'_>| source.copy_to(keys, domain, to);
+            if !qp.send_at_once(common, peer, (Extra::None, solicited, source.len()), fill) {
+                break;
+            }
+            if rest.replace(after).is_none() {
+                common.now = common.now.max(clock().unwrap_or(0));
+            }
+            let (action, data) = (Action::Send(Extra::None), source.into());
+            qp.queue_sent(
+                common,
+                SendRequest { id, action, data, signalled, solicited, fenced: false },
+            );
+            upcoming = next(after);
+        }
+        self.schedule.note_deadline(qp);
+        qp.announce(common);
+        rest
+    }
+
     /// Takes a batch from each ring, and lets those who waited for one go on. Returns whether
-    /// anything was done.
+    /// anything was done. After a `lull` the batch is one slot.
     #[inline]
-    pub fn receive_rings(&mut self) -> bool {
+    pub fn receive_rings(&mut self, lull: bool) -> bool {
         self.take_carried_acks();
-        let mut any = false;
+        let (mut any, slots) = (false, if lull { 1 } else { BATCH_SLOTS });
         for index in 0..self.common.peers.ids().len() {
-            any |= self.receive_ring(self.common.peers.ids()[index], BATCH_SLOTS, BATCH_BYTES);
+            any |= self.receive_ring(self.common.peers.ids()[index], slots, BATCH_BYTES);
         }
         if self.common.chores.resume_at != NEVER {
             any |= self.resume();
