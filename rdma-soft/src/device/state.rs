@@ -73,6 +73,8 @@ pub struct State {
     pub(super) choice: Choice,
     /// Until when UDP counts as busy.
     pub(super) udp_until: Time,
+    /// Whether the latest packets by UDP completed a receive.
+    sends_arrive: bool,
     pub(super) mads: VecDeque<Mad>,
     pub(super) duty: Duty,
     pub(super) now: Time,
@@ -91,6 +93,7 @@ impl State {
             timestamps: false,
             choice,
             udp_until: 0,
+            sends_arrive: false,
             mads: VecDeque::new(),
             duty: Duty::default(),
             now: 0,
@@ -131,10 +134,13 @@ impl State {
     /// Takes in what has arrived and runs the timers. Returns whether anything had arrived.
     ///
     /// After a `lull` it takes one packet. A second is seldom there yet, and looking delays the first.
+    /// But a WRITE may be right behind an ACK, and a program that awaits it does not poll again.
     #[inline]
     pub(super) fn receive(&mut self, lull: bool) -> bool {
-        let any = self.link.receive(&mut self.engine, self.now, lull);
+        let receives = self.engine.common.counters.rdma_recvs;
+        let any = self.link.receive(&mut self.engine, self.now, lull && self.sends_arrive);
         if any {
+            self.sends_arrive = self.engine.common.counters.rdma_recvs != receives;
             self.udp_until = self.now + UDP_LINGER;
         }
         let any = any | self.engine.receive_rings(lull);
