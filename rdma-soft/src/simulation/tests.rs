@@ -112,6 +112,27 @@ fn a_dead_queue_pair_does_not_hold_up_others_to_its_host() {
     );
 }
 
+#[test]
+fn unsignalled_requests_on_loopback_share_an_ack_that_comes_unasked() {
+    let mut pair =
+        Pair::new(Tuning::LARGEST, [(); 2].map(|()| Heap::new(vec![0; 8])), Faults::default());
+    pair.move_to_loopback();
+    let [qp, _] = pair.connect(usual());
+    let mut seen = Vec::new();
+    let mut note = |datagram: &Datagram| {
+        let (header, _) = Header::parse(&datagram.packet).unwrap();
+        seen.push((matches!(header.operation, Operation::Acknowledge(_)), header.ack_request));
+        true
+    };
+    for id in 0..3 {
+        let request = request(id, write(pair.hosts[1].key), pair.hosts[0].segment(0, 8));
+        pair.hosts[0].post(qp, SendRequest { signalled: false, ..request }).unwrap();
+        pair.step(&mut note);
+    }
+    while pair.step(&mut note) {}
+    assert_eq!(seen, [(false, false), (false, false), (false, false), (true, false)]);
+}
+
 const INCAST: Duration = Duration::from_millis(100);
 
 #[test]

@@ -35,6 +35,13 @@ impl Pair {
         }
     }
 
+    /// Has the hosts act as busy-polled devices on loopback. It must come before any connection.
+    pub fn move_to_loopback(&mut self) {
+        for (number, host) in (1..).zip(&mut self.hosts) {
+            (host.address, host.engine.common.polled) = ([127, 0, 0, number].into(), true);
+        }
+    }
+
     pub fn connect(&mut self, attributes: Attributes) -> [u32; 2] {
         let [a, b] = &mut self.hosts;
         a.connect(b, attributes).into()
@@ -171,6 +178,9 @@ pub fn run(seed: u64) -> u64 {
         [0, 500].map(|skip| noise.repeat(2 * connections * LANE / 1000 + 1).split_off(skip));
     let heaps = model.clone().map(Heap::new);
     let mut pair = Pair::new(tuning, heaps.clone(), faults);
+    if seed.is_multiple_of(4) {
+        pair.move_to_loopback();
+    }
     let mut lanes = Vec::new();
     for _ in 0..connections {
         // Half of the connections wrap their PSNs around.

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 
 use rdma_sys::*;
 use rustix::fs::{OFlags, fcntl_getfl};
-use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
 use crate::{Error, ProtectionDomain, Result};
 
@@ -107,7 +107,14 @@ impl Backing {
                 Owner::Shared(memory),
             ));
         }
-        Self::allocate(len, huge)
+        let backing = Self::allocate(len, huge)?;
+        if plain && len >= HUGE_PAGE {
+            // SAFETY: the mapping is ours, and the advice changes none of its bytes. Registering
+            // pins it all anyway, and does so far sooner in large pages, which spare the TLB too.
+            let _only_advice =
+                unsafe { madvise(backing.start().cast(), len, Advice::LinuxHugepage) };
+        }
+        Ok(backing)
     }
 
     pub(super) fn map(file: &File) -> Result<Self> {

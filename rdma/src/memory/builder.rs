@@ -91,7 +91,8 @@ impl<R> RegionBuilder<R> {
         self.with(IBV_ACCESS_ON_DEMAND)
     }
 
-    /// Allocates from the system's reserve of 2 MiB pages.
+    /// Allocates from the system's reserve of 2 MiB pages. Without this, a region of that size or
+    /// more still asks for transparent huge pages.
     #[must_use]
     pub fn huge_pages(mut self) -> Self {
         self.huge_pages = true;
