@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use clap::{Args, Parser, Subcommand, value_parser};
-use rdma::Context;
+use rdma::{Context, WaitMode};
 use rdma_nvme::host::{Controller, Host};
 use rdma_nvme::{DEFAULT_PORT, Nqn, Status, Uuid};
 
@@ -132,12 +132,16 @@ pub struct Connection {
     /// Open all buffers to the target at once, not each for its own command; faster
     #[arg(long)]
     no_windows: bool,
+    /// Microseconds to poll for an answer before sleeping
+    #[arg(long, value_name = "US", default_value_t = 1000)]
+    spin: u32,
 }
 
 impl Connection {
     pub fn open(&self, context: &Context, queues: u16, depth: u16) -> Result<Controller> {
         let host = self.portal.host(context).queues(queues).depth(depth).windows(!self.no_windows);
         let host = host.keep_alive(self.keep_alive_tmo).reconnect_for(self.ctrl_loss_tmo);
+        let host = host.wait_mode(WaitMode::SpinThenSleep(Duration::from_micros(self.spin.into())));
         match host.connect(self.portal.address(), &self.nqn) {
             Err(error) if error.status() == Some(Status::HOST_NOT_ALLOWED) => {
                 Err(error).context(format!("the target's allow-list needs {}", self.portal.name()))
