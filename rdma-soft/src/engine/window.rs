@@ -4,7 +4,7 @@ use super::{MILLISECOND, Time};
 
 const MIN_WINDOW: u64 = 4;
 /// Longer than a peer whose program has just stopped polling takes to answer.
-const MIN_PATIENCE: Time = 5 * MILLISECOND;
+const MIN_PATIENCE: Time = 9 * MILLISECOND / 2;
 const FIRST_PATIENCE: Time = 20 * MILLISECOND;
 const MAX_PATIENCE: Time = 1000 * MILLISECOND;
 
