@@ -41,7 +41,9 @@ quote() {
 # boot_guest [TAP]: the guest's interface is attached to the tap device, or to nothing.
 # $RDMA_GUEST must name an empty folder, and prepare_kernel must have run.
 boot_guest() {
-  local interface=dummy0 index qemu accelerator=(-accel 'tcg,thread=multi' -cpu 'max,la57=off')
+  # A kernel that trusts fast string instructions copies with them, which QEMU does byte by byte.
+  local accelerator=(-accel 'tcg,thread=multi' -cpu 'max,la57=off,erms=off,fsrm=off')
+  local interface=dummy0 index qemu
   [[ ${RDMA_GUEST_KVM-} != 1 ]] || accelerator=(-accel kvm -cpu host)
   local options=(console=ttyS0 quiet panic=-1 nokaslr mitigations=off no_timer_check tsc=reliable
     cryptomgr.notests init_on_alloc=0 nowatchdog audit=0 lsm=capability rcupdate.rcu_expedited=1
