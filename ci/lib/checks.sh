@@ -4,7 +4,7 @@
 # Every cargo command takes these, so that the workspace is built once.
 WORKSPACE=(--workspace --all-features --locked)
 # What the workspace's --all-features needs in order to build and run.
-WORKSPACE_PACKAGES=(libibverbs-dev librdmacm-dev ibverbs-providers)
+WORKSPACE_PACKAGES=(libibverbs-dev libibumad-dev librdmacm-dev ibverbs-providers)
 
 # check NAME COMMAND...: runs a command or function under `set -e`, shows its output if it fails,
 # and carries on. It counts as one test, or as many as the Rust test programs in it report.

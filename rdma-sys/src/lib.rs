@@ -1,9 +1,9 @@
-//! Raw libibverbs and librdmacm bindings, loaded at run time.
+//! Raw libibverbs, librdmacm and libibumad bindings, loaded at run time.
 //!
 //! Building needs no headers, clang or cmake, and a program starts on a machine without rdma-core.
 //! Types and constants are bindgen's output, under their C names. Exported functions are entries
-//! of a [`Table`], which [`system`] fills from the installed libraries. The functions that C
-//! defines as `static inline` are ported by hand.
+//! of a [`Table`], which [`system`] fills from the installed libraries; libibumad's are in
+//! [`Umad`]. The functions that C defines as `static inline` are ported by hand.
 //!
 //! C enums are integers here, because providers keep adding values. Structs gain fields as
 //! the C ones do, so build them with `..Default::default()`.
@@ -19,6 +19,7 @@ mod inline;
 mod loader;
 mod sysfs;
 mod table;
+mod umad;
 
 pub use bindings::types::*;
 #[doc(hidden)]
@@ -26,6 +27,7 @@ pub use extensions::{Extensions, Location, RegionMemory};
 pub use inline::*;
 pub use loader::{LoadError, system};
 pub use table::Table;
+pub use umad::{Umad, umad};
 
 /// Sets `errno`, as a table entry must when it fails.
 pub fn set_errno(value: core::ffi::c_int) {

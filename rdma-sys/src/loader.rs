@@ -7,18 +7,21 @@ use libloading::Library;
 
 use crate::{Table, sysfs};
 
-/// libibverbs could not be loaded.
+/// A library could not be loaded.
 #[derive(Clone, Debug)]
 pub struct LoadError(String);
 
+impl LoadError {
+    pub(crate) fn new(library: &str, packages: &str, cause: &libloading::Error) -> Self {
+        Self(format!(
+            "cannot load {library} ({cause}); install rdma-core (Debian and Ubuntu: {packages})"
+        ))
+    }
+}
+
 impl fmt::Display for LoadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "cannot load libibverbs ({}); install rdma-core \
-             (Debian and Ubuntu: libibverbs1, ibverbs-providers and librdmacm1)",
-            self.0
-        )
+        f.write_str(&self.0)
     }
 }
 
@@ -38,16 +41,24 @@ pub fn system() -> Result<&'static Table, LoadError> {
         let mut table = Table::UNSUPPORTED;
         table.extensions.location = Some(sysfs::location);
         table.extensions.port_counters = Some(sysfs::port_counters);
-        load(&mut table, "libibverbs.so.1", |name| !name.starts_with("rdma_"))?;
+        load(&mut table, "libibverbs.so.1", |name| !name.starts_with("rdma_")).map_err(
+            |cause| {
+                LoadError::new(
+                    "libibverbs",
+                    "libibverbs1, ibverbs-providers and librdmacm1",
+                    &cause,
+                )
+            },
+        )?;
         let _optional = load(&mut table, "librdmacm.so.1", |name| name.starts_with("rdma_"));
         Ok(table)
     });
     loaded.as_ref().map_err(LoadError::clone)
 }
 
-fn load(table: &mut Table, file: &str, wanted: fn(&str) -> bool) -> Result<(), LoadError> {
+fn load(table: &mut Table, file: &str, wanted: fn(&str) -> bool) -> Result<(), libloading::Error> {
     // SAFETY: rdma-core's initializers have no preconditions.
-    let library = unsafe { Library::new(file) }.map_err(|error| LoadError(error.to_string()))?;
+    let library = unsafe { Library::new(file) }?;
     // SAFETY: the library is part of rdma-core, and the next line keeps it loaded.
     unsafe { table.load(&library, wanted) };
     mem::forget(library);

@@ -37,7 +37,9 @@ fn check_in_c(facts: &[(String, usize)]) -> Result<(), String> {
         .stderr(Stdio::piped())
         .spawn()
         .expect("a C compiler");
-    let mut source = String::from("#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n");
+    let mut source = ["infiniband/verbs", "rdma/rdma_cma", "infiniband/umad"]
+        .map(|name| format!("#include <{name}.h>\n"))
+        .concat();
     for (expression, value) in facts {
         source += &format!("_Static_assert({expression} == {value}, \"{expression}\");\n");
     }
@@ -81,4 +83,12 @@ fn the_loader_takes_the_current_symbol_versions() {
     assert_ne!(table.ibv_create_qp as usize, create_qp(c"IBVERBS_1.0"));
     let establish = versioned(c"librdmacm.so.1", c"rdma_establish", c"RDMACM_1.2");
     assert_eq!(table.rdma_establish as usize, establish);
+}
+
+#[test]
+fn libibumad_loads_and_its_header_fits_ours() {
+    // SAFETY: the call has no preconditions.
+    let header = unsafe { (umad().unwrap().umad_size)() };
+    // It leaves out the P_Key index until a port has been opened.
+    assert_eq!(header, size_of::<ib_user_mad>() - 8);
 }
