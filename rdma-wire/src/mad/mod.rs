@@ -1,7 +1,13 @@
 //! Management datagrams (MADs): the 256-byte messages of queue pairs 0 and 1.
 
+#[macro_use]
+mod attribute;
 pub(crate) mod layout;
+pub mod performance;
+pub mod sa;
+pub mod smp;
 
+pub use attribute::Attribute;
 use layout::{Field, bytes, record};
 
 /// The length of every MAD.
@@ -38,6 +44,9 @@ pub enum Error {
     /// The service has no such message.
     #[error("attribute {0:#06x} is unknown")]
     Attribute(u16),
+    /// The request was refused.
+    #[error("the request was refused with status {0:#06x}")]
+    Status(u16),
 }
 
 record! {
