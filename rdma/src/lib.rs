@@ -32,6 +32,7 @@
 //! | connect | [`QueuePair`], [`QueuePairBuilder`], [`Address`], or [`cm`] by IP address |
 //! | move data | [`Request`], [`CompletionQueue`] |
 //! | use memory on the stack | [`QueuePair::scope`] |
+//! | ask an InfiniBand subnet for a path | [`mad`] |
 //! | drop to C | [`sys`] and each wrapper's `as_raw` |
 //!
 //! Handles carry no lifetimes, and can be dropped in any order.
@@ -48,6 +49,7 @@ mod device;
 mod domain;
 mod error;
 mod format;
+pub mod mad;
 mod memory;
 mod os;
 mod queue_pair;

@@ -4,6 +4,7 @@
 mod posting;
 
 mod address;
+mod along;
 mod attributes;
 mod builder;
 mod create;

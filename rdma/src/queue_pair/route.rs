@@ -12,9 +12,9 @@ use crate::{
 };
 
 /// `IBV_QPF_GRH_REQUIRED`, which virtual functions set.
-const GRH_REQUIRED: u8 = 1;
+pub(super) const GRH_REQUIRED: u8 = 1;
 
-fn no_path(message: String) -> Error {
+pub(super) fn no_path(message: String) -> Error {
     Error::new(ErrorKind::NoPath, message)
 }
 

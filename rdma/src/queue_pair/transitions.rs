@@ -41,13 +41,21 @@ impl Core {
     }
 
     pub(super) fn ready_to_receive<T: Connected>(&mut self, peer: &Address) -> Result<()> {
+        let (attributes, mask) = self.rtr_attributes::<T>(peer)?;
+        let (route, local_gid) = self.local.route_to(peer, &self.options)?;
+        self.enter_rtr(ibv_qp_attr { ah_attr: route, ..attributes }, mask, local_gid)
+    }
+
+    /// All but the route, and their mask.
+    pub(super) fn rtr_attributes<T: Connected>(
+        &mut self,
+        peer: &Address,
+    ) -> Result<(ibv_qp_attr, u32)> {
         let context = self.handle().domain.context();
         context.require(Feature::DirectConnect)?;
         self.check_peer::<T>(peer)?;
-        let (route, local_gid) = self.local.route_to(peer, &self.options)?;
         let attributes = ibv_qp_attr {
             qp_state: IBV_QPS_RTR,
-            ah_attr: route,
             path_mtu: self.local.mtu(&self.options).min(peer.mtu()).code(),
             dest_qp_num: peer.queue_pair_number(),
             rq_psn: peer.first_psn(),
@@ -59,7 +67,7 @@ impl Core {
             if T::RAW == IBV_QPT_RC { IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER } else { 0 };
         let mask =
             IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | own;
-        self.enter_rtr(attributes, mask, local_gid)
+        Ok((attributes, mask))
     }
 
     pub(super) fn check_peer<T: Transport>(&self, peer: &Address) -> Result<()> {
@@ -119,10 +127,14 @@ impl Core {
     }
 
     pub(super) fn ready_to_send<T: Transport>(&mut self) -> Result<()> {
+        self.ready_to_send_waiting::<T>(0)
+    }
+
+    pub(super) fn ready_to_send_waiting<T: Transport>(&mut self, least_timeout: u8) -> Result<()> {
         let attributes = ibv_qp_attr {
             qp_state: IBV_QPS_RTS,
             sq_psn: self.local.first_psn,
-            timeout: DEFAULT_ACK_TIMEOUT,
+            timeout: DEFAULT_ACK_TIMEOUT.max(least_timeout),
             max_rd_atomic: self.initiator_depth,
             ..Default::default()
         };
@@ -178,7 +190,7 @@ impl Core {
 }
 
 impl<T: Transport, S> QueuePair<T, S> {
-    fn step<Next>(
+    pub(super) fn step<Next>(
         mut self,
         step: impl FnOnce(&mut Core) -> Result<()>,
     ) -> Result<QueuePair<T, Next>, Refused<Self>> {

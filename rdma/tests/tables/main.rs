@@ -7,5 +7,6 @@ mod failing;
 mod failures;
 mod fake;
 mod formats;
+mod paths;
 mod quirks;
 mod sequences;

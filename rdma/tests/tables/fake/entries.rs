@@ -27,7 +27,7 @@ pub fn table() -> &'static Table {
         (table.ibv_create_srq, table.ibv_destroy_srq) = (create_srq, destroy_srq);
         (table.ibv_create_qp, table.ibv_destroy_qp) = (create_qp, destroy_qp);
         (table.ibv_create_ah, table.ibv_destroy_ah) = (create_ah, destroy);
-        table.ibv_modify_qp = modify_qp;
+        (table.ibv_modify_qp, table.ibv_query_pkey) = (modify_qp, query_pkey);
         table.extensions.location = Some(|_| {
             let mut location = Location::default();
             location.pci_address = fake(|it| it.pose.on_pci).then(|| "0000:3b:00.0".into());
@@ -132,6 +132,11 @@ unsafe extern "C" fn query_old_port(
     out: *mut _compat_ibv_port_attr,
 ) -> c_int {
     query_port(context, port, out.cast(), offset_of!(ibv_port_attr, port_cap_flags2))
+}
+
+unsafe extern "C" fn query_pkey(_: *mut ibv_context, _: u8, index: c_int, out: *mut u16) -> c_int {
+    *out = fake(|it| it.pose.partition_keys[index as usize]).to_be();
+    0
 }
 
 unsafe extern "C" fn query_gid(

@@ -10,6 +10,7 @@ pub struct Pose {
     pub device: ibv_device_attr,
     pub ports: Vec<PortAttributes>,
     pub gids: Vec<ibv_gid_entry>,
+    pub partition_keys: [u16; 4],
     /// Like an rdma-core that has no extended operations and no call for the whole GID table.
     pub old: bool,
     pub max_inline: u32,

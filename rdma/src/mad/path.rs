@@ -1,0 +1,120 @@
+//! Path records, from the subnet administrator.
+
+#![forbid(unsafe_code)]
+
+use std::thread;
+use std::time::Duration;
+
+use rdma_wire::mad::{self, Attribute, sa};
+
+use super::Agent;
+use crate::{Deadline, Error, ErrorKind, Gid, Mtu, Result};
+
+/// The longest wait for one response.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// The pause before asking again.
+const PAUSE: Duration = Duration::from_millis(50);
+const BUSY: u16 = 1;
+
+/// How to get from one InfiniBand port to another, for
+/// [`connect_along`](crate::QueuePair::connect_along).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PathRecord(pub(crate) sa::PathRecord);
+
+impl PathRecord {
+    /// Reads a record in its wire form, such as one from a cache.
+    ///
+    /// # Errors
+    ///
+    /// Fails if it has no valid LIDs or MTU.
+    pub fn from_bytes(bytes: &[u8; 64]) -> Result<Self> {
+        Self::checked(sa::PathRecord::from_bytes(bytes))
+    }
+
+    fn checked(record: sa::PathRecord) -> Result<Self> {
+        let sa::PathRecord { source_lid, destination_lid, mtu, .. } = record;
+        require!(
+            source_lid != 0 && destination_lid != 0 && (1..=5).contains(&mtu),
+            "the path record is unusable: it leads from LID {source_lid} to LID {destination_lid} \
+             with MTU code {mtu}"
+        );
+        Ok(Self(record))
+    }
+
+    getters! { this:
+        /// Where the path starts.
+        source_gid: Gid = this.0.source_gid.into();
+        /// Where it ends.
+        destination_gid: Gid = this.0.destination_gid.into();
+        /// The LID to send from.
+        source_lid: u16 = this.0.source_lid;
+        /// The destination's LID, or that of the router on the way.
+        destination_lid: u16 = this.0.destination_lid;
+        /// The service level.
+        service_level: u8 = this.0.service_level;
+        /// The partition.
+        partition_key: u16 = this.0.partition_key;
+        /// The smallest MTU on the way.
+        mtu: Mtu = Mtu::nearest(this.0.mtu.into());
+        /// How many routers a packet may pass; 0 if it needs no global header.
+        hop_limit: u8 = this.0.hop_limit;
+        /// The longest that a packet is under way.
+        packet_lifetime: Duration = Duration::from_nanos(4096 << this.0.packet_life.min(31));
+    }
+
+    /// The slowest link's signalling rate in Gb/s, if this version knows its code.
+    pub fn rate_gbps(&self) -> Option<f64> {
+        const FROM_CODE_2: [f64; 23] = [
+            2.5, 10., 30., 5., 20., 40., 60., 80., 120., 14., 56., 112., 168., 25., 100., 200.,
+            300., 28., 50., 400., 600., 800., 1200.,
+        ];
+        FROM_CODE_2.get(usize::from(self.0.rate).checked_sub(2)?).copied()
+    }
+}
+
+impl Agent {
+    /// Asks the subnet administrator for a path that works in both directions. It asks again until
+    /// the deadline, and so outlasts a standby manager's taking over.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::NoPath`] if there is no subnet manager or no such path.
+    pub fn path_record(
+        &mut self,
+        source: Gid,
+        destination: Gid,
+        deadline: impl Into<Deadline>,
+    ) -> Result<PathRecord> {
+        let (deadline, request) =
+            (deadline.into(), sa::get_path(source.octets(), destination.octets()));
+        let at_most = |time: Duration| deadline.remaining().map_or(time, |left| left.min(time));
+        loop {
+            self.port.refresh()?;
+            let lid = self.port.settings.manager_lid;
+            if lid == 0 {
+                let message = "no subnet manager has set up this port; start one, such as opensm";
+                return Err(Error::new(ErrorKind::NoPath, message));
+            }
+            let query = self.submit(Some(lid), &request, at_most(PATIENCE))?;
+            match self.response_to(query)?.as_ref().map(sa::PathRecord::parse) {
+                Some(Ok(record)) => return PathRecord::checked(record),
+                None | Some(Err(mad::Error::Status(BUSY))) => thread::sleep(at_most(PAUSE)),
+                Some(Err(mad::Error::Status(status))) => {
+                    let message = format!(
+                        "the subnet administrator has no path from {source} to {destination} \
+                         (status {status:#06x}); check that both ports are active and share a \
+                         partition, or that a router leads there"
+                    );
+                    return Err(Error::new(ErrorKind::NoPath, message));
+                }
+                Some(Err(cause)) => {
+                    let message = format!("the subnet administrator's answer is wrong: {cause}");
+                    return Err(Error::new(ErrorKind::Protocol, message));
+                }
+            }
+            if deadline.has_passed() {
+                return Err(Error::timed_out(&format!("the subnet administrator at LID {lid}")));
+            }
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! The calls into libibumad.
+
+use std::ffi::{CString, c_char, c_int};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+use std::{io, ptr, slice};
+
+use rdma_sys::{Umad, ib_user_mad, umad_port_t};
+use rdma_wire::mad::{GSI_QKEY, Mad, SIZE, sa, smp};
+
+use crate::{Error, ErrorKind, Result};
+
+const LID_ROUTED_SMP: u8 = 0x01;
+const HEADER: usize = size_of::<ib_user_mad>();
+
+/// The header is shorter on old kernels, and the datagram then starts earlier.
+#[repr(C)]
+struct Packet {
+    header: ib_user_mad,
+    room: Mad,
+}
+
+impl Packet {
+    fn new() -> Self {
+        Self { header: ib_user_mad::default(), room: [0; SIZE] }
+    }
+
+    fn datagram(&mut self, header_len: usize) -> &mut [u8] {
+        // SAFETY: a packet consists of integers, with no padding.
+        let bytes = unsafe { &mut *ptr::from_mut(self).cast::<[u8; HEADER + SIZE]>() };
+        &mut bytes[header_len..][..SIZE]
+    }
+}
+
+/// What the subnet manager has told a local port.
+pub(super) struct Settings {
+    pub device: String,
+    pub number: u8,
+    pub manager_lid: u16,
+    service_level: u8,
+    partition_index: usize,
+}
+
+impl Settings {
+    fn read(umad: &Umad, device: Option<&str>, number: u8) -> Result<Self> {
+        let name = device.map(c_name).transpose()?;
+        let mut raw = umad_port_t::default();
+        let pointer = name.as_ref().map_or(ptr::null(), |name| name.as_ptr());
+        // SAFETY: the name is null or ends in NUL, and `raw` is writable.
+        if unsafe { (umad.umad_get_port)(pointer, number.into(), &mut raw) } < 0 {
+            let port = if number == 0 { "port".into() } else { format!("port {number}") };
+            let device = device.map_or("this machine".into(), |name| format!("{name:?}"));
+            let message = format!(
+                "found no InfiniBand {port} on {device}; `ibstat` lists the ports. RoCE, iWARP and \
+                 the embedded device have no subnet management"
+            );
+            return Err(Error::new(ErrorKind::NoDevice, message));
+        }
+        let keys = match raw.pkeys.is_null() {
+            true => &[][..],
+            // SAFETY: the library has allocated this many keys, and frees them only below.
+            false => unsafe { slice::from_raw_parts(raw.pkeys, raw.pkeys_size as usize) },
+        };
+        // Management uses the default partition, as a full member if it can.
+        let index_of = |wanted| keys.iter().position(|&key| key == wanted);
+        let settings = Self {
+            device: text(&raw.ca_name),
+            number: raw.portnum as u8,
+            manager_lid: raw.sm_lid as u16,
+            service_level: raw.sm_sl as u8,
+            partition_index: index_of(0xffff).or(index_of(0x7fff)).unwrap_or(0),
+        };
+        // SAFETY: `umad_get_port` filled it, and its keys are not used again.
+        unsafe { (umad.umad_release_port)(&mut raw) };
+        if text(&raw.link_layer) == "Ethernet" {
+            let Self { device, number, .. } = settings;
+            let message =
+                format!("port {number} of {device} is on Ethernet, which has no subnet management");
+            return Err(Error::new(ErrorKind::NoDevice, message));
+        }
+        Ok(settings)
+    }
+}
+
+fn text(field: &[c_char]) -> String {
+    let bytes = field.iter().map(|byte| byte.to_ne_bytes()[0]).take_while(|&byte| byte != 0);
+    String::from_utf8_lossy(&Vec::from_iter(bytes)).into()
+}
+
+fn c_name(device: &str) -> Result<CString> {
+    // libibumad copies names into arrays of this size.
+    let fits = device.len() < rdma_sys::UMAD_CA_NAME_LEN as usize;
+    let name = CString::new(device).ok().filter(|_| fits);
+    name.ok_or_else(|| Error::invalid(format!("libibumad cannot take the device name {device:?}")))
+}
+
+/// Rounds up, because libibumad takes 0 for "expect no response".
+fn milliseconds(time: Duration) -> c_int {
+    time.as_micros().div_ceil(1000).clamp(1, c_int::MAX as u128) as c_int
+}
+
+/// What comes out of a port.
+pub(super) struct Arrival {
+    pub datagram: Mad,
+    /// The kernel gave up on a request, and this is that request's header.
+    pub is_returned: bool,
+}
+
+/// An open `/dev/infiniband/umad*`.
+pub(super) struct Port {
+    umad: &'static Umad,
+    id: c_int,
+    header_len: usize,
+    /// The kernel's agent for each class and class version in use.
+    agents: Vec<([u8; 2], c_int)>,
+    pub settings: Settings,
+}
+
+impl Port {
+    pub fn open(device: Option<&str>, number: u8) -> Result<Self> {
+        // Opening writes the library's global variables.
+        static OPENING: Mutex<()> = Mutex::new(());
+        let _alone = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
+
+        let umad = rdma_sys::umad();
+        let umad = umad.map_err(|cause| Error::new(ErrorKind::NoDevice, cause.to_string()))?;
+        // SAFETY: the call has no preconditions.
+        unsafe { (umad.umad_init)() };
+        let settings = Settings::read(umad, device, number)?;
+        let name = c_name(&settings.device)?;
+        // SAFETY: the name ends in NUL.
+        let id = unsafe { (umad.umad_open_port)(name.as_ptr(), settings.number.into()) };
+        if id < 0 {
+            // The result is EIO whatever stood in the way of opening the file.
+            let cause = match -id {
+                libc::EIO => io::Error::last_os_error(),
+                other => io::Error::from_raw_os_error(other),
+            };
+            let action = format!("manage port {} of {}", settings.number, settings.device);
+            return Err(Error::os(&action, cause).with_advice(
+                "this needs `modprobe ib_umad`, and access to /dev/infiniband/umad*, usually as root",
+            ));
+        }
+        // SAFETY: the call has no preconditions.
+        let header_len = unsafe { (umad.umad_size)() };
+        let port = Self { umad, id, header_len, agents: Vec::new(), settings };
+        require!(header_len <= HEADER, "this libibumad has a header of {header_len} bytes");
+        Ok(port)
+    }
+
+    /// Learns of a new subnet manager.
+    pub fn refresh(&mut self) -> Result<()> {
+        let Settings { device, number, .. } = &self.settings;
+        self.settings = Settings::read(self.umad, Some(device), *number)?;
+        Ok(())
+    }
+
+    fn agent(&mut self, class: u8, version: u8) -> Result<c_int> {
+        if let Some(&(_, agent)) = self.agents.iter().find(|(key, _)| *key == [class, version]) {
+            return Ok(agent);
+        }
+        // SAFETY: the port is open. Without a method mask, only responses arrive.
+        let agent = unsafe {
+            (self.umad.umad_register)(self.id, class.into(), version.into(), 0, ptr::null_mut())
+        };
+        if agent < 0 {
+            let action = format!("use management class {class:#04x} on {}", self.settings.device);
+            let error = Error::os(&action, io::Error::last_os_error());
+            return Err(match class {
+                smp::CLASS | LID_ROUTED_SMP => {
+                    error.with_advice("a virtual function may not manage the subnet")
+                }
+                _ => error,
+            });
+        }
+        self.agents.push(([class, version], agent));
+        Ok(agent)
+    }
+
+    pub fn send(&mut self, lid: u16, request: &Mad, timeout: Duration) -> Result<()> {
+        let [_, class, version, ..] = *request;
+        let agent = self.agent(class, version)?;
+        let mut packet = Packet::new();
+        let to = &mut packet.header.addr;
+        to.lid = lid.to_be();
+        if !matches!(class, smp::CLASS | LID_ROUTED_SMP) {
+            (to.qpn, to.qkey) = (1u32.to_be(), GSI_QKEY.to_be());
+        }
+        if class == sa::CLASS {
+            to.sl = self.settings.service_level;
+        }
+        packet.datagram(self.header_len).copy_from_slice(request);
+        let pointer = ptr::from_mut(&mut packet).cast();
+        // SAFETY: the port is open, and the packet holds a header and `SIZE` bytes.
+        let result = unsafe {
+            (self.umad.umad_set_pkey)(pointer, self.settings.partition_index as c_int);
+            (self.umad.umad_send)(self.id, agent, pointer, SIZE as c_int, milliseconds(timeout), 0)
+        };
+        if result < 0 {
+            return Err(Error::os("send a management datagram", io::Error::last_os_error()));
+        }
+        Ok(())
+    }
+
+    pub fn receive(&mut self, timeout: Duration) -> Result<Option<Arrival>> {
+        let (mut packet, mut len) = (Packet::new(), SIZE as c_int);
+        let pointer = ptr::from_mut(&mut packet).cast();
+        rdma_sys::set_errno(0);
+        // SAFETY: the port is open, and the packet has room for a header and `len` bytes.
+        let result =
+            unsafe { (self.umad.umad_recv)(self.id, pointer, &mut len, milliseconds(timeout)) };
+        if result < 0 {
+            let cause = io::Error::last_os_error();
+            return match (-result, cause.raw_os_error()) {
+                (libc::ETIMEDOUT, _) | (_, Some(libc::EINTR | libc::EAGAIN)) => Ok(None),
+                _ => Err(Error::os("receive a management datagram", cause)),
+            };
+        }
+        let mut datagram = [0; SIZE];
+        datagram.copy_from_slice(packet.datagram(self.header_len));
+        Ok(Some(Arrival { datagram, is_returned: packet.header.status != 0 }))
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        // SAFETY: the port is open, and is not used again. Closing it ends its agents.
+        unsafe { (self.umad.umad_close_port)(self.id) };
+    }
+}
