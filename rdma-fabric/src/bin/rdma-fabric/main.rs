@@ -4,7 +4,12 @@
 
 mod capture;
 mod cli;
+mod health;
+mod managers;
+mod output;
+mod paths;
 mod terminal;
+mod topology;
 
 use std::io;
 use std::process::ExitCode;
@@ -16,7 +21,6 @@ use crate::cli::{Cli, Command};
 
 /// The exit statuses, which are those of a monitoring plugin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[allow(dead_code)]
 enum Status {
     /// Nothing is wrong.
     Ok = 0,
@@ -30,6 +34,13 @@ enum Status {
 
 fn run(command: Command) -> Result<Status> {
     match command {
+        Command::Discover(options) => topology::discover(&options),
+        Command::Diff(options) => topology::diff(&options),
+        Command::Sm(options) => managers::run(&options),
+        Command::Path(options) => paths::path(&options),
+        Command::Trace(options) => paths::trace(&options),
+        Command::Routes(options) => paths::routes(&options),
+        Command::Health(options) => health::run(&options),
         Command::Capture(options) => capture::run(&options),
     }
 }

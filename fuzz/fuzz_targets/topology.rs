@@ -1,0 +1,33 @@
+//! Both parsers of snapshots, and all that is done with a topology that they accept.
+
+#![no_main]
+
+use std::sync::LazyLock;
+
+use rdma_fabric::Topology;
+
+/// Edits to real snapshots get further than bytes from nothing.
+const SAMPLES: [&str; 3] = [
+    "",
+    include_str!("../../rdma-fabric/tests/data/tree.ibnetdiscover"),
+    include_str!("../../rdma-fabric/tests/data/tree-v1.json"),
+];
+static TREE: LazyLock<Topology> = LazyLock::new(|| Topology::parse(SAMPLES[1]).unwrap());
+
+libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(u16, u8, &str)>)| {
+    let mut text = Vec::from(SAMPLES[usize::from(input.0) % SAMPLES.len()]);
+    for (at, removed, inserted) in input.1 {
+        let at = usize::from(at) % (text.len() + 1);
+        text.splice(at..text.len().min(at + usize::from(removed)), inserted.bytes());
+    }
+    let topology = match Topology::parse(&String::from_utf8_lossy(&text)) {
+        Ok(topology) => topology,
+        Err(error) => return assert!(!error.to_string().contains(char::is_control)),
+    };
+    let again = Topology::parse(&topology.to_json()).unwrap();
+    assert_eq!(again.changes_since(&topology), []);
+    assert_eq!(topology.changes_since(&TREE).is_empty(), TREE.changes_since(&topology).is_empty());
+    for picture in [topology.to_svg(), topology.to_dot()] {
+        assert!(!picture.contains(|c: char| c.is_control() && c != '\n'));
+    }
+});

@@ -1,0 +1,142 @@
+//! The subnet managers.
+
+use std::cmp::Reverse;
+use std::fmt;
+
+use rdma::Result;
+use rdma_wire::mad::smp::{PortInfo, SmInfo};
+use serde::Serialize;
+
+use super::Fabric;
+use crate::FindingKind::*;
+use crate::{End, Finding, Guid, Topology};
+
+/// What a subnet manager is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ManagerState {
+    /// It runs the subnet.
+    Master,
+    /// It takes over when the master stops.
+    Standby,
+    /// It looks for other managers.
+    Discovering,
+    /// It has been told to do nothing.
+    Inactive,
+}
+
+impl fmt::Display for ManagerState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Master => "master",
+            Self::Standby => "standby",
+            Self::Discovering => "discovering",
+            Self::Inactive => "inactive",
+        })
+    }
+}
+
+/// A subnet manager.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Manager {
+    /// The port that it runs on.
+    pub at: End,
+    /// That port's GUID.
+    pub guid: Guid,
+    /// That port's LID.
+    pub lid: Option<u16>,
+    /// What it is doing.
+    pub state: ManagerState,
+    /// From 0 to 15; the highest becomes master.
+    pub priority: u8,
+    /// A count that rises while it works.
+    pub activity: u32,
+}
+
+/// The result of [`Fabric::managers`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Managers {
+    /// Those that answered, the master first.
+    pub managers: Vec<Manager>,
+    /// What is wrong with them.
+    pub findings: Vec<Finding>,
+}
+
+impl Fabric {
+    /// Asks each port that claims to have a subnet manager. There should be one master, and at least
+    /// one standby.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the local port does.
+    pub fn managers(&mut self) -> Result<Managers> {
+        let (mut pipeline, topology) = self.pipeline();
+        for (end, port) in topology.ports() {
+            let claims = port
+                .live
+                .info
+                .as_ref()
+                .is_some_and(|it| it.capabilities & PortInfo::IS_MANAGER != 0);
+            if let Some(route) = port.live.route.filter(|_| claims) {
+                pipeline.ask::<SmInfo>(&route, 0, end);
+            }
+        }
+        let (mut managers, mut findings) = (Vec::new(), Vec::new());
+        while let Some((at, reply)) = pipeline.next()? {
+            let Some(SmInfo { guid, activity, priority, state, .. }) = reply.read() else {
+                let message =
+                    format!("the subnet manager on {} does not answer", topology.name_port(at));
+                let advice = "Check whether its process hangs, and restart it.";
+                findings.push(Finding::warning(Unanswered, message, advice).at([at]));
+                continue;
+            };
+            let state = match state {
+                3 => ManagerState::Master,
+                2 => ManagerState::Standby,
+                1 => ManagerState::Discovering,
+                _ => ManagerState::Inactive,
+            };
+            managers.push(Manager {
+                at,
+                guid: Guid(guid),
+                lid: topology[at].lid,
+                state,
+                priority,
+                activity,
+            });
+        }
+        managers.sort_by_key(|it| (it.state, Reverse(it.priority), it.guid));
+        findings.extend(judge(topology, &managers));
+        Ok(Managers { managers, findings })
+    }
+}
+
+fn judge(topology: &Topology, managers: &[Manager]) -> Option<Finding> {
+    let ports =
+        |state| Vec::from_iter(managers.iter().filter(|it| it.state == state).map(|it| it.at));
+    let (masters, standbys) = (ports(ManagerState::Master), ports(ManagerState::Standby));
+    let names = Vec::from_iter(masters.iter().map(|&end| topology.name_port(end))).join(", ");
+    let finding = match masters.len() {
+        0 => Finding::critical(
+            NoMaster,
+            "no subnet manager is master, so new links stay inactive and paths are not resolved"
+                .into(),
+            "Start one, such as opensm. A standby takes over after it has missed a few polls.",
+        ),
+        1 if standbys.is_empty() => Finding::warning(
+            NoStandby,
+            format!("no subnet manager stands by for the master on {names}"),
+            "Start a second one on another host, with a lower priority.",
+        ),
+        1 => return None,
+        count => Finding::critical(
+            SeveralMasters,
+            format!("{count} subnet managers are master: {names}"),
+            "If it lasts, check that they have the same SM_Key, and stop all but one.",
+        ),
+    };
+    Some(finding.at(masters))
+}

@@ -1,0 +1,126 @@
+//! What has changed since a snapshot.
+
+use std::collections::HashSet;
+
+use rdma::PhysicalState;
+
+use super::{End, Node, Topology};
+use crate::Finding;
+use crate::FindingKind::*;
+
+const IF_INTENDED: &str = "If that was intended, save a new snapshot.";
+
+impl Topology {
+    /// The nodes and cables that are missing, new or moved since `before`, and the links whose rate
+    /// has changed. Nodes are matched by GUID; names and LIDs may change freely.
+    pub fn changes_since(&self, before: &Self) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        for node in before.nodes.iter().filter(|node| self.node(node.guid).is_none()) {
+            let (place, ends) = before.attachment(node, self);
+            let now = ends.first().map(|&end| self.state_of(end)).unwrap_or_default();
+            let message = format!("the {} {node} is missing{place}{now}", node.kind);
+            let advice = "Check its power and its cables, and any missing switch on the way to it.";
+            findings.push(Finding::critical(MissingNode, message, advice).at(ends));
+        }
+        for node in self.nodes.iter().filter(|node| before.node(node.guid).is_none()) {
+            let (place, ends) = self.attachment(node, before);
+            let message = format!("the {} {node} is new{place}", node.kind);
+            findings.push(Finding::warning(NewNode, message, IF_INTENDED).at(ends));
+        }
+
+        let (gone, new) = (before.cables_not_in(self), self.cables_not_in(before));
+        // The ends of the old cables, and of the new ones, that a move explains.
+        let (mut left, mut taken) = (HashSet::new(), HashSet::new());
+        for (stayed, old, now) in self.possible_moves(before, &gone) {
+            if !left.contains(&stayed) && !taken.contains(&stayed) {
+                left.extend([stayed, old]);
+                taken.extend([stayed, now]);
+                let (name, from, to) =
+                    (self.name_port(stayed), before.name_port(old), self.name_port(now));
+                let message = format!("the cable of {name} has moved from {from} to {to}");
+                let advice = "Plug it back, or save a new snapshot.";
+                findings.push(Finding::warning(MovedCable, message, advice).at([stayed, now, old]));
+            }
+        }
+        for (near, far) in gone {
+            if !left.contains(&near) && self.has_nodes_of(near, far) {
+                let message = format!(
+                    "{}: the cable is missing{}",
+                    before.name_cable(near),
+                    self.state_of(near)
+                );
+                let advice =
+                    "Check that it is seated at both ends, and that neither port is disabled.";
+                findings.push(Finding::critical(MissingCable, message, advice).at([near, far]));
+            }
+        }
+        for (near, far) in new {
+            if !taken.contains(&near) && before.has_nodes_of(near, far) {
+                let message = format!("{}: the cable is new", self.name_cable(near));
+                findings.push(Finding::warning(NewCable, message, IF_INTENDED).at([near, far]));
+            }
+        }
+        findings.extend(self.changed_rates(before));
+        findings
+    }
+
+    fn cables_not_in(&self, other: &Self) -> Vec<(End, End)> {
+        self.cables().filter(|&(near, far)| other.peer_of(near) != Some(far)).collect()
+    }
+
+    fn peer_of(&self, end: End) -> Option<End> {
+        self.port(end)?.peer
+    }
+
+    fn has_nodes_of(&self, near: End, far: End) -> bool {
+        self.node(near.node).is_some() && self.node(far.node).is_some()
+    }
+
+    /// An end that stayed, with its old and its new peer, the likeliest first: a host keeps its
+    /// cable, and a cable between switches tends to stay between the same two.
+    fn possible_moves(&self, before: &Self, gone: &[(End, End)]) -> Vec<(End, End, End)> {
+        let both_ways = gone.iter().flat_map(|&(near, far)| [(near, far), (far, near)]);
+        let mut moves: Vec<_> = both_ways
+            .filter_map(|(stayed, old)| Some((stayed, old, self.peer_of(stayed)?)))
+            .filter(|&(stayed, old, now)| {
+                let is_replaced = self.node(old.node).is_none() && before.node(now.node).is_none();
+                let joins_switches = before[old.node].is_switch() && self[now.node].is_switch();
+                !is_replaced && (joins_switches || !self[stayed.node].is_switch())
+            })
+            .collect();
+        moves.sort_by_key(|&(stayed, old, now)| {
+            (self[stayed.node].is_switch(), old.node != now.node)
+        });
+        moves
+    }
+
+    /// A cable of `node`, if possible to a node that `other` has too: in words, and its far and
+    /// near end.
+    fn attachment(&self, node: &Node, other: &Self) -> (String, Vec<End>) {
+        let peers = node.ports.iter().filter_map(|port| port.peer);
+        match peers.min_by_key(|peer| other.node(peer.node).is_none()) {
+            Some(peer) => (format!(" at {}", self.name_port(peer)), self.both_ends(peer).collect()),
+            None => Default::default(),
+        }
+    }
+
+    fn state_of(&self, end: End) -> String {
+        match self.port(end).map(|port| (port.peer, port.physical_state)) {
+            Some((Some(peer), _)) => format!("; that port now leads to {}", self.name_port(peer)),
+            Some((None, Some(PhysicalState::LinkUp))) => "; the link is up, but silent".into(),
+            Some((None, Some(state))) => format!("; the port's state is {state}"),
+            _ => String::new(),
+        }
+    }
+
+    fn changed_rates(&self, before: &Self) -> impl Iterator<Item = Finding> {
+        self.cables().filter_map(|(near, far)| {
+            let old = before.port(near).filter(|port| port.peer == Some(far))?.rate?;
+            let now = self[near].rate.filter(|&now| now != old)?;
+            let message = format!("{}: the link was {old}, and is {now}", self.name_cable(near));
+            let advice =
+                if now.gbps() < old.gbps() { "Reseat or replace the cable." } else { IF_INTENDED };
+            Some(Finding::warning(ChangedRate, message, advice).at([near, far]))
+        })
+    }
+}

@@ -1,0 +1,201 @@
+//! The nodes and cables of a subnet, and all that needs no live fabric.
+
+mod diff;
+mod dot;
+mod json;
+pub(crate) mod link;
+mod locate;
+mod netdiscover;
+mod node;
+mod svg;
+mod tiers;
+
+use std::collections::HashMap;
+use std::ops::Index;
+
+use rdma::{Error, ErrorKind, Result};
+
+pub use link::Rate;
+pub use node::{End, Guid, Node, NodeKind, Port};
+pub use tiers::Tier;
+
+use crate::Finding;
+use crate::text::{clean_name, counted, natural_order};
+
+/// A subnet has 49,151 LIDs, so this leaves room.
+pub(crate) const MAX_NODES: usize = 65_536;
+
+/// The nodes of a subnet, and the cables between them. Index it by a node's [`Guid`] or a port's
+/// [`End`]; that panics unless it is of this topology.
+#[derive(Clone, Debug)]
+pub struct Topology {
+    nodes: Vec<Node>,
+    positions: HashMap<Guid, usize>,
+    pub(crate) findings: Vec<Finding>,
+}
+
+impl Topology {
+    /// The caller makes sure that the nodes are consistent.
+    pub(crate) fn new(mut nodes: Vec<Node>) -> Self {
+        for node in &mut nodes {
+            node.name = clean_name(&node.name);
+        }
+        let mut bearers = HashMap::<String, usize>::with_capacity(nodes.len());
+        for node in &nodes {
+            *bearers.entry(node.name.clone()).or_default() += 1;
+        }
+        for node in &mut nodes {
+            node.has_unique_name = bearers[&node.name] == 1;
+        }
+        nodes.sort_unstable_by(|a, b| {
+            a.kind
+                .cmp(&b.kind)
+                .then_with(|| natural_order(&a.name, &b.name))
+                .then(a.guid.cmp(&b.guid))
+        });
+        let positions = nodes.iter().enumerate().map(|(index, node)| (node.guid, index)).collect();
+        Self { nodes, positions, findings: Vec::new() }
+    }
+
+    /// Reads a snapshot: what [`to_json`](Self::to_json) or `ibnetdiscover` wrote.
+    ///
+    /// # Errors
+    ///
+    /// Fails, with the place and the cause, on anything else, on a later version of the format, and
+    /// on a snapshot that is cut short or contradicts itself.
+    pub fn parse(text: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}');
+        let is_json = text.trim_start().starts_with('{');
+        let nodes = if is_json { json::parse(text) } else { netdiscover::parse(text) };
+        nodes.and_then(Self::checked).map_err(|cause| Error::new(ErrorKind::InvalidInput, cause))
+    }
+
+    fn checked(mut nodes: Vec<Node>) -> Result<Self, String> {
+        if !(1..=MAX_NODES).contains(&nodes.len()) {
+            return Err(format!("it has {} nodes, and may have 1 to {MAX_NODES}", nodes.len()));
+        }
+        nodes.iter_mut().for_each(|node| node.ports.sort_by_key(|port| port.number));
+        let topology = Self::new(nodes);
+        for (index, node) in topology.nodes.iter().enumerate() {
+            if topology.positions[&node.guid] != index {
+                return Err(format!("node {} is listed twice", node.guid));
+            }
+            if let Some(pair) = node.ports.windows(2).find(|pair| pair[0].number == pair[1].number)
+            {
+                return Err(format!("{node} port {} is listed twice", pair[0].number));
+            }
+            for port in &node.ports {
+                let checked = topology.check_port(node, port);
+                checked.map_err(|fault| format!("{node} port {} {fault}", port.number))?;
+            }
+        }
+        Ok(topology)
+    }
+
+    fn check_port(&self, node: &Node, port: &Port) -> Result<(), String> {
+        let is_internal = node.is_switch() && port.peer.is_none();
+        if port.number > node.port_count || port.number == 0 && !is_internal {
+            return Err(format!("cannot be, on a node with {}", counted(node.port_count, "port")));
+        }
+        if port.lmc > 7 || port.rate.is_some_and(|rate| !rate.is_valid()) {
+            return Err("has an LMC above 7, or a width that is not 1, 2, 4, 8 or 12".into());
+        }
+        let Some(peer) = port.peer else { return Ok(()) };
+        let Some(other) = self.node(peer.node) else {
+            return Err(format!(
+                "leads to {}, which is not listed; is the file cut short?",
+                peer.node
+            ));
+        };
+        if self.port(peer).and_then(|port| port.peer) != Some(node.end(port.number)) {
+            return Err(format!("leads to {other} port {}, which does not lead back", peer.port));
+        }
+        Ok(())
+    }
+
+    /// The switches, routers and adapters, each kind in the order of their names.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// The node with this GUID.
+    pub fn node(&self, guid: Guid) -> Option<&Node> {
+        self.positions.get(&guid).map(|&index| &self.nodes[index])
+    }
+
+    /// The two ends of each cable, once, with a switch first if there is one.
+    pub fn cables(&self) -> impl Iterator<Item = (End, End)> {
+        let order = |end: End| (self.position(end.node), end.port);
+        let both_ways = self.ports().filter_map(|(end, port)| Some((end, port.peer?)));
+        both_ways.filter(move |&(near, far)| order(near) <= order(far))
+    }
+
+    /// What the walk could not see. A snapshot that was read has none.
+    pub fn findings(&self) -> &[Finding] {
+        &self.findings
+    }
+
+    /// Such as `54 switches, 648 adapters, 1296 cables`.
+    pub fn summary(&self) -> String {
+        let kinds = self.nodes.chunk_by(|a, b| a.kind == b.kind);
+        let counts = kinds.map(|nodes| counted(nodes.len(), &nodes[0].kind.to_string()) + ", ");
+        counts.chain([counted(self.cables().count(), "cable")]).collect()
+    }
+
+    /// The switches come first among the nodes, so a position serves for both.
+    pub(crate) fn switches(&self) -> &[Node] {
+        &self.nodes[..self.nodes.partition_point(Node::is_switch)]
+    }
+
+    pub(crate) fn position(&self, node: Guid) -> usize {
+        self.positions[&node]
+    }
+
+    pub(crate) fn port(&self, end: End) -> Option<&Port> {
+        self.node(end.node)?.port(end.port)
+    }
+
+    pub(crate) fn ports(&self) -> impl Iterator<Item = (End, &Port)> {
+        self.nodes
+            .iter()
+            .flat_map(|node| node.ports.iter().map(|port| (node.end(port.number), port)))
+    }
+
+    /// The position of the node at the end of each of a node's cables.
+    pub(crate) fn neighbours(&self, node: &Node) -> impl Iterator<Item = usize> {
+        node.ports.iter().filter_map(|port| Some(self.position(port.peer?.node)))
+    }
+
+    /// A port, and the other end of its cable.
+    pub(crate) fn both_ends(&self, end: End) -> impl Iterator<Item = End> + use<> {
+        [end].into_iter().chain(self.port(end).and_then(|port| port.peer))
+    }
+
+    pub(crate) fn name_port(&self, end: End) -> String {
+        match end.port {
+            0 => self[end.node].to_string(),
+            port => format!("{} port {port}", self[end.node]),
+        }
+    }
+
+    /// Such as `leaf1 port 3 <-> node7 port 1`.
+    pub(crate) fn name_cable(&self, end: End) -> String {
+        Vec::from_iter(self.both_ends(end).map(|end| self.name_port(end))).join(" <-> ")
+    }
+}
+
+impl Index<Guid> for Topology {
+    type Output = Node;
+
+    fn index(&self, node: Guid) -> &Node {
+        &self.nodes[self.position(node)]
+    }
+}
+
+impl Index<End> for Topology {
+    type Output = Port;
+
+    fn index(&self, end: End) -> &Port {
+        self.port(end).expect("the port is of this topology")
+    }
+}

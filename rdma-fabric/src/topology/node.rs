@@ -1,0 +1,224 @@
+//! Nodes and their ports.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use rdma::{Error, ErrorKind, PhysicalState, PortState};
+use rdma_wire::mad::smp::{PortInfo, Route};
+use serde::{Deserialize, Serialize};
+
+use super::link::{Abilities, Rate, optional_name};
+
+/// The number that a maker gives a node or port. As text it is `0x` and 16 hexadecimal digits.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Guid(pub u64);
+
+impl fmt::Display for Guid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#018x}", self.0)
+    }
+}
+
+impl fmt::Debug for Guid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Guid {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        text.strip_prefix("0x").and_then(Self::from_digits).ok_or_else(|| {
+            let message = format!(
+                "{} is not a GUID, which is 0x and hexadecimal digits",
+                crate::text::quoted(text)
+            );
+            Error::new(ErrorKind::InvalidInput, message)
+        })
+    }
+}
+
+impl Guid {
+    pub(crate) fn from_digits(digits: &str) -> Option<Self> {
+        u64::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+')).map(Self)
+    }
+}
+
+impl Serialize for Guid {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Guid {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+    }
+}
+
+/// One port of one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct End {
+    /// The node.
+    pub node: Guid,
+    /// The port's number. Port 0 of a switch is the switch itself.
+    pub port: u8,
+}
+
+/// What a node does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum NodeKind {
+    /// It forwards by LID, within the subnet.
+    Switch,
+    /// It forwards by GID, to other subnets.
+    Router,
+    /// It connects a host.
+    Adapter,
+}
+
+impl fmt::Display for NodeKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Switch => "switch",
+            Self::Router => "router",
+            Self::Adapter => "adapter",
+        })
+    }
+}
+
+/// A switch, router or adapter. It shows as its name, with its GUID if another has that name too.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Node {
+    /// Its GUID.
+    pub guid: Guid,
+    /// What it does.
+    pub kind: NodeKind,
+    /// Its node description, with `?` for each control character.
+    pub name: String,
+    /// How many physical ports it has.
+    pub port_count: u8,
+    /// The ports that something is known of, by number. An adapter shows only those on this subnet.
+    pub ports: Vec<Port>,
+    #[serde(skip)]
+    pub(crate) has_unique_name: bool,
+}
+
+impl Node {
+    pub(crate) fn new(guid: Guid, kind: NodeKind, port_count: u8) -> Self {
+        Self {
+            guid,
+            kind,
+            name: String::new(),
+            port_count,
+            ports: Vec::new(),
+            has_unique_name: false,
+        }
+    }
+
+    /// The port of this number.
+    pub fn port(&self, number: u8) -> Option<&Port> {
+        self.position(number).ok().map(|index| &self.ports[index])
+    }
+
+    /// Adds the port if it is new.
+    pub(crate) fn port_mut(&mut self, number: u8) -> &mut Port {
+        let index = self.position(number).unwrap_or_else(|index| {
+            self.ports.insert(index, Port { number, ..Port::default() });
+            index
+        });
+        &mut self.ports[index]
+    }
+
+    fn position(&self, number: u8) -> Result<usize, usize> {
+        self.ports.binary_search_by_key(&number, |port| port.number)
+    }
+
+    pub(crate) fn is_switch(&self) -> bool {
+        self.kind == NodeKind::Switch
+    }
+
+    pub(crate) fn end(&self, port: u8) -> End {
+        End { node: self.guid, port }
+    }
+
+    /// The port that bears the addresses of this one, and answers for it.
+    pub(crate) fn addressed_port(&self, number: u8) -> Option<&Port> {
+        self.port(if self.is_switch() { 0 } else { number })
+    }
+}
+
+impl fmt::Display for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.name.as_str() {
+            "" => self.guid.fmt(f),
+            name if self.has_unique_name => f.write_str(name),
+            name => write!(f, "{name} ({})", self.guid),
+        }
+    }
+}
+
+/// A port. What is `None` was not told, or does not apply.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Port {
+    /// Its number.
+    pub number: u8,
+    /// Its GUID. A switch has one on port 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guid: Option<Guid>,
+    /// Its first LID. A switch has one on port 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lid: Option<u16>,
+    /// It has 2^`lmc` LIDs.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub lmc: u8,
+    /// Its logical state.
+    #[serde(default, with = "optional_name", skip_serializing_if = "Option::is_none")]
+    pub state: Option<PortState>,
+    /// Its physical state.
+    #[serde(default, with = "optional_name", skip_serializing_if = "Option::is_none")]
+    pub physical_state: Option<PhysicalState>,
+    /// The width and speed of its link.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<Rate>,
+    /// The other end of its cable.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer: Option<End>,
+    #[serde(skip)]
+    pub(crate) live: Live,
+}
+
+/// What a walk learns of a port, and a snapshot leaves out.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Live {
+    /// Only on ports that have a GUID.
+    pub route: Option<Route>,
+    pub info: Option<PortInfo>,
+    pub supported: Abilities,
+    pub enabled: Abilities,
+}
+
+fn is_zero(value: &u8) -> bool {
+    *value == 0
+}
+
+impl Port {
+    /// Until a subnet manager has come by, some ports have LID 0, and some 65535.
+    pub(crate) fn assigned(lid: u16) -> Option<u16> {
+        (1..0xc000).contains(&lid).then_some(lid)
+    }
+
+    pub(crate) fn lids(&self) -> Option<RangeInclusive<u16>> {
+        self.lid.map(|first| first..=first.saturating_add((1 << self.lmc) - 1))
+    }
+
+    pub(crate) fn is_active(&self) -> bool {
+        matches!(self.state, Some(PortState::Active | PortState::ActiveDefer))
+    }
+}

@@ -1,0 +1,241 @@
+//! A picture. Each switch is a card that lists its hosts, which keeps hundreds of names legible.
+//! The cards stand in rows, and cables join only cards of the same or adjacent rows.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+
+use super::{End, Node, Rate, Topology};
+
+const STYLE: &str = "text{font:11px 'DejaVu Sans Mono',monospace;fill:#1f2933}\
+    .heading{font:bold 20px sans-serif}.caption{font:15px sans-serif}\
+    .name{fill:#fff;font-weight:bold;text-anchor:middle}\
+    .card{fill:#f3f6fa;stroke:#9aa5b1}.band{fill:#27496d}.band.silent{fill:#c81e1e}\
+    path{fill:none;stroke:#3e6b99}\
+    path.slow{stroke:#e8590c;stroke-opacity:1;stroke-width:2.5}text.slow{fill:#e8590c;font-weight:bold}";
+const CHARACTER: f64 = 6.7;
+const LINE: f64 = 14.0;
+const BAND: f64 = 20.0;
+const MARGIN: f64 = 20.0;
+const LONGEST_LABEL: usize = 24;
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}
+
+/// Names tend to differ at both ends, so the middle goes.
+fn label(node: &Node) -> String {
+    let mut label: Vec<_> = node.to_string().chars().collect();
+    if label.len() > LONGEST_LABEL {
+        label.splice(LONGEST_LABEL / 2..=label.len() - LONGEST_LABEL / 2, ['…']);
+    }
+    label.into_iter().collect()
+}
+
+#[derive(Clone, Copy)]
+struct Card {
+    centre: f64,
+    top: f64,
+    bottom: f64,
+}
+
+struct Picture<'a> {
+    topology: &'a Topology,
+    /// By the node's position. A host on a switch has none.
+    cards: Vec<Option<Card>>,
+    card_width: f64,
+    /// The commonest rate of the cables to hosts, and of those between switches.
+    usual: [Option<Rate>; 2],
+    svg: String,
+}
+
+impl Topology {
+    /// A picture, with each tier of a fat tree in a row. Links that are slower than most of their
+    /// kind are orange, and nodes at which the walk met trouble are red.
+    pub fn to_svg(&self) -> String {
+        let rows = self.rows();
+        let longest = self
+            .nodes
+            .iter()
+            .map(|it| label(it).chars().count() + 3 * usize::from(!it.is_switch()));
+        let card_width = longest.max().unwrap_or(0) as f64 * CHARACTER + 8.0;
+        let widest = rows.iter().map(Vec::len).max().unwrap_or(0) as f64;
+        let width = (widest * (card_width + 6.0)).max(860.0);
+        let gap = (width / 7.0).min(600.0).round();
+
+        let mut cards = vec![None; self.nodes.len()];
+        let mut top = if self.levels().is_some() { 100.0 } else { 100.0 + gap / 2.0 };
+        for row in &rows {
+            let lines = row.iter().map(|&index| self.hosts(index).count()).max().unwrap_or(0);
+            let bottom = top + BAND + if lines == 0 { 0.0 } else { lines as f64 * LINE + 6.0 };
+            for (place, &index) in row.iter().enumerate() {
+                let centre = (MARGIN + width * (place as f64 + 0.5) / row.len() as f64).round();
+                cards[index] = Some(Card { centre, top, bottom });
+            }
+            top = bottom + gap;
+        }
+        let (width, height) = ((width + 2.0 * MARGIN).ceil(), top - gap + MARGIN);
+        let svg = format!(
+            "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" \
+             viewBox=\"0 0 {width} {height}\">\n<style>{STYLE}</style>\n\
+             <rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n"
+        );
+        let usual = [false, true].map(|between_switches| self.usual_rate(between_switches));
+        let mut picture = Picture { topology: self, cards, card_width, usual, svg };
+        picture.draw_heading();
+        picture.draw_cables(gap);
+        rows.iter().flatten().for_each(|&index| picture.draw_card(index));
+        picture.svg + "</svg>\n"
+    }
+
+    /// From the top. Without tiers, a row holds the switches at one distance from the busiest.
+    fn rows(&self) -> Vec<Vec<usize>> {
+        let switches = self.switches();
+        let depths = self.levels().unwrap_or_else(|| {
+            let hub = (0..switches.len())
+                .rev()
+                .max_by_key(|&it| self.adjacent_switches(&switches[it]).count());
+            let distances = self.distances(hub);
+            let farthest = distances.iter().flatten().max().copied().unwrap_or(0);
+            distances.iter().map(|distance| farthest - distance.unwrap_or(farthest)).collect()
+        });
+        let mut rows = vec![Vec::new(); depths.iter().max().map_or(0, |top| top + 1)];
+        depths.iter().enumerate().for_each(|(index, &depth)| rows[depth].push(index));
+
+        // Each switch moves above the middle of its neighbours below, which untangles the pods.
+        let mut places = vec![None; switches.len()];
+        for row in &mut rows {
+            row.sort_by_cached_key(|&index| {
+                let below: Vec<usize> =
+                    self.adjacent_switches(&switches[index]).filter_map(|it| places[it]).collect();
+                below.iter().min().zip(below.iter().max()).map(|(first, last)| first + last)
+            });
+            row.iter().enumerate().for_each(|(place, &index)| places[index] = Some(place));
+        }
+        rows.reverse();
+        let has_no_switch =
+            |&index: &usize| self.adjacent_switches(&self.nodes[index]).next().is_none();
+        rows.push((switches.len()..self.nodes.len()).filter(has_no_switch).collect());
+        rows.retain(|row| !row.is_empty());
+        rows
+    }
+
+    /// The ports of a switch that lead to adapters and routers, with these.
+    fn hosts(&self, index: usize) -> impl Iterator<Item = (End, &Node)> {
+        let node = &self.nodes[index];
+        let peers = node
+            .ports
+            .iter()
+            .filter_map(|port| Some((node.end(port.number), &self[port.peer?.node])));
+        peers.filter(|(_, peer)| node.is_switch() && !peer.is_switch())
+    }
+
+    fn usual_rate(&self, between_switches: bool) -> Option<Rate> {
+        let mut counts = HashMap::<Rate, usize>::new();
+        for (near, far) in self.cables() {
+            if let Some(rate) =
+                self[near].rate.filter(|_| self[far.node].is_switch() == between_switches)
+            {
+                *counts.entry(rate).or_default() += 1;
+            }
+        }
+        counts
+            .into_iter()
+            .max_by_key(|&(rate, count)| (count, rate.gbps() as u64, rate.lanes))
+            .map(|it| it.0)
+    }
+}
+
+impl Picture<'_> {
+    fn draw_heading(&mut self) {
+        let tiers = self.topology.tiers();
+        let mut heading = self.topology.summary();
+        if !tiers.is_empty() {
+            let ratios = tiers.iter().filter_map(|tier| tier.oversubscription);
+            let ratios = Vec::from_iter(ratios.map(|ratio| format!("{ratio:.2}:1"))).join(" and ");
+            _ = write!(heading, "; {} tiers, oversubscription {ratios}", tiers.len());
+        }
+        let usual = self.usual.iter().zip(["to hosts", "between switches"]);
+        let usual =
+            String::from_iter(usual.filter_map(|(rate, kind)| {
+                Some(format!("The usual link {kind} is {}. ", (*rate)?))
+            }));
+        _ = writeln!(
+            self.svg,
+            "<text class=\"heading\" x=\"{MARGIN}\" y=\"34\">{heading}</text>\n\
+             <text class=\"caption\" x=\"{MARGIN}\" y=\"58\">{usual}Slower is orange.</text>\n\
+             <text class=\"caption\" x=\"{MARGIN}\" y=\"78\">A switch lists its hosts by port. It is \
+             red if it, or a neighbour, did not answer.</text>"
+        );
+    }
+
+    /// The class attribute and the tooltip of a cable.
+    fn describe(&self, end: End, between_switches: bool) -> (&'static str, String) {
+        let rate = self.topology[end].rate;
+        let is_slow = rate
+            .zip(self.usual[usize::from(between_switches)])
+            .is_some_and(|(it, usual)| it.gbps() < usual.gbps());
+        let rate = rate.map(|rate| format!(", {rate}")).unwrap_or_default();
+        let title = format!("<title>{}{rate}</title>", escape(&self.topology.name_cable(end)));
+        (if is_slow { " class=\"slow\"" } else { "" }, title)
+    }
+
+    fn draw_cables(&mut self, gap: f64) {
+        let topology = self.topology;
+        let card = |end: End| self.cards[topology.position(end.node)];
+        // Cables fan out by port, so that parallel ones can be told apart.
+        let x = |end: End, card: Card| {
+            let share = f64::from(end.port) / (f64::from(topology[end.node].port_count) + 1.0);
+            (card.centre + (share - 0.5) * 0.8 * self.card_width).round()
+        };
+        let mut paths = Vec::new();
+        for (near, far) in topology.cables() {
+            let Some((a, b)) = card(near).zip(card(far)) else { continue };
+            let (from, to) = (x(near, a), x(far, b));
+            let shape = if a.top == b.top {
+                let peak = a.top - ((from - to).abs() / 3.0 + 20.0).min(gap).round();
+                format!("M{from} {0}Q{1} {peak} {to} {0}", a.top, (from + to) / 2.0)
+            } else if a.top < b.top {
+                format!("M{from} {}L{to} {}", a.bottom, b.top)
+            } else {
+                format!("M{from} {}L{to} {}", a.top, b.bottom)
+            };
+            let (class, title) = self.describe(near, topology[far.node].is_switch());
+            paths.push((!class.is_empty(), format!("<path{class} d=\"{shape}\">{title}</path>\n")));
+        }
+        // The more cables, the paler; the slow ones lie on top.
+        let opacity = (7.0 / (paths.len() as f64).sqrt()).clamp(0.08, 0.9);
+        paths.sort_by_key(|&(is_slow, _)| is_slow);
+        let paths = String::from_iter(paths.into_iter().map(|(_, path)| path));
+        _ = writeln!(self.svg, "<g stroke-opacity=\"{opacity:.2}\">\n{paths}</g>");
+    }
+
+    fn draw_card(&mut self, index: usize) {
+        let Some(Card { centre, top, bottom }) = self.cards[index] else { return };
+        let (topology, width) = (self.topology, self.card_width.round());
+        let (node, left) = (&topology.nodes[index], centre - width / 2.0);
+        let mut troubled = topology.findings.iter().flat_map(|finding| &finding.ports);
+        let silent = if troubled.any(|end| end.node == node.guid) { " silent" } else { "" };
+        let frame = format!("x=\"{left}\" y=\"{top}\" width=\"{width}\" rx=\"3\"");
+        _ = writeln!(
+            self.svg,
+            "<g><title>{} {}</title><rect class=\"card\" {frame} height=\"{}\"/>\
+             <rect class=\"band{silent}\" {frame} height=\"{BAND}\"/>\
+             <text class=\"name\" x=\"{centre}\" y=\"{}\">{}</text></g>",
+            escape(&node.name),
+            node.guid,
+            bottom - top,
+            top + 14.0,
+            escape(&label(node))
+        );
+        for (line, (end, host)) in topology.hosts(index).enumerate() {
+            let (class, title) = self.describe(end, false);
+            let indent = if end.port < 10 { 11.0 } else { 4.0 };
+            let (x, y) = (left + indent, top + BAND + (line + 1) as f64 * LINE);
+            let (port, name) = (end.port, escape(&label(host)));
+            _ = writeln!(
+                self.svg,
+                "<g>{title}<text{class} x=\"{x}\" y=\"{y}\">{port} {name}</text></g>"
+            );
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Snapshots: reading, comparing and drawing them. ci/parts/fabric has the tests on a live subnet.
+
+use std::collections::BTreeMap;
+
+use rdma_fabric::{FindingKind, Topology};
+use serde_json::{Value, json};
+
+/// Both show three leaves with four hosts each, under two spines.
+const THEIRS: &str = include_str!("data/tree.ibnetdiscover");
+const OURS: &str = include_str!("data/tree-v1.json");
+
+/// From cables such as `L1:3-h1:1`. A switch has a capital letter.
+fn cabled(cables: &str) -> Topology {
+    let guid =
+        |name: &str| format!("{:#x}", name.bytes().fold(0u64, |all, it| all << 8 | u64::from(it)));
+    let mut ports = BTreeMap::<&str, Vec<Value>>::new();
+    for (a, b) in cables.split_whitespace().map(|cable| cable.split_once('-').unwrap()) {
+        let [a, b] = [a, b].map(|end| {
+            end.split_once(':').map(|(name, port)| (name, port.parse::<u8>().unwrap())).unwrap()
+        });
+        for ((name, number), (peer, port)) in [(a, b), (b, a)] {
+            let (rate, peer) =
+                (json!({"lanes": 4, "speed": "EDR"}), json!({"node": guid(peer), "port": port}));
+            ports
+                .entry(name)
+                .or_default()
+                .push(json!({"number": number, "rate": rate, "peer": peer}));
+        }
+    }
+    let nodes = Vec::from_iter(ports.into_iter().map(|(name, ports)| {
+        let kind = if name.starts_with(char::is_uppercase) { "switch" } else { "adapter" };
+        json!({"guid": guid(name), "kind": kind, "name": name, "port_count": 9, "ports": ports})
+    }));
+    let snapshot = json!({"format": "rdma-fabric topology", "version": 1, "nodes": nodes});
+    Topology::parse(&snapshot.to_string()).unwrap()
+}
+
+fn refusal(text: &str) -> String {
+    Topology::parse(text).unwrap_err().to_string()
+}
+
+#[test]
+fn both_formats_give_the_same_subnet() {
+    let [theirs, ours] = [THEIRS, OURS].map(|text| Topology::parse(text).unwrap());
+    assert_eq!(theirs.summary(), "5 switches, 12 adapters, 18 cables");
+    assert_eq!(theirs.to_dot(), ours.to_dot());
+    assert_eq!(ours.changes_since(&theirs), []);
+    assert_eq!(Topology::parse(&ours.to_json()).unwrap().to_json(), ours.to_json());
+    let from_windows = format!("\u{feff}{}", THEIRS.replace('\n', "\r\n"));
+    assert_eq!(Topology::parse(&from_windows).unwrap().to_json(), theirs.to_json());
+}
+
+#[test]
+fn no_snapshot_that_is_cut_short_is_taken() {
+    for text in [THEIRS, OURS].map(str::trim_end) {
+        for end in (0..text.len()).rev().step_by(7) {
+            let lacks_cables = |it: Topology| it.cables().count() == 0;
+            assert!(Topology::parse(&text[..end]).map_or(true, lacks_cables), "at {end}");
+        }
+    }
+}
+
+#[test]
+fn a_refusal_names_the_place_and_the_cause() {
+    let cases = [
+        (THEIRS.replacen("Switch\t6", "Switch\tsix", 1), "line 10: \"six\" is not a valid number"),
+        (THEIRS.replacen("4xHDR", "4xHRD", 1), "line 11: \"4xHRD\" is no width and speed"),
+        (THEIRS.replacen("\"[1]", "\"[2]", 1), "does not lead back"),
+        (THEIRS.repeat(2), "is listed twice"),
+        (OURS.replacen("\"version\":1", "\"version\":2", 1), "version 2"),
+        (OURS.replacen("HDR", "ZDR", 1), "line 1, column"),
+        (OURS.replacen("\"peer\"", "\"pear\"", 1), "does not lead back"),
+        (String::new(), "0 nodes"),
+    ];
+    for (text, words) in cases {
+        assert!(refusal(&text).contains(words), "{words}: {}", refusal(&text));
+    }
+}
+
+#[test]
+fn names_stay_text() {
+    let topology = Topology::parse(&THEIRS.replace("leaf1", "<a>&\"\\\x1b[2J")).unwrap();
+    assert!(topology.to_svg().contains("&lt;a&gt;&amp;\"\\?[2J"));
+    assert!(topology.to_dot().contains(r#"label="<a>&amp;\"\\?[2J""#));
+}
+
+#[test]
+fn tiers_are_recognized() {
+    let shape = |cables: &str| {
+        Vec::from_iter(
+            cabled(cables)
+                .tiers()
+                .iter()
+                .map(|it| (it.switches.len(), it.oversubscription, it.worst_oversubscription)),
+        )
+    };
+    let tree = "L1:1-a:1 L1:2-b:1 L1:3-c:1 L1:4-d:1 L2:1-e:1 L2:2-f:1 L1:8-S1:1 L2:8-S1:2 L1:9-S2:1 L2:9-S2:2";
+    assert_eq!(shape(tree), [(2, Some(1.5), Some(2.0)), (2, None, None)]);
+    let with_manager_and_empty_leaf = format!("{tree} S1:9-m:1 L3:8-S1:3 L3:9-S2:3");
+    assert_eq!(shape(&with_manager_and_empty_leaf), [(3, Some(1.0), Some(2.0)), (2, None, None)]);
+    assert_eq!(shape("A:1-a:1 B:1-b:1 C:1-c:1 A:2-B:3 B:2-C:3 C:2-A:3"), []);
+    assert_eq!(shape("a:1-b:1"), []);
+}
+
+#[test]
+fn each_change_is_told_once() {
+    let before = cabled("L:1-a:1 L:2-b:1 L:8-S:1 L:9-T:1 S:2-T:2");
+    let changes = |cables| {
+        Vec::from_iter(cabled(cables).changes_since(&before).into_iter().map(|it| it.message))
+    };
+    assert_eq!(
+        changes("L:2-a:1 L:1-b:1 L:9-S:1 L:8-T:1 S:2-T:2"),
+        [
+            "the cable of a port 1 has moved from L port 1 to L port 2",
+            "the cable of b port 1 has moved from L port 2 to L port 1",
+            "the cable of S port 1 has moved from L port 8 to L port 9",
+            "the cable of T port 1 has moved from L port 9 to L port 8",
+        ]
+    );
+    assert_eq!(
+        changes("L:1-a:1 L:2-c:1 L:8-S:1 L:9-T:1 S:3-T:3"),
+        [
+            "the adapter b is missing at L port 2; that port now leads to c port 1",
+            "the adapter c is new at L port 2",
+            "S port 2 <-> T port 2: the cable is missing",
+            "S port 3 <-> T port 3: the cable is new",
+        ]
+    );
+    let [before, slower] = [THEIRS.into(), THEIRS.replace("4xHDR", "2xHDR")]
+        .map(|it: String| Topology::parse(&it).unwrap());
+    let kinds = Vec::from_iter(slower.changes_since(&before).iter().map(|it| it.kind));
+    assert_eq!(kinds, [FindingKind::ChangedRate; 18]);
+}
