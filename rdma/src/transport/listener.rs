@@ -46,7 +46,8 @@ impl Listener {
     }
 
     /// Waits for the next new connection. Clients that fail on the way, or ask to resume a session,
-    /// are passed over.
+    /// are passed over. One that falls silent holds up the rest for 30 seconds at most; to avoid
+    /// that, take each with [`next`](Self::next) and accept it on its own thread.
     ///
     /// # Errors
     ///
