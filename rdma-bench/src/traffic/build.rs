@@ -11,7 +11,7 @@ use super::layout::Layout;
 use super::pair::{Action, Pair, Shared};
 use super::rig::{Lane, Rig};
 use super::stream::CREDIT_DEPTH;
-use super::verify::{Checker, Message};
+use super::verify::{Checker, Filling, Message};
 use crate::adapter::Adapter;
 use crate::control::{Control, Keys, Terms};
 use crate::options::Options;
@@ -189,7 +189,12 @@ impl Mould<'_> {
             for slot in 0..slots {
                 let message =
                     Message { from_leader: self.choices.leads, lane, number: slot.into() };
-                checker.fill(region, base + start + slot as usize * stride, stride, message)?;
+                checker.fill(
+                    region,
+                    base + start + slot as usize * stride,
+                    stride,
+                    Filling::Like(message),
+                )?;
             }
         }
         Ok(memory)

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use super::pair::{Action, Order};
 use super::rig::{Rig, Source, is_receive};
-use super::verify::{Checker, Message};
+use super::verify::{Checker, Filling, Message};
 use crate::options::Options;
 use crate::plan::Tuning;
 use crate::stats::{Clock, Measurement, Samples, Ticks};
@@ -156,21 +156,12 @@ impl<'a> PingPong<'a> {
     fn prepare_check(&mut self) -> Result<(u64, u64)> {
         let (lane, size) = (&self.rig.lanes[0], self.size);
         let Some(checker) = &mut self.checker else { return Ok((0, 0)) };
-        if self.rig.action.fetches() {
-            checker.spoil(
-                &lane.region,
-                lane.base,
-                size,
-                Message { from_leader: !self.leads, lane: 0, number: 0 },
-            )?;
+        let filling = if self.rig.action.fetches() {
+            Filling::Unlike(Message { from_leader: !self.leads, lane: 0, number: 0 })
         } else {
-            checker.fill(
-                &lane.region,
-                lane.base,
-                size,
-                Message { from_leader: self.leads, lane: 0, number: self.sent },
-            )?;
-        }
+            Filling::Like(Message { from_leader: self.leads, lane: 0, number: self.sent })
+        };
+        checker.fill(&lane.region, lane.base, size, filling)?;
         if let Some(bytes) = &mut self.inline {
             lane.region.read(lane.base, bytes)?;
         }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::pair::Action;
 use super::rig::Rig;
 use super::stream::{Quota, Round, Stream};
-use super::verify::{Checker, Message};
+use super::verify::{Checker, Filling, Message};
 use crate::options::Options;
 use crate::plan::Length;
 use crate::stats::Measurement;
@@ -104,12 +104,12 @@ impl Rounds<'_> {
     fn prepare(&mut self, slot: Slot, size: usize, sends: bool, is_target: bool) -> Result<()> {
         let (region, action) = (&self.rig.lanes[slot.lane].region, self.rig.action);
         if sends && action.fetches() {
-            self.checker.spoil(region, slot.source, size, slot.incoming)?;
+            self.checker.fill(region, slot.source, size, Filling::Unlike(slot.incoming))?;
         } else if sends {
-            self.checker.fill(region, slot.source, size, slot.outgoing)?;
+            self.checker.fill(region, slot.source, size, Filling::Like(slot.outgoing))?;
         }
         if is_target && matches!(action, Action::Write | Action::WriteWithImmediate) {
-            self.checker.spoil(region, slot.target, size, slot.incoming)?;
+            self.checker.fill(region, slot.target, size, Filling::Unlike(slot.incoming))?;
         }
         Ok(())
     }

@@ -37,6 +37,13 @@ impl Message {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Filling {
+    Like(Message),
+    /// Every byte differs from what the message will bring.
+    Unlike(Message),
+}
+
 #[derive(Default)]
 pub struct Checker {
     expected: Vec<u8>,
@@ -51,22 +58,13 @@ impl Checker {
         region: &OpaqueRegion,
         offset: usize,
         len: usize,
-        message: Message,
+        filling: Filling,
     ) -> Result<()> {
+        let (Filling::Like(message) | Filling::Unlike(message)) = filling;
         message.pattern(len, &mut self.expected);
-        Ok(region.write(offset, &self.expected)?)
-    }
-
-    /// Makes every byte differ from what `message` will bring.
-    pub fn spoil(
-        &mut self,
-        region: &OpaqueRegion,
-        offset: usize,
-        len: usize,
-        message: Message,
-    ) -> Result<()> {
-        message.pattern(len, &mut self.expected);
-        self.expected.iter_mut().for_each(|byte| *byte = !*byte);
+        if let Filling::Unlike(_) = filling {
+            self.expected.iter_mut().for_each(|byte| *byte = !*byte);
+        }
         Ok(region.write(offset, &self.expected)?)
     }
 
@@ -143,7 +141,7 @@ mod tests {
         let region = domain.region().opaque().allocate(4096).unwrap();
         let (mut checker, message) =
             (Checker::default(), Message { from_leader: true, lane: 1, number: 7 });
-        checker.fill(&region, 64, 1001, message).unwrap();
+        checker.fill(&region, 64, 1001, Filling::Like(message)).unwrap();
         checker.check(&region, 64, 1001, message).unwrap();
         for other in [
             Message { number: 8, ..message },
@@ -157,7 +155,7 @@ mod tests {
         region.write(1064, &[last[0] ^ 1]).unwrap();
         let error = checker.check(&region, 64, 1001, message).unwrap_err().to_string();
         assert!(error.contains("1 wrong bytes in 1001; the first, at offset 1000"), "{error}");
-        checker.spoil(&region, 64, 1001, message).unwrap();
+        checker.fill(&region, 64, 1001, Filling::Unlike(message)).unwrap();
         assert!(
             checker
                 .check(&region, 64, 1001, message)
