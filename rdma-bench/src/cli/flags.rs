@@ -71,11 +71,8 @@ pub struct MeetingFlags {
     #[arg(short, long, default_value = "18515", value_parser = integer::<u16>)]
     pub port: u16,
     /// The local address to listen on or connect from
-    #[arg(long = "source_ip", value_name = "ADDRESS")]
+    #[arg(long = "source_ip", visible_alias = "bind_source_ip", value_name = "ADDRESS")]
     pub source_ip: Option<IpAddr>,
-    /// Bind to --source_ip, as is done whenever that is given
-    #[arg(long = "bind_source_ip", requires = "source_ip")]
-    pub bind_source_ip: bool,
     /// Prefer the host's IPv6 address; with -R or -z, listen on IPv6
     #[arg(long = "ipv6-addr")]
     pub ipv6_address: bool,

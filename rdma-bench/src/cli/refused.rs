@@ -30,7 +30,7 @@ const LACKING: &[(&str, &[&str])] = &[
     ),
     ("buffers in a mapped file", &["mmap", "mmap-offset"]),
     ("on-demand paging", &["odp"]),
-    ("multicast tests", &["mcg", "MGID"]),
+    ("multicast tests", &["mcg", "MGID", "connectionless"]),
     ("dual-port tests", &["dualport", "report-per-port"]),
     ("DC queue pairs", &["log_dci_streams", "log_active_dci_streams"]),
     (
@@ -59,6 +59,7 @@ const LACKING: &[(&str, &[&str])] = &[
             "tph_mem",
             "ph",
             "unsolicited_write",
+            "use_ooo",
         ],
     ),
     ("packet pacing", &["typical_pkt_size"]),
@@ -71,7 +72,17 @@ const LACKING: &[(&str, &[&str])] = &[
     ("perftest's pinning options (use --pin)", &["pin_cores", "numa_node", "disable_numa"]),
     (
         "raw Ethernet tests",
-        &["flows", "flows_burst", "reply_every", "promiscuous", "raw_ipv6", "raw_mcast"],
+        &[
+            "flows",
+            "flows_burst",
+            "reply_every",
+            "promiscuous",
+            "raw_ipv6",
+            "raw_mcast",
+            "sniffer",
+            "vlan_en",
+            "vlan_pcp",
+        ],
     ),
 ];
 

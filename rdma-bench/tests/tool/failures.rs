@@ -33,6 +33,14 @@ fn an_absent_server_is_given_up_on() {
 }
 
 #[test]
+fn a_client_connects_from_its_source_address() {
+    let (mut server, to) = server("serve");
+    run(&format!("read-bw -n 5 --bind_source_ip 127.0.0.7 {to}")).succeeded();
+    let said = server.wait_for("stderr", "read-bw done");
+    assert!(said.contains("127.0.0.7:"), "{said}");
+}
+
+#[test]
 fn both_ends_say_how_they_disagree() {
     let (server, to) = server("write-bw -s 4096 -q 2");
     let client = run(&format!("read-bw -s 8192 -q 2 {to}"))
