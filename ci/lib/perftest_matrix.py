@@ -1,6 +1,6 @@
 """Usage: perftest_matrix.py RDMA_BENCH MATRIX
 
-Runs each line of the matrix that matches $ONLY, in a guest, and counts it as a Rust test would.
+Runs each line of the matrix that matches $ONLY, in a rig, and counts it as a Rust test would.
 
 A line that starts with a perftest tool runs in both roles: perftest at one end, and rdma-bench under
 the tool's name at the other. Each end of ours must have the status and the shape of output that
@@ -84,6 +84,7 @@ class End:
             text = re.sub(r"(?m)^( \d+ +)\d+", r"\1N", text)
         if "-I" in options:  # perftest overrides it on a device that it does not know.
             text = re.sub(r"(?<=inline data : )\d+", "N", text)
+        text = re.sub(r"(?<=:255:255:127)[:\d]+", "", text)  # The embedded device's address is random.
         text = re.sub(r"0x[0-9a-f]+|(?<=\d, )[\d.e+]+|\d+\.\d+|-?nan|(?<==)\d+", "N", text)
         return re.sub(r" +(?=[ \t\n])", "", text).splitlines()
 

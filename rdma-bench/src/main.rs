@@ -40,42 +40,61 @@ use clap::error::ErrorKind;
 
 use crate::cli::Job;
 use crate::host::interrupt::Interrupted;
+use crate::plan::{Plan, Sizes, Test};
+use crate::session::TrafficFailed;
 use crate::terminal::note;
 
 const FAILED: u8 = 1;
 const USAGE: u8 = 2;
 const REGRESSED: u8 = 3;
+const TRAFFIC_FAILED: u8 = 17;
 const INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().collect();
     let as_perftest = arguments.first().and_then(cli::linked_test).is_some();
     let status = match cli::parse(&arguments) {
-        Ok(job) => work(job).map_or_else(|error| failure(&error), |()| 0),
+        Ok(job) => work(&job).map_or_else(|error| failure(&error, &job), |()| 0),
         Err(error) => usage(&error, as_perftest),
     };
     ExitCode::from(status)
 }
 
-fn work(job: Job) -> Result<()> {
+fn work(job: &Job) -> Result<()> {
     match job {
-        Job::Test(options) => run::test(&options),
-        Job::Serve(place, meeting, limits) => serve::run(&place, &meeting, &limits),
+        Job::Test(options) => run::test(options),
+        Job::Serve(place, meeting, limits) => serve::run(place, meeting, limits),
         Job::Devices => devices::run(),
-        Job::Doctor(flags) => doctor::run(&flags),
-        Job::Compare(flags) => compare::run(&flags),
-        Job::Completions(shell) => report::print(cli::completions(shell)),
+        Job::Doctor(flags) => doctor::run(flags),
+        Job::Compare(flags) => compare::run(flags),
+        Job::Completions(shell) => report::print(cli::completions(*shell)),
         Job::Manual => report::print(cli::manual()?),
     }
 }
 
-fn failure(error: &anyhow::Error) -> u8 {
+fn failure(error: &anyhow::Error, job: &Job) -> u8 {
     if error.downcast_ref() == Some(&Interrupted::Here) {
         note("interrupted");
         return INTERRUPTED;
     }
     note(format_args!("error: {error:#}"));
-    if error.is::<compare::Regression>() { REGRESSED } else { FAILED }
+    match job {
+        Job::Test(options) if options.output.as_perftest && error.is::<TrafficFailed>() => {
+            perftest_traffic_status(&options.plan)
+        }
+        _ if error.is::<compare::Regression>() => REGRESSED,
+        _ => FAILED,
+    }
+}
+
+/// Some of perftest 6.06's loops have a status of their own.
+fn perftest_traffic_status(plan: &Plan) -> u8 {
+    match plan.test {
+        _ if plan.length.is_endless() => FAILED,
+        Test::SendBw | Test::SendLat | Test::ReadLat | Test::AtomicLat => TRAFFIC_FAILED,
+        Test::ReadBw if plan.sizes == Sizes::All => TRAFFIC_FAILED,
+        _ => FAILED,
+    }
 }
 
 /// perftest exits with 1 whenever it does not run a test, even after `--help`.

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::adapter::Adapter;
 use crate::control::{Block, GLANCE, KeyForm, Listener, Steps};
@@ -14,8 +14,13 @@ use crate::report::{Extent, Report, Trips};
 use crate::run::Met;
 use crate::stats::{Clock, Measurement};
 use crate::supervise::Supervisor;
-use crate::terminal::{note, warn};
+use crate::terminal::{note, size_label, warn};
 use crate::traffic::{Checker, Choices, PingPong, Quota, Rig, Rounds, Stream, Unconnected};
+
+/// Marks an error of the traffic itself, at that size, as against one of the steps around it.
+#[derive(Debug, thiserror::Error)]
+#[error("with messages of {}", size_label((*.0).into()))]
+pub struct TrafficFailed(u32);
 
 pub fn run(
     peer: &mut Met<'_>,
@@ -211,7 +216,7 @@ impl Session<'_> {
         if ran.is_err() && total.messages > 0 {
             report.bandwidth(row(&total), Extent::Partial)?;
         }
-        ran.map(|()| row(&total))
+        ran.map(|()| row(&total)).context(TrafficFailed(size))
     }
 
     /// Five numbers, a swap each. perftest's bandwidths are in its table's unit, taken to be ours.
@@ -271,7 +276,7 @@ impl Session<'_> {
             let ran =
                 supervisor.run(&mut game, &mut total, |interval| show(interval, Extent::Interval));
             show(&total, if ran.is_ok() { Extent::Whole } else { Extent::Partial })?;
-            ran?;
+            ran.context(TrafficFailed(size))?;
             ensure!(
                 total.samples.is_some_and(|samples| samples.len() > 0),
                 "no round trip was completed in the time measured"
