@@ -2,7 +2,7 @@
 # Runs a server on one of two hosts and its client on the other, under ci/two-hosts.
 #
 # A side is `peer`, the second host, or `here`, this one; on `preload` a stock program runs here
-# on the embedded device.
+# on the embedded device. Any other name is this host too, and needs no rig.
 
 PROGRAM_DEADLINE=300
 
