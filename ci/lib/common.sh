@@ -1,7 +1,8 @@
 # shellcheck shell=bash
-# What every script here needs: errors, packages and bounded waits.
+# What every script here needs: errors, packages, a cache and bounded waits.
 
 CI_DIR=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+USER_CACHE=${XDG_CACHE_HOME:-${HOME-}/.cache}
 # An ordinary user's PATH lacks depmod, modprobe and nft.
 [[ :$PATH: == *:/usr/sbin:* ]] || PATH=$PATH:/usr/sbin:/sbin
 
@@ -68,6 +69,26 @@ need_packages() {
   as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
     -o Dpkg::Use-Pty=0 install --no-install-recommends "${missing[@]}" </dev/null >/dev/null ||
     die "could not install ${missing[*]}"
+}
+
+# cached FOLDER BUILDER...: unless the folder exists, has the builder fill the folder `out` in a
+# scratch folder, and renames that into place. Nobody sees half an entry.
+cached() {
+  local entry=$1
+  shift
+  [[ ! -e $entry ]] || return 0
+  { mkdir -p "${entry%/*}" && [[ -w ${entry%/*} ]]; } ||
+    die "cannot write to ${entry%/*}; let its owner run this once, or choose another cache folder"
+  (
+    flock -w 1200 9 || die "another process has been building $entry for 20 minutes"
+    [[ ! -e $entry ]] || exit 0
+    rm -rf "$entry.partial"
+    mkdir -p "$entry.partial/out"
+    cd "$entry.partial" || exit
+    "$@" >&2
+    mv out "$entry"
+    rm -rf "$entry.partial"
+  ) 9>"$entry.lock" </dev/null
 }
 
 # wait_until SECONDS COMMAND...: fails if the command has not succeeded by the deadline.

@@ -2,28 +2,9 @@
 # The guest's kernel, siw module and initramfs, each built once into the user's cache folder.
 # The kernel's packages are unpacked, never installed: that would rewrite the machine's boot files.
 
-GUEST_CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/rdma-guest/v1
+GUEST_CACHE=$(realpath -m -- "${RDMA_GUEST_CACHE:-$USER_CACHE/rdma-guest}")/v1
 KERNEL_DIR=$GUEST_CACHE/kernel
 BOOT_MODULES=(virtio_pci virtio_console 9pnet_virtio 9p overlay)
-
-# cached NAME BUILDER...: unless $GUEST_CACHE/NAME exists, has the builder fill the folder `out`
-# in a scratch folder, and renames that into place. Nobody sees half an entry.
-cached() {
-  local entry=$GUEST_CACHE/$1
-  shift
-  [[ ! -e $entry ]] || return 0
-  mkdir -p "$GUEST_CACHE" || die "cannot make $GUEST_CACHE; set XDG_CACHE_HOME to a writable folder"
-  (
-    flock -w 1200 9 || die "another process has been building $entry for 20 minutes"
-    [[ ! -e $entry ]] || exit 0
-    rm -rf "$entry.partial"
-    mkdir -p "$entry.partial/out"
-    cd "$entry.partial" || exit
-    "$@" >&2
-    mv out "$entry"
-    rm -rf "$entry.partial"
-  ) 9>"$entry.lock" </dev/null
-}
 
 # unpack_packages FOLDER PACKAGE...
 unpack_packages() {
@@ -118,17 +99,18 @@ build_initramfs() {
 # prepare_kernel DEVICE: fills the cache, and sets INITRAMFS.
 prepare_kernel() {
   local modules=("${BOOT_MODULES[@]}" dummy virtio_net rdma_ucm) key
+  [[ $HOSTTYPE == x86_64 ]] || die "the guest runs this machine's programs, and they must be for x86-64"
   need_packages qemu-system-x86 busybox-static cpio kmod xz-utils zstd binutils iproute2 \
     ibverbs-providers librdmacm1
-  cached kernel build_kernel
+  cached "$KERNEL_DIR" build_kernel
   if [[ $1 == siw ]]; then
     [[ -e $GUEST_CACHE/siw ]] || need_packages make gcc libelf1
-    cached siw build_siw
+    cached "$GUEST_CACHE/siw" build_siw
     modules+=(crc32c_generic libcrc32c "$GUEST_CACHE/siw/siw.ko")
   else
     modules+=(crc32_generic rdma_rxe)
   fi
   key=$(cat "$CI_DIR"/lib/{guest-init,kernel.sh} "$KERNEL_DIR/release" | cksum)
-  cached "initramfs-$1-${key% *}" build_initramfs "${modules[@]}"
   INITRAMFS=$GUEST_CACHE/initramfs-$1-${key% *}/initramfs
+  cached "${INITRAMFS%/*}" build_initramfs "${modules[@]}"
 }

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What ci/test and ci/bench share. A part is a file whose opening comment says what it does, which
+# What ci/test, ci/release and ci/bench share. A part is a file whose opening comment says what it does, which
 # lists its Debian packages in `packages` and defines `run`.
 
 # list_parts FOLDER
@@ -45,4 +45,32 @@ enter_workspace() {
   export BIN
   # The caller's settings must not change what a part means.
   unset RDMA_DEVICE RDMA_TEST_ADDR RDMA_TEST_ADDR6 "${!RDMA_SOFT_@}"
+}
+
+# run_parts SECONDS: runs each of `parts` under that deadline, and counts its checks.
+run_parts() {
+  local part start passed failed total_passed=0 total_failed=0 summary=()
+  CI_SCRATCH=$(mktemp -d -t rdma-test.XXXXXX)
+  export CI_SCRATCH
+  # timeout passes the signal on to all of the part's processes.
+  trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$CI_SCRATCH"' EXIT
+
+  for part in "${parts[@]}"; do
+    echo "== ${part##*/}"
+    start=$SECONDS
+    : >"$CI_SCRATCH/tally"
+    env --default-signal timeout --verbose -k 10 "$1" "$CI_DIR/lib/run-part" "$part" run </dev/null &
+    if ! wait $! || [[ ! -s $CI_SCRATCH/tally ]]; then
+      echo "FAILED  the part stopped early, or checked nothing"
+      echo 0 1 >>"$CI_SCRATCH/tally"
+    fi
+    read -r passed failed < <(awk '{ passed += $1; failed += $2 } END { print passed, failed }' "$CI_SCRATCH/tally")
+    total_passed=$((total_passed + passed)) total_failed=$((total_failed + failed))
+    summary+=("$(printf '%-16s %6d %6d %7d' "${part##*/}" "$passed" "$failed" $((SECONDS - start)))")
+  done
+
+  printf '\n%-16s %6s %6s %7s\n' part passed failed seconds
+  printf '%s\n' "${summary[@]}"
+  echo "$total_passed passed, $total_failed failed"
+  ((total_failed == 0))
 }

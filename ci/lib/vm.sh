@@ -51,8 +51,7 @@ boot_guest() {
     'initcall_blacklist=jent_mod_init,tracer_init_tracefs,trace_eval_init,init_ima,init_evm,load_system_certificate_list')
   # The guest reads this machine's cycle counter, and on a busy one would mismeasure its rate many
   # times over. On x86, BogoMIPS is twice that rate in MHz.
-  [[ $HOSTTYPE != x86_64 ]] ||
-    options+=("tsc_early_khz=$(awk '/^bogomips/ { printf "%d", $3 * 500; exit }' /proc/cpuinfo)")
+  options+=("tsc_early_khz=$(awk '/^bogomips/ { printf "%d", $3 * 500; exit }' /proc/cpuinfo)")
   qemu=(qemu-system-x86_64 -nodefaults -no-user-config -no-reboot -display none
     -machine 'q35,smm=off,sata=off,smbus=off,i8042=off' -bios qboot.rom "${accelerator[@]}"
     -smp "$guest_cpus" -m "$guest_memory" -kernel "$KERNEL_DIR/vmlinux" -initrd "$INITRAMFS"
