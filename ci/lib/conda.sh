@@ -38,5 +38,5 @@ use_rust() {
   use_conda "rust=$1" "rust-std-$HOSTTYPE-unknown-linux-gnu=$1" ${2:+"rust-std-$2=$1"}
   unset RUSTC RUSTDOC
   [[ $(rustc --version) == "rustc $1"[.\ ]* ]] || die "wanted Rust $1, and got $(rustc --version)"
-  export CARGO_TARGET_DIR=$BIN/../rust-$1 CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
+  export CARGO_TARGET_DIR=${BIN%/*}/rust-$1 CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
 }
