@@ -179,7 +179,7 @@ fn try_create<T: Transport>(
             false => (provider.ibv_create_qp)(attributes.pd, (&raw mut attributes).cast()),
         }
     };
-    let action = format_args!(
+    let action = format!(
         "make a queue pair of depths {} and {}, with {inline} bytes inline",
         options.send_depth, options.receive_depth
     );

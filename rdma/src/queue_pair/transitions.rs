@@ -29,7 +29,7 @@ impl Core {
             ..Default::default()
         };
         let own = if T::RAW == IBV_QPT_UD { IBV_QP_QKEY } else { IBV_QP_ACCESS_FLAGS };
-        let action = format_args!(
+        let action = format!(
             "initialize the queue pair on port {} with P_Key index {}",
             attributes.port_num, attributes.pkey_index
         );
@@ -98,7 +98,7 @@ impl Core {
         let remote = Endpoint { gid, lid: route.dlid, number: attributes.dest_qp_num };
         let Path { local, mtu, .. } =
             self.path(local_gid, remote, Mtu::nearest(attributes.path_mtu));
-        let action = format_args!(
+        let action = format!(
             "make the queue pair ready to receive, at {local} with GID index {}, from {remote}, with MTU {mtu} and responder depth {}",
             route.grh.sgid_index, attributes.max_dest_rd_atomic
         );
@@ -153,7 +153,7 @@ impl Core {
         let most_retries = if self.handle().domain.context().is_rxe() { 6 } else { 7 };
         attributes.retry_cnt = self.options.retry_count.min(most_retries);
         attributes.rnr_retry = self.options.rnr_retry;
-        let action = format_args!(
+        let action = format!(
             "make the queue pair ready to send, with initiator depth {}",
             attributes.max_rd_atomic
         );
