@@ -42,7 +42,12 @@ use std::process::ExitCode;
 use rdma_testkit::Suite;
 
 fn main() -> ExitCode {
-    let suite = Suite::new(include_str!("skips.txt"))
+    let skips = if support::guest_is_ours() {
+        include_str!("skips.txt")
+    } else {
+        concat!(include_str!("skips.txt"), include_str!("skips-outside-guest.txt"))
+    };
+    let suite = Suite::new(skips)
         .tests(connections::tests())
         .tests(datagrams::tests())
         .tests(devices::tests())

@@ -205,7 +205,12 @@ pub fn is_not_iwarp(context: &Context) -> bool {
 
 /// Whether this is the kernel's device in a guest of `ci/guest`, which a test may reconfigure.
 pub fn is_in_guest(context: &Context) -> bool {
-    !is_embedded(context) && Path::new("/run/guest/init").exists()
+    !is_embedded(context) && guest_is_ours()
+}
+
+/// False in a container too, even one inside the guest.
+pub fn guest_is_ours() -> bool {
+    Path::new("/run/guest/init").exists()
 }
 
 pub fn shell(script: &str) -> Outcome {
