@@ -1,0 +1,317 @@
+//! Runs the soak in rounds: bursts of traffic with disturbances, then a rest and measurements.
+//!
+//! *Residents* live throughout, and every session between two of them must succeed. *Victims* are
+//! killed, stopped, and have their ports and requests failed.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use rdma_testkit::Outcome;
+use rustix::process::Signal;
+
+use crate::Options;
+use crate::holdings::Holdings;
+use crate::node::COUNTERS;
+use crate::process::{Node, Tally, processor_time};
+use crate::transport::KINDS;
+use crate::watch::TICK;
+
+/// The first two have no faults, and so meet in shared memory. The third changes links as its
+/// faults come and go. The last always has them.
+const RESIDENTS: [&str; 4] = ["shm-1", "shm-2", "changing", "udp"];
+const VICTIMS: usize = 2;
+/// A shorter run is one round, and has no early rounds against which to judge growth.
+const LONG_RUN: Duration = Duration::from_secs(120);
+const WARM_UP_SESSIONS: u64 = 300;
+const ROUND: Duration = Duration::from_secs(60);
+/// Beyond this, the connection manager and the trusting sessions may give a resident up.
+const TOLERATED_STALL_MS: u64 = 60_000;
+
+struct Victim {
+    node: Node,
+    stopped_until: Option<Instant>,
+    /// How many sessions it had finished when it was last disturbed, and how many bursts ago.
+    sessions: u64,
+    bursts: u32,
+}
+
+struct Director<'a> {
+    options: &'a Options,
+    random: Rng,
+    residents: Vec<Node>,
+    victims: Vec<Victim>,
+    /// The director's own counts, and those of dead victims.
+    tally: Tally,
+    round: Duration,
+}
+
+pub fn run(options: &Options) -> Outcome {
+    let length = Duration::from_secs(options.seconds);
+    let mut director = Director {
+        options,
+        random: Rng::with_seed(options.seed),
+        residents: Vec::new(),
+        victims: Vec::new(),
+        tally: Tally::new(),
+        round: if length < LONG_RUN { length } else { ROUND.min(length / 4) },
+    };
+    let outcome = director.soak(length);
+    let stall = director.residents.iter().map(|node| node.count("stall_ms")).max().unwrap_or(0);
+    let totals = director.totals().into_iter().map(|(name, count)| format!("{name} {count}"));
+    println!("seed {}: {}", options.seed, totals.collect::<Vec<_>>().join(", "));
+    println!("the longest that a resident went without the processor: {stall} ms");
+    if outcome.is_err() && stall > TOLERATED_STALL_MS {
+        println!("that is long enough to explain a time-out, so run it again on a quieter machine");
+    }
+    // Stopped first, so that none reports another's death.
+    director.nodes().for_each(|node| drop(node.signal(Signal::STOP)));
+    outcome
+}
+
+impl Director<'_> {
+    fn soak(&mut self, length: Duration) -> Outcome {
+        let start = Instant::now();
+        self.settle_in()?;
+        let mut early = Holdings::default();
+        println!("each resident's {}", Holdings::legend());
+        for round in 0.. {
+            // Pools, tables and links reach their working size in the first quarter.
+            let is_early = length >= LONG_RUN
+                && (start.elapsed() < length / 4 || self.total("sessions") < WARM_UP_SESSIONS);
+            if !is_early {
+                self.residents[0].order("sabotage");
+            }
+            self.round()?;
+            self.rest()?;
+            let now = if is_early { self.steady()? } else { self.flat(&early)? };
+            if is_early {
+                early.raise_to(&now);
+            }
+            let (seconds, sessions) = (start.elapsed().as_secs(), self.total("sessions"));
+            println!("{seconds:5} s {sessions:7} sessions  {now}");
+            match self.missing() {
+                Some(name) if round >= 20 => return Err(format!("no '{name}' occurred").into()),
+                None if !is_early && start.elapsed() >= length => break,
+                _ if round >= 100 && is_early && start.elapsed() >= length => {
+                    return Err("too few sessions for a verdict; raise --load".into());
+                }
+                _ => {}
+            }
+        }
+        let load = 100.0 * self.processor_time()?.div_duration_f64(start.elapsed());
+        let caveat = if length < LONG_RUN { "; too short to judge growth" } else { "" };
+        println!("passed, with {load:.0}% of one core{caveat}");
+        Ok(())
+    }
+
+    fn settle_in(&mut self) -> Outcome {
+        for name in RESIDENTS {
+            self.residents.push(Node::start(name.into(), self.random.u64(..), self.options)?);
+        }
+        let doors: Vec<_> = self.residents.iter().map(|node| node.doors.clone()).collect();
+        for (node, partner) in self.residents.iter_mut().zip([1, 2, 3, 0]) {
+            node.order(&format!("residents {}", doors.join(" ")));
+            node.order(&format!("stay {}", doors[partner]));
+        }
+        Ok(())
+    }
+
+    fn nodes(&mut self) -> impl Iterator<Item = &mut Node> {
+        self.residents.iter_mut().chain(self.victims.iter_mut().map(|victim| &mut victim.node))
+    }
+
+    fn order_all(&mut self, order: &str) {
+        self.nodes().for_each(|node| node.order(order));
+    }
+
+    fn count(&mut self, name: &str) {
+        *self.tally.entry(name.into()).or_default() += 1;
+    }
+
+    fn totals(&mut self) -> Tally {
+        let mut totals = self.tally.clone();
+        for (name, count) in self.nodes().flat_map(|node| node.tally()) {
+            *totals.entry(name).or_default() += count;
+        }
+        totals.retain(|name, _| !["open", "orders", "heap_kib", "stall_ms"].contains(&&**name));
+        totals
+    }
+
+    fn total(&mut self, name: &str) -> u64 {
+        self.totals().get(name).copied().unwrap_or(0)
+    }
+
+    /// Something that a soak must have done, and this one has not.
+    fn missing(&mut self) -> Option<String> {
+        let styles = KINDS
+            .iter()
+            .flat_map(|(kind, _)| ["blocking", "tokio"].map(|it| format!("{kind}/{it}")));
+        let others = ["verbs/shm", "verbs/udp", "lasting", "kills", "stops", "broken"];
+        let mut all = styles.chain(others.into_iter().chain(COUNTERS).map(String::from));
+        all.find(|name| self.total(name) == 0)
+    }
+
+    fn processor_time(&mut self) -> Outcome<Duration> {
+        self.nodes().map(|node| node.processor_time()).chain([processor_time("self")]).sum()
+    }
+
+    /// Lets time pass, wakes the victims that are due, and fails if a node has.
+    fn wait(&mut self, time: Duration) -> Outcome {
+        sleep(time);
+        for victim in &mut self.victims {
+            if victim.stopped_until.take_if(|until| *until <= Instant::now()).is_some() {
+                victim.node.signal(Signal::CONT)?;
+            }
+        }
+        self.nodes().try_for_each(Node::check)
+    }
+
+    fn round(&mut self) -> Outcome {
+        let (start, used_before) = (Instant::now(), self.processor_time()?);
+        let faults = self.faults();
+        self.residents[3].order(&faults);
+        self.residents[2].order("faults");
+        while start.elapsed() < self.round {
+            self.replace_victims()?;
+            self.order_all("go");
+            let [before, after] = [(); 2].map(|()| Duration::from_millis(self.random.u64(20..300)));
+            self.wait(before)?;
+            self.disturb()?;
+            self.wait(after)?;
+            self.order_all("hold");
+            let allowed = |load| start.elapsed() * load / 100;
+            while self.processor_time()?.saturating_sub(used_before) > allowed(self.options.load) {
+                self.wait(TICK)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn faults(&mut self) -> String {
+        let mut percent = || f64::from(self.random.u8(1..=20)) / 10.0;
+        let rates =
+            ["loss", "duplicate", "reorder", "mark"].map(|it| format!("{it}={}%", percent()));
+        let (delay, seed) = (self.random.u32(..200), self.random.u32(..));
+        format!("faults {},corrupt=0.1%,delay={delay}us,seed={seed}", rates.join(","))
+    }
+
+    fn replace_victims(&mut self) -> Outcome {
+        if self.victims.len() == VICTIMS {
+            return Ok(());
+        }
+        let residents: Vec<_> = self.residents.iter().map(|node| node.doors.clone()).collect();
+        while self.victims.len() < VICTIMS {
+            let name = if self.random.u8(..3) == 0 { "victim-udp" } else { "victim" };
+            let mut node = Node::start(name.into(), self.random.u64(..), self.options)?;
+            node.order(&format!("residents {}", residents.join(" ")));
+            self.victims.push(Victim { node, stopped_until: None, sessions: 0, bursts: 0 });
+        }
+        let doors: Vec<_> = self.victims.iter().map(|victim| victim.node.doors.clone()).collect();
+        self.order_all(&format!("victims {}", doors.join(" ")));
+        Ok(())
+    }
+
+    fn kill(&mut self, index: usize) -> Outcome {
+        let mut node = self.victims.swap_remove(index).node;
+        node.check()?;
+        node.tally()
+            .into_iter()
+            .for_each(|(name, count)| *self.tally.entry(name).or_default() += count);
+        self.count("kills");
+        Ok(())
+    }
+
+    fn disturb(&mut self) -> Outcome {
+        if self.random.u8(..8) == 0 {
+            let faults = if self.random.u8(..3) == 0 { self.faults() } else { "faults".into() };
+            self.residents[2].order(&faults);
+        }
+        let (index, choice, faults) =
+            (self.random.usize(..VICTIMS), self.random.u8(..10), self.faults());
+        let victim = &mut self.victims[index];
+        if victim.stopped_until.is_some() {
+            return if choice == 0 { self.kill(index) } else { Ok(()) };
+        }
+        // A victim must get over one disturbance before it has the next.
+        let sessions = victim.node.count("sessions");
+        if sessions < victim.sessions + 4 {
+            victim.bursts += 1;
+            let stuck = u64::from(victim.bursts) > self.options.patience;
+            return if stuck { Err("a victim has not recovered".into()) } else { Ok(()) };
+        }
+        (victim.sessions, victim.bursts) = (sessions, 0);
+        match choice {
+            0..3 => return self.kill(index),
+            // From less than a retransmission takes, to more than the keep-alives allow.
+            3..7 => {
+                let time = Duration::from_millis(8 << self.random.u32(..=10)).min(self.round);
+                victim.node.signal(Signal::STOP)?;
+                victim.stopped_until = Some(Instant::now() + time);
+            }
+            7 => victim.node.order(&faults),
+            8 => victim
+                .node
+                .order(&format!("faults port_down=0s,port_up={}ms", self.random.u32(1..900))),
+            _ => victim
+                .node
+                .order(&format!("faults send_error=retry_exc_err@{}", self.random.u32(..50))),
+        }
+        self.count(if choice < 7 { "stops" } else { "failures" });
+        Ok(())
+    }
+
+    /// Kills the victims, and waits for every session to end. A node tells of one that hangs.
+    fn rest(&mut self) -> Outcome {
+        self.order_all("go");
+        self.wait(TICK)?;
+        while !self.victims.is_empty() {
+            self.kill(0)?;
+        }
+        // Faults close its shared-memory link, so that each rest finds the same sockets open.
+        let faults = self.faults();
+        self.residents[2].order(&faults);
+        self.order_all("rest");
+        self.until(2, |director| {
+            let busy = director.residents.iter().find(|node| !node.is_idle());
+            Ok(busy.map(|node| format!("{} does not come to rest", node.name)))
+        })
+    }
+
+    /// Waits so many times the patience for `complaint` to have none. Like a node, it counts ticks.
+    fn until(
+        &mut self,
+        times: u64,
+        mut complaint: impl FnMut(&mut Self) -> Outcome<Option<String>>,
+    ) -> Outcome {
+        let mut left = Duration::from_secs(times * self.options.patience);
+        while let Some(text) = complaint(self)? {
+            left = left.checked_sub(TICK).ok_or(text)?;
+            self.wait(TICK)?;
+        }
+        Ok(())
+    }
+
+    /// What the residents hold, once their descriptors and threads have stood still for a while.
+    fn steady(&mut self) -> Outcome<Holdings> {
+        let (mut last, mut still) = (Holdings::default(), Duration::ZERO);
+        let enough = self.round / 10;
+        self.until(1, |director| {
+            let now = Holdings::of(&director.residents)?;
+            still = if now.has_the_handles_of(&last) { still + TICK } else { Duration::ZERO };
+            last = now;
+            Ok((still < enough).then(|| "the residents do not come to rest".into()))
+        })?;
+        Ok(last)
+    }
+
+    /// What they hold, once that is back to what it was early on.
+    fn flat(&mut self, early: &Holdings) -> Outcome<Holdings> {
+        let mut last = Holdings::default();
+        self.until(1, |director| {
+            last = Holdings::of(&director.residents)?;
+            Ok(last.growth_since(early))
+        })?;
+        Ok(last)
+    }
+}

@@ -1,0 +1,117 @@
+//! A node, as the director sees it.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use clap::ValueEnum;
+use rdma_testkit::Outcome;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::Options;
+
+/// Keeps glibc from holding on to stacks and arenas, which would hide a leak or look like one.
+const TUNABLES: &str = "glibc.pthread.stack_cache_size=0:glibc.malloc.arena_max=1:\
+                        glibc.malloc.mmap_threshold=65536";
+
+pub type Tally = BTreeMap<String, u64>;
+
+/// Dropping it kills it.
+#[derive(Debug)]
+pub struct Node {
+    pub name: String,
+    /// Its addresses, as other nodes take them.
+    pub doors: String,
+    child: Child,
+    orders: u64,
+    tally: Arc<Mutex<Tally>>,
+}
+
+impl Node {
+    pub fn start(name: String, seed: u64, options: &Options) -> Outcome<Self> {
+        let sabotage = options.sabotage.and_then(|it| it.to_possible_value());
+        let mut child = Command::new("/proc/self/exe")
+            .args([format!("--node={name}"), format!("--seed={seed}")])
+            .arg(format!("--patience={}", options.patience))
+            .args(sabotage.map(|it| format!("--sabotage={}", it.get_name())))
+            .env("GLIBC_TUNABLES", env::var("GLIBC_TUNABLES").unwrap_or(TUNABLES.into()))
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
+        let doors = lines.next().ok_or_else(|| format!("{name} did not start"))?;
+        let tally = Arc::<Mutex<Tally>>::default();
+        let latest = tally.clone();
+        thread::spawn(move || {
+            for line in lines {
+                let pairs = line.split(' ').filter_map(|pair| pair.split_once('='));
+                let pairs =
+                    pairs.filter_map(|(name, count)| Some((name.into(), count.parse().ok()?)));
+                *latest.lock().unwrap() = pairs.collect();
+            }
+        });
+        Ok(Self { name, doors, child, orders: 0, tally })
+    }
+
+    pub fn order(&mut self, order: &str) {
+        self.orders += 1;
+        let line = format!("{order}\n");
+        let _check_tells_of_its_end = self.child.stdin.as_ref().unwrap().write_all(line.as_bytes());
+    }
+
+    pub fn signal(&self, signal: Signal) -> Outcome {
+        Ok(kill_process(Pid::from_child(&self.child), signal)?)
+    }
+
+    /// Fails if it has ended.
+    pub fn check(&mut self) -> Outcome {
+        match self.child.try_wait()? {
+            Some(status) => Err(format!("{} ended with {status}", self.name).into()),
+            None => Ok(()),
+        }
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.tally.lock().unwrap().clone()
+    }
+
+    pub fn count(&self, name: &str) -> u64 {
+        self.tally.lock().unwrap().get(name).copied().unwrap_or(0)
+    }
+
+    /// Whether it has obeyed every order, and has no session open.
+    pub fn is_idle(&self) -> bool {
+        self.count("orders") == self.orders && self.count("open") == 0
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn processor_time(&self) -> Outcome<Duration> {
+        processor_time(&self.id().to_string())
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        // Both fail only if the child has already been reaped.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+pub fn field(line: &str, index: usize) -> Outcome<u64> {
+    Ok(line.split(' ').nth(index).ok_or("a short line in /proc")?.parse()?)
+}
+
+/// What a process and its dead children have used.
+pub fn processor_time(process: &str) -> Outcome<Duration> {
+    let stat = fs::read_to_string(format!("/proc/{process}/stat"))?;
+    let (_name, fields) = stat.rsplit_once(") ").ok_or("no name in /proc")?;
+    let ticks = (11..15).map(|index| field(fields, index)).sum::<Outcome<u64>>()?;
+    Ok(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()))
+}

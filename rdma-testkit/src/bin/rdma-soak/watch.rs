@@ -1,0 +1,128 @@
+//! A node's view of its own sessions: which are open, which are stuck, and what they have done.
+
+use std::collections::BTreeMap;
+use std::sync::{Condvar, Mutex, MutexGuard};
+use std::time::Duration;
+
+/// A node's clock counts these, so it stands still while the process is stopped or starved.
+pub const TICK: Duration = Duration::from_millis(50);
+
+/// What the director lets a node do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pace {
+    Go,
+    /// Sessions stay open, and wait before their next step.
+    Hold,
+    /// Sessions finish, and no new one starts.
+    #[default]
+    Rest,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    pace: Pace,
+    ticks: u64,
+    sessions: u64,
+    /// For each open session, what it is and the tick of its last step.
+    open: BTreeMap<u64, (String, u64)>,
+    tally: BTreeMap<String, u64>,
+}
+
+#[derive(Debug, Default)]
+pub struct Watch {
+    state: Mutex<State>,
+    pace_changed: Condvar,
+}
+
+/// Counts as open until it is dropped.
+#[derive(Debug)]
+pub struct Session<'a> {
+    watch: &'a Watch,
+    id: u64,
+}
+
+impl Watch {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn set_pace(&self, pace: Pace) {
+        self.state().pace = pace;
+        self.pace_changed.notify_all();
+    }
+
+    pub fn count(&self, what: &str, more: u64) {
+        *self.state().tally.entry(what.into()).or_default() += more;
+    }
+
+    pub fn open(&self, what: String) -> Session<'_> {
+        self.open_in(self.state(), what)
+    }
+
+    /// Waits until new sessions may start.
+    pub fn open_in_turn(&self, what: String) -> Session<'_> {
+        let state = self.pace_changed.wait_while(self.state(), |state| state.pace != Pace::Go);
+        self.open_in(state.unwrap(), what)
+    }
+
+    fn open_in(&self, mut state: MutexGuard<'_, State>, what: String) -> Session<'_> {
+        state.sessions += 1;
+        let (id, now) = (state.sessions, state.ticks);
+        state.open.insert(id, (what, now));
+        Session { watch: self, id }
+    }
+
+    /// Advances the clock, and returns the tally.
+    ///
+    /// # Panics
+    ///
+    /// If a session has made no step for `patience`.
+    pub fn tick(&self, patience: Duration) -> BTreeMap<String, u64> {
+        let mut state = self.state();
+        state.ticks += 1;
+        let idle = |since: u64| TICK * (state.ticks - since) as u32;
+        if state.open.values().any(|(_, since)| idle(*since) > patience) {
+            let lines =
+                state.open.values().map(|(what, since)| format!("{:?}: {what}", idle(*since)));
+            panic!("a session hangs. No step for\n{}", lines.collect::<Vec<_>>().join("\n"));
+        }
+        let open = ("open".into(), state.open.len() as u64);
+        state.tally.clone().into_iter().chain([open]).collect()
+    }
+}
+
+impl Session<'_> {
+    /// Notes progress, in which so many bytes were checked.
+    pub fn step(&self, checked: usize) {
+        self.watch.count("bytes", checked as u64);
+        let mut state = self.watch.state();
+        let now = state.ticks;
+        state.open.entry(self.id).and_modify(|(_, since)| *since = now);
+    }
+
+    /// Waits out a hold.
+    pub fn pause(&self) {
+        let held = |state: &mut State| state.pace == Pace::Hold;
+        drop(self.watch.pace_changed.wait_while(self.watch.state(), held));
+        self.step(0);
+    }
+
+    /// Adds to what the session is said to be.
+    pub fn describe(&self, more: &str) {
+        self.watch
+            .state()
+            .open
+            .entry(self.id)
+            .and_modify(|(what, _)| *what += &format!(", {more}"));
+    }
+
+    pub fn description(&self) -> String {
+        self.watch.state().open[&self.id].0.clone()
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.watch.state().open.remove(&self.id);
+    }
+}
