@@ -33,6 +33,10 @@ use_conda() {
   PATH=$folder/bin:$PATH
 }
 
+minimum_rust() {
+  grep -oP '^rust-version = "\K[^"]+' "$CI_DIR/../Cargo.toml"
+}
+
 # use_rust VERSION [TARGET]: that toolchain, with a target folder of its own.
 use_rust() {
   use_conda "rust=$1" "rust-std-$HOSTTYPE-unknown-linux-gnu=$1" ${2:+"rust-std-$2=$1"}
