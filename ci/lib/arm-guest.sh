@@ -30,6 +30,7 @@ END
 }
 
 # on_arm FOLDER <SCRIPT: boots, runs the script with that folder shared, and fails if the script does.
+# Its output goes through a pipe, as a terminal would get colours.
 on_arm() {
   local work
   cached "$ARM_DIR" build_arm_system
@@ -45,8 +46,8 @@ for module in /modules/*; do insmod \$module; done
 mkdir -p ${1@Q} && mount -t 9p -o trans=virtio,msize=512000,cache=loose shared ${1@Q}
 printf '127.0.0.1 localhost\n::1 localhost\n' >/etc/hosts
 ip link set lo up
-PATH=/bin:/sbin:/usr/bin:/usr/sbin sh /script </dev/null
-echo "the script's status is \$?"
+export PATH=/bin:/sbin:/usr/bin:/usr/sbin
+{ sh /script </dev/null; echo "the script's status is \$?"; } 2>&1 | cat
 poweroff -f
 END
   chmod 755 "$work/root" "$work/root/init"
