@@ -7,6 +7,25 @@ use std::process::{Command, Stdio};
 
 use rdma_sys::*;
 
+/// Later versions add to these: to the first at its front, and to the others at their ends.
+const GROWING: [&str; 3] = ["verbs_context", "ibv_port_attr", "ibv_qp_ex"];
+
+fn size_fact(name: &str, size: usize) -> (String, usize) {
+    if GROWING.contains(&name) {
+        (format!("(sizeof(struct {name}) >= {size})"), 1)
+    } else {
+        (format!("sizeof(struct {name})"), size)
+    }
+}
+
+fn offset_fact(name: &str, size: usize, field: &str, offset: usize) -> (String, usize) {
+    if name == GROWING[0] {
+        (format!("sizeof(struct {name}) - offsetof(struct {name}, {field})"), size - offset)
+    } else {
+        (format!("offsetof(struct {name}, {field})"), offset)
+    }
+}
+
 macro_rules! layouts {
     ($($name:ident: $($field:ident)*;)*) => {
         /// C expressions, with the value that each has in Rust.
@@ -14,12 +33,12 @@ macro_rules! layouts {
             let mut facts = Vec::new();
             $(
                 let name = stringify!($name);
-                facts.push((format!("sizeof(struct {name})"), size_of::<$name>()));
+                facts.push(size_fact(name, size_of::<$name>()));
                 facts.push((format!("_Alignof(struct {name})"), align_of::<$name>()));
                 $(
                     // bindgen adds an underscore to Rust's keywords.
                     let field = stringify!($field).trim_end_matches('_');
-                    facts.push((format!("offsetof(struct {name}, {field})"), offset_of!($name, $field)));
+                    facts.push(offset_fact(name, size_of::<$name>(), field, offset_of!($name, $field)));
                 )*
             )*
             facts
