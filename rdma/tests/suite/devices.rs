@@ -27,7 +27,14 @@ fn has_counters(context: &Context) -> bool {
 fn the_device_is_found_by_name(fixture: &Fixture) -> Outcome {
     let device = fixture.context().device();
     assert!(device.guid() != 0 && Device::find(device.name())?.guid() == device.guid());
-    let listed = Device::list()?.iter().any(|other| other.name() == device.name());
+    let all = match Device::list() {
+        // A container that is not given its host's devices cannot list them.
+        Err(error) if device.is_embedded() && error.to_string().contains("--device") => {
+            return Ok(());
+        }
+        all => all?,
+    };
+    let listed = all.iter().any(|other| other.name() == device.name());
     assert_eq!(listed, !device.is_embedded());
     assert_fails(Context::open("none\n"), ErrorKind::NoDevice, &["\"none\\n\"", device.name()]);
     Ok(())
