@@ -6,6 +6,10 @@ build_release() {
   cargo build --quiet --release --locked "$@"
 }
 
+build_memcpy() {
+  rustc --edition 2024 -O -o "$BIN/memcpy" "$CI_DIR/lib/memcpy.rs"
+}
+
 # cpu INDEX: prints the first (0) or second (1) processor that this process may use.
 cpu() {
   local ranges range cpus=()
@@ -19,6 +23,13 @@ cpu() {
 # pinned INDEX COMMAND...: runs it on that processor, for two minutes at most.
 pinned() {
   timeout --foreground -k 5 120 taskset -c "$(cpu "$1")" "${@:2}"
+}
+
+# soft_figure FILTER ARGUMENT...: one figure of rdma-bench on the embedded device, with each end on a
+# processor of its own.
+soft_figure() {
+  timeout 120 "$BIN/rdma-bench" "${@:2}" --loopback -d soft --pin "$(cpu 0),$(cpu 1)" --json |
+    jq ".results[0] | $1"
 }
 
 # Prints a TCP port that nothing uses, below the range that the kernel hands out.

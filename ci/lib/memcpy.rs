@@ -1,19 +1,28 @@
-//! Prints how many MiB a second `memcpy` moves between two page-aligned buffers of 64 KiB.
+//! Usage: memcpy BYTES BLOCKS COPIES
+//!
+//! Prints how many MiB a second `memcpy` moves between two page-aligned areas of so many blocks. It
+//! takes the blocks in a scattered order, as `rdma-bench transfer-bw` does.
 
 use std::hint::black_box;
 use std::time::Instant;
 
-const LEN: usize = 64 << 10;
-const COPIES: usize = 500_000;
+const PAGE: usize = 4096;
+const PRIME: usize = 1_299_709;
 
-#[repr(align(4096))]
-struct Buffer([u8; LEN]);
+fn aligned(bytes: &mut [u8]) -> &mut [u8] {
+    let start = bytes.as_ptr().align_offset(PAGE);
+    &mut bytes[start..]
+}
 
 fn main() {
-    let (source, mut destination) = (Box::new(Buffer([1; LEN])), Box::new(Buffer([2; LEN])));
+    let numbers: Vec<usize> = std::env::args().filter_map(|word| word.parse().ok()).collect();
+    let [len, blocks, copies] = numbers[..] else { panic!("usage: memcpy BYTES BLOCKS COPIES") };
+    let mut areas = [1, 2].map(|byte| vec![byte; len * blocks + PAGE]);
+    let [source, destination] = areas.each_mut().map(|area| aligned(area));
     let start = Instant::now();
-    for _ in 0..COPIES {
-        black_box(&mut destination.0[..]).copy_from_slice(black_box(&source.0[..]));
+    for place in (0..blocks).cycle().take(copies) {
+        let from = &source[place * PRIME % blocks * len..][..len];
+        black_box(&mut destination[place * len..][..len]).copy_from_slice(black_box(from));
     }
-    println!("{}", (COPIES * LEN) as f64 / f64::from(1 << 20) / start.elapsed().as_secs_f64());
+    println!("{}", (copies * len) as f64 / f64::from(1 << 20) / start.elapsed().as_secs_f64());
 }

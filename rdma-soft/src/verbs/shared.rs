@@ -41,18 +41,21 @@ pub unsafe fn post_directly(
     state: &mut Locked<'_>,
     list: *mut ibv_send_wr,
 ) -> *mut ibv_send_wr {
-    if state.engine.common.peers.is_empty() || state.timestamps {
+    if state.engine.common.peers.is_empty() || state.timestamps || list.is_null() {
         return list;
     }
     // SAFETY: the caller's contract.
     let write = |wr| unsafe { plain(qp, wr, IBV_WR_RDMA_WRITE) };
     // SAFETY: the caller's contract.
     let send = |wr| unsafe { plain(qp, wr, IBV_WR_SEND) };
-    let rest = if let Some(first) = write(list) {
-        state.engine.write_directly(qp.number, first, write)
-    } else {
-        let clock = state.lazy_clock();
-        send(list).and_then(|first| state.engine.send_directly(qp.number, first, send, clock))
+    // SAFETY: the caller's contract.
+    let rest = match unsafe { (*list).opcode } {
+        IBV_WR_RDMA_WRITE => state.engine.write_directly(qp.number, list, write),
+        IBV_WR_SEND => {
+            let clock = state.lazy_clock();
+            state.engine.send_directly(qp.number, list, send, clock)
+        }
+        _ => None,
     };
     rest.unwrap_or(list)
 }

@@ -14,20 +14,21 @@ use crate::shm::{Outgoing, PeerId, Reach, Span};
 impl Engine {
     /// Carries out the WRITEs to one region that a list starts with, for one look at the queue pair
     /// and the region. Returns the rest of the list, if any were done.
-    #[inline(always)]
+    #[inline(never)]
     pub fn write_directly<'a, T: Copy>(
         &mut self,
         number: u32,
-        first: Plain<'a, T>,
-        next: impl Fn(T) -> Option<Plain<'a, T>>,
+        mut list: T,
+        first_of: impl Fn(T) -> Option<Plain<'a, T>>,
     ) -> Option<T> {
+        let key = first_of(list)?.key;
         let qp = self.qps.get(&number).filter(|qp| {
             let idle = qp.state == State::ReadyToSend && qp.requester.queue.is_empty();
             idle && qp.is_reliable() && qp.config.send_depth > 0
         })?;
         let Common { peers, keys, cqs, events, counters, now, .. } = &mut self.common;
         let (incoming, permit) = (peers.incoming(qp.sharing.peer?)?, qp.sharing.permit.as_ref()?);
-        let (start, region) = incoming.region(permit, Access::REMOTE_WRITE, first.key)?;
+        let (start, region) = incoming.region(permit, Access::REMOTE_WRITE, key)?;
         let mut local = None;
         let mut copy = |write: &Plain<'_, T>| {
             let from = match write.source {
@@ -44,27 +45,26 @@ impl Engine {
             (from.len() <= TURN_BYTES && to.land(from).is_ok()).then_some(from.len() as u32)
         };
         // A WRITE counts only once the region is seen to have outlasted it.
-        let (mut confirmed, mut copied, mut count) = (None, None, 0);
-        let mut upcoming = Some(first);
-        while let Some(write) = upcoming.filter(|write| write.key == first.key)
+        let (mut confirmed, mut count) = (None, 0);
+        while let Some(write) = first_of(list)
+            && write.key == key
             && let Some(len) = copy(&write)
         {
-            (copied, count) = (Some(write.rest), count + 1);
+            (list, count) = (write.rest, count + 1);
             if write.signalled {
                 if !region.held() {
                     return confirmed;
                 }
-                confirmed = copied.take();
+                confirmed = Some(list);
                 counters.shm_direct_requests += std::mem::take(&mut count);
                 let completion = Completion::new(write.id, number, Kind::Write, Ok(()));
                 let cq = qp.config.send_cq;
                 cqs[cq].push(cq, Completion { len, time: *now, ..completion }, events);
             }
-            upcoming = next(write.rest);
         }
-        if copied.is_some() && region.held() {
+        if count > 0 && region.held() {
             counters.shm_direct_requests += count;
-            return copied;
+            return Some(list);
         }
         confirmed
     }

@@ -74,17 +74,19 @@ impl Engine {
 
     /// Sends the SENDs that a list starts with straight from the program's bytes, and only then
     /// makes requests of them. Returns the rest of the list, if any were sent.
-    #[inline(always)]
+    #[inline(never)]
     pub fn send_directly<'a, T: Copy>(
         &mut self,
         number: u32,
-        first: Plain<'a, T>,
-        next: impl Fn(T) -> Option<Plain<'a, T>>,
+        list: T,
+        first_of: impl Fn(T) -> Option<Plain<'a, T>>,
         clock: impl Fn() -> Option<Time>,
     ) -> Option<T> {
         let (common, qp) = (&mut self.common, self.qps.get_mut(&number)?);
-        let (peer, mut upcoming, mut rest) = (qp.sharing.peer?, Some(first), None);
-        while let Some(Plain { id, signalled, solicited, source, rest: after, .. }) = upcoming {
+        let (peer, mut rest) = (qp.sharing.peer?, None);
+        while let Some(Plain { id, signalled, solicited, source, rest: after, .. }) =
+            first_of(rest.unwrap_or(list))
+        {
             let fill = |keys: &Keys, domain, to: Span<'_>| source.copy_to(keys, domain, to);
             if !qp.send_at_once(common, peer, (Extra::None, solicited, source.len()), fill) {
                 break;
@@ -97,7 +99,6 @@ impl Engine {
                 common,
                 SendRequest { id, action, data, signalled, solicited, fenced: false },
             );
-            upcoming = next(after);
         }
         self.schedule.note_deadline(qp);
         qp.announce(common);
