@@ -117,9 +117,9 @@ impl Sender {
             length: inline.len().try_into().unwrap_or(u32::MAX),
             lkey: 0,
         };
-        let domain = self.domain_unless_staged;
-        let plain =
-            self.ensure_window().then(|| self.plain_segment(&memory, &slice, &header, domain));
+        let plain = self
+            .ensure_window()
+            .then(|| self.plain_segment(&memory, &slice, &header, self.domain_unless_staged));
         let Some(Some(segment)) = plain else {
             // A header of its own, or the compiler would keep every request in memory for this call.
             let header = Header { tag: black_box(header.tag), ..header };
@@ -220,9 +220,10 @@ impl Sender {
     pub(crate) fn stage<K>(&mut self, request: Request<'_, K>) -> Result<Ticket, PostError> {
         let (Payload { memory, inline }, header) = (request.payload, request.header);
         // An inline slice must be copied, so it is not plain here.
-        let (no_slice, domain) = (ibv_sge::default(), self.domain);
-        let plain =
-            self.ensure_window().then(|| self.plain_segment(&memory, &no_slice, &header, domain));
+        let no_slice = ibv_sge::default();
+        let plain = self
+            .ensure_window()
+            .then(|| self.plain_segment(&memory, &no_slice, &header, self.domain));
         let Some(Some(&segment)) = plain else {
             let header = Header { tag: black_box(header.tag), ..header };
             return self.stage_with_care(Payload { memory, inline }, header);
