@@ -1,5 +1,6 @@
 use std::fs;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use rdma::{Context, WaitMode};
@@ -56,12 +57,14 @@ impl Host {
     }
 
     /// The name in `/etc/nvme/hostnqn`, or else one that follows from `/etc/machine-id`, or else a
-    /// random one.
+    /// random one that lasts as long as the process.
     pub fn default_name() -> Nqn {
+        // A target holds a new connection back for the writes of the last, but only by this name.
+        static RANDOM: LazyLock<Uuid> = LazyLock::new(Uuid::new_v4);
         let read = |path| fs::read_to_string(path).ok().filter(|text| !text.trim().is_empty());
         read("/etc/nvme/hostnqn").and_then(|name| name.trim().parse().ok()).unwrap_or_else(|| {
             let machine = read("/etc/machine-id").map(|id| derive_uuid(id.trim()));
-            Nqn::of_host(machine.unwrap_or_else(Uuid::new_v4))
+            Nqn::of_host(machine.unwrap_or_else(|| *RANDOM))
         })
     }
 
