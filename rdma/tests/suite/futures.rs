@@ -87,6 +87,8 @@ fn many_tasks_share_a_queue(fixture: &Fixture) -> Outcome {
                 a.run(Request::send(&[byte]))?.result()?;
                 rival.abort();
                 assert_eq!(*task.await??.into_buffer()?, [byte]);
+                // A rival that is still running could take the completion that `last` waits for.
+                assert!(rival.await.is_err_and(|error| error.is_cancelled()));
             }
         }
         let last = wait(never);
