@@ -71,7 +71,7 @@ pub fn run(options: &Options) -> Outcome {
 
 impl Director<'_> {
     fn soak(&mut self, length: Duration) -> Outcome {
-        let start = Instant::now();
+        let (start, used_before) = (Instant::now(), self.processor_time()?);
         self.settle_in()?;
         let mut early = Holdings::default();
         println!("each resident's {}", Holdings::legend());
@@ -99,7 +99,8 @@ impl Director<'_> {
                 _ => {}
             }
         }
-        let load = 100.0 * self.processor_time()?.div_duration_f64(start.elapsed());
+        let used = self.processor_time()?.saturating_sub(used_before);
+        let load = 100.0 * used.div_duration_f64(start.elapsed());
         let caveat = if length < LONG_RUN { "; too short to judge growth" } else { "" };
         println!("passed, with {load:.0}% of one core{caveat}");
         Ok(())
