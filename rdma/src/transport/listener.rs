@@ -1,11 +1,18 @@
+use std::collections::VecDeque;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use super::errors::timed_out;
 use super::waiting::{readable, sleep_on};
 use super::wire::{Hello, Refusal};
-use super::{Connection, Settings};
+use super::{Connection, Endpoint, PeerId, Settings};
 use crate::{Context, Deadline, ErrorKind, Result, cm};
+
+/// How long a client that was accepted keeps the next one waiting.
+const HEAD_START: Duration = Duration::from_millis(100);
+/// Each holds a connection's memory. One more pushes out the oldest.
+const MAX_UNCONFIRMED: usize = 16;
 
 /// Waits for clients at an IP address and port. Its descriptor is readable when one has come.
 ///
@@ -15,6 +22,27 @@ pub struct Listener {
     manager: cm::Listener,
     context: Context,
     settings: Settings,
+    /// The clients that `accept` has said yes to, oldest first.
+    unconfirmed: VecDeque<Unconfirmed>,
+}
+
+#[derive(Debug)]
+struct Unconfirmed {
+    endpoint: Endpoint,
+    id: PeerId,
+    head_start: Deadline,
+}
+
+impl Unconfirmed {
+    fn begin(client: Incoming) -> Result<Self> {
+        let mut endpoint = client.own_endpoint()?;
+        Ok(Self { id: endpoint.accept(client)?, endpoint, head_start: HEAD_START.into() })
+    }
+
+    fn has_confirmed(&mut self) -> Result<bool> {
+        self.endpoint.progress()?;
+        self.endpoint.peer(self.id)?.is_connected()
+    }
 }
 
 impl Settings {
@@ -26,7 +54,8 @@ impl Settings {
     pub fn listen(&self, context: &Context, address: impl ToSocketAddrs) -> Result<Listener> {
         self.check()?;
         let manager = cm::Listener::bind(context, address)?;
-        Ok(Listener { manager, context: context.clone(), settings: self.clone() })
+        let (context, settings) = (context.clone(), self.clone());
+        Ok(Listener { manager, context, settings, unconfirmed: VecDeque::new() })
     }
 }
 
@@ -46,8 +75,8 @@ impl Listener {
     }
 
     /// Waits for the next new connection. Clients that fail on the way, or ask to resume a session,
-    /// are passed over. One that falls silent holds up the rest for 30 seconds at most; to avoid
-    /// that, take each with [`next`](Self::next) and accept it on its own thread.
+    /// are passed over. One that is slow to confirm holds up the next for a tenth of a second, and is
+    /// returned by a later call if it confirms in the end. At most 16 are kept so.
     ///
     /// # Errors
     ///
@@ -55,12 +84,69 @@ impl Listener {
     pub fn accept(&mut self, deadline: impl Into<Deadline>) -> Result<Connection> {
         let deadline = deadline.into();
         loop {
-            let Some(client) = self.next(deadline)?.if_new() else { continue };
-            match client.accept(deadline) {
-                Err(error) if !is_our_fault(error.kind()) && !deadline.has_passed() => {}
-                outcome => return outcome,
+            if let Some(connection) = self.take_confirmed()? {
+                return Ok(connection);
+            }
+            if self.head_start().is_none()
+                && let Some(client) = self.try_next()?
+            {
+                self.say_yes(client)?;
+            }
+            if deadline.has_passed() {
+                return Err(timed_out("a client"));
+            }
+            self.sleep(deadline)?;
+        }
+    }
+
+    fn say_yes(&mut self, client: Incoming) -> Result<()> {
+        let Some(client) = client.if_new() else { return Ok(()) };
+        self.unconfirmed.drain(..(self.unconfirmed.len() + 1).saturating_sub(MAX_UNCONFIRMED));
+        match Unconfirmed::begin(client) {
+            Ok(client) => self.unconfirmed.push_back(client),
+            Err(error) if is_our_fault(error.kind()) => return Err(error),
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    fn take_confirmed(&mut self) -> Result<Option<Connection>> {
+        let mut index = 0;
+        while let Some(client) = self.unconfirmed.get_mut(index) {
+            match client.has_confirmed() {
+                Ok(false) => index += 1,
+                outcome => match (self.unconfirmed.remove(index), outcome) {
+                    (Some(Unconfirmed { endpoint, id, .. }), Ok(_)) => {
+                        return Ok(Some(Connection { endpoint: Box::new(endpoint), id }));
+                    }
+                    (_, Err(error)) if is_our_fault(error.kind()) => return Err(error),
+                    _ => {}
+                },
             }
         }
+        Ok(None)
+    }
+
+    /// When the latest client's head start ends, unless it has.
+    fn head_start(&self) -> Option<Deadline> {
+        self.unconfirmed.back().map(|client| client.head_start).filter(|end| !end.has_passed())
+    }
+
+    /// Sleeps until `accept` has something to do.
+    fn sleep(&mut self, mut deadline: Deadline) -> Result<()> {
+        for client in &mut self.unconfirmed {
+            if !client.endpoint.arm_device()? {
+                return Ok(());
+            }
+            deadline = deadline.earliest(client.endpoint.next_deadline());
+        }
+        let mut fds: Vec<_> =
+            self.unconfirmed.iter().map(|client| readable(client.endpoint.as_fd())).collect();
+        match self.head_start() {
+            Some(end) => deadline = deadline.earliest(end),
+            None => fds.push(readable(self.as_fd())),
+        }
+        sleep_on(&mut fds, deadline)
     }
 
     /// Waits for the next client, and leaves the answer to the caller, or to another thread.
@@ -162,7 +248,7 @@ impl Incoming {
     }
 
     /// A wildcard address hears clients on every device.
-    pub(super) fn own_endpoint(&self) -> Result<super::Endpoint> {
+    pub(super) fn own_endpoint(&self) -> Result<Endpoint> {
         let Rest { request, context, settings } = &*self.rest;
         match request.device_name() {
             name if name == context.device().name() => settings.endpoint(context, 1),

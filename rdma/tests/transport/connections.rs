@@ -6,6 +6,7 @@ use rdma::ErrorKind::*;
 use rdma::transport::{Connection, Endpoint, Event, Listener, Settings};
 use rdma::{Feature, cm};
 use rdma_testkit::{Fixture, Outcome, PATIENCE, Test, test};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::scene::{End, fails, mixed, next};
 
@@ -13,6 +14,7 @@ scenes![
     an_accepted_connection_moves_to_another_thread,
     a_rejection_says_why,
     a_client_that_gave_up_is_no_fault_of_the_listener,
+    a_client_that_is_slow_to_confirm_holds_up_no_other,
     dropping_delivers_what_was_queued,
     a_close_with_messages_unread_is_an_error_at_their_sender,
     an_abort_is_not_taken_for_the_end,
@@ -80,16 +82,45 @@ fn a_client_that_gave_up_is_no_fault_of_the_listener(end: &mut End) -> Outcome {
     }
     let (address, mut endpoint) = (end.find()?, Endpoint::new(&end.context, 1)?);
     let id = endpoint.connect(address, PATIENCE)?;
-    let asked = thread::scope(|scope| {
-        let asked = scope.spawn(|| end.barrier().is_ok());
-        while !asked.is_finished() {
-            let _no_news_expected = endpoint.wait(Duration::from_millis(5));
-        }
-        asked.join().unwrap()
-    });
-    assert!(asked);
+    progress_until_barrier(end, &mut endpoint);
     endpoint.peer(id)?.abort();
     (0..3).try_for_each(|_| end.barrier())
+}
+
+fn progress_until_barrier(end: &mut End, endpoint: &mut Endpoint) {
+    thread::scope(|scope| {
+        let barrier = scope.spawn(|| end.barrier().is_ok());
+        while !barrier.is_finished() {
+            let _no_news_expected = endpoint.wait(Duration::from_millis(5));
+        }
+        assert!(barrier.join().unwrap());
+    });
+}
+
+fn a_client_that_is_slow_to_confirm_holds_up_no_other(end: &mut End) -> Outcome {
+    if end.serves {
+        let mut listener = end.listen(&Settings::new())?;
+        let mut asked = [PollFd::new(&listener, PollFlags::IN)];
+        assert_eq!(poll(&mut asked, Some(&Timespec::try_from(PATIENCE)?))?, 1);
+        (0..2).try_for_each(|_| end.barrier())?;
+        let mut both = [listener.accept(PATIENCE)?, listener.accept(PATIENCE)?];
+        both.iter_mut().try_for_each(|connection| connection.send("welcome", PATIENCE))?;
+        return end.barrier();
+    }
+    let (address, mut slow) = (end.find()?, Endpoint::new(&end.context, 1)?);
+    let id = slow.connect(address, PATIENCE)?;
+    progress_until_barrier(end, &mut slow);
+    end.barrier()?;
+    let mut quick = Connection::connect(&end.context, address, PATIENCE)?;
+    progress_until_barrier(end, &mut slow);
+    assert_eq!(*next(&mut quick)?, *b"welcome");
+    loop {
+        if let Some(message) = slow.peer(id)?.try_receive()? {
+            assert_eq!(*message, *b"welcome");
+            return Ok(());
+        }
+        slow.wait(PATIENCE)?;
+    }
 }
 
 fn dropping_delivers_what_was_queued(end: &mut End) -> Outcome {
