@@ -75,19 +75,29 @@ set --$(quote "${guest_shares[@]}")
 END
   echo "${guest_device}0" >"$RDMA_GUEST/device"
   mkfifo "$RDMA_GUEST"/requests.{in,out}
-  # Now and then one emulated processor runs stale code that the other has just patched, and the
-  # booting kernel dies of the breakpoint. No command has run yet, so that alone is tried again.
+  # No command has run yet, so a boot that the emulator spoils is tried again.
   for index in 1 2 3; do
+    : >"$RDMA_GUEST/console"
     # The death signal ends QEMU even if this script is killed outright.
     (cd "$RDMA_GUEST" && exec setpriv --pdeathsig KILL "${qemu[@]}" </dev/null &>qemu.log) &
     qemu_pid=$!
     echo "$qemu_pid" >"$RDMA_GUEST/pid"
-    await_guest 180 ready && return
-    grep -q 'int3' "$RDMA_GUEST/console" || break
-    kill -KILL "$qemu_pid" 2>/dev/null || true
-    wait "$qemu_pid" || true
+    wait_until 180 boot_has_ended || break
+    [[ ! -s $RDMA_GUEST/ready ]] || return 0
+    emulator_spoiled_boot || break
+    stop_guest
   done
   guest_failed "the guest did not start"
+}
+
+boot_has_ended() {
+  [[ -s $RDMA_GUEST/ready ]] || ! guest_is_running || emulator_spoiled_boot
+}
+
+# Now and then one emulated processor runs stale code that the other has just patched, and meets
+# its breakpoint. More rarely, the second processor's timer never fires.
+emulator_spoiled_boot() {
+  grep -qE 'int3|Possible timer handling issue' "$RDMA_GUEST/console"
 }
 
 stop_guest() {
