@@ -25,11 +25,16 @@ pinned() {
   timeout --foreground -k 5 120 taskset -c "$(cpu "$1")" "${@:2}"
 }
 
-# soft_figure FILTER ARGUMENT...: one figure of rdma-bench on the embedded device, with each end on a
-# processor of its own.
-soft_figure() {
-  timeout 120 "$BIN/rdma-bench" "${@:2}" --loopback -d soft --pin "$(cpu 0),$(cpu 1)" --json |
-    jq ".results[0] | $1"
+# loopback_figure FILTER ARGUMENT...: one figure of rdma-bench, with each end on a processor of its
+# own. The device is the guest's, or else the embedded one.
+loopback_figure() {
+  timeout 120 "$BIN/rdma-bench" "${@:2}" --loopback -d "${RDMA_DEVICE:-soft}" \
+    --pin "$(cpu 0),$(cpu 1)" --json | jq ".results[0] | $1"
+}
+
+# Left to roam, rxe's work lands on either end's processor, and a run's median on either of two values.
+pin_kernel_work() {
+  echo 1 >/sys/devices/virtual/workqueue/cpumask
 }
 
 # Prints a TCP port that nothing uses, below the range that the kernel hands out.

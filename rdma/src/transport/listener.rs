@@ -21,7 +21,7 @@ const MAX_UNCONFIRMED: usize = 16;
 pub struct Listener {
     manager: cm::Listener,
     context: Context,
-    settings: Settings,
+    settings: Box<Settings>,
     /// The clients that `accept` has said yes to, oldest first.
     unconfirmed: VecDeque<Unconfirmed>,
 }
@@ -54,7 +54,7 @@ impl Settings {
     pub fn listen(&self, context: &Context, address: impl ToSocketAddrs) -> Result<Listener> {
         self.check()?;
         let manager = cm::Listener::bind(context, address)?;
-        let (context, settings) = (context.clone(), self.clone());
+        let (context, settings) = (context.clone(), Box::new(self.clone()));
         Ok(Listener { manager, context, settings, unconfirmed: VecDeque::new() })
     }
 }
@@ -212,7 +212,7 @@ pub struct Incoming {
 struct Rest {
     request: cm::Incoming,
     context: Context,
-    settings: Settings,
+    settings: Box<Settings>,
 }
 
 impl Incoming {
