@@ -194,6 +194,20 @@ fn a_pull_counts_only_while_its_source_stands() {
 }
 
 #[test]
+fn a_poll_after_a_lull_takes_the_write_behind_an_ack() {
+    let mut rig = Rig::new();
+    rig.memory.words()[REGION / 8].store(7, Relaxed);
+    let (psn, _) = rig.engine.qp(rig.qp).unwrap().psns();
+    let ack = Header::new(Transport::Rc, Operation::Acknowledge(Aeth::ack(0)), rig.qp, psn);
+    let _full =
+        rig.engine.common.peers.outgoing(rig.peer).unwrap().send(&Slot::new(&ack, Mtu::MAX, 0));
+    rig.send(Action::Write { address: 8, key: KEY, immediate: None }, 8);
+    rig.engine.receive_rings(true);
+    assert_eq!(rig.memory.words()[REGION / 8 + 1].load(Relaxed), 7);
+    assert_eq!(rig.engine.common.counters.rcvd_pkts, 2);
+}
+
+#[test]
 fn a_file_that_could_fault_is_not_mapped_and_a_sealed_one_is_not_written() {
     let loose: OwnedFd = memfd_create("test", MemfdFlags::CLOEXEC).unwrap();
     ftruncate(&loose, 4096).unwrap();

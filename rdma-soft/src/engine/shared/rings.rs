@@ -106,13 +106,17 @@ impl Engine {
     }
 
     /// Takes a batch from each ring, and lets those who waited for one go on. Returns whether
-    /// anything was done. After a `lull` the batch is one slot.
+    /// anything was done.
+    ///
+    /// After a `lull` a small SEND ends the batch, since looking further would delay it. An ACK does
+    /// not: a WRITE may be right behind it, and a program that awaits that does not poll again.
     #[inline]
     pub fn receive_rings(&mut self, lull: bool) -> bool {
         self.take_carried_acks();
-        let (mut any, slots) = (false, if lull { 1 } else { BATCH_SLOTS });
+        let mut any = false;
         for index in 0..self.common.peers.ids().len() {
-            any |= self.receive_ring(self.common.peers.ids()[index], slots, BATCH_BYTES);
+            any |=
+                self.receive_ring(self.common.peers.ids()[index], BATCH_SLOTS, BATCH_BYTES, lull);
         }
         if self.common.chores.resume_at != NEVER {
             any |= self.resume();
@@ -122,18 +126,21 @@ impl Engine {
 
     /// Takes all that a ring holds.
     pub fn drain_ring(&mut self, id: PeerId) {
-        self.receive_ring(id, SLOTS, usize::MAX);
+        self.receive_ring(id, SLOTS, usize::MAX, false);
     }
 
     #[inline]
-    fn receive_ring(&mut self, id: PeerId, max_slots: usize, max_bytes: usize) -> bool {
+    fn receive_ring(&mut self, id: PeerId, max_slots: usize, max_bytes: usize, lull: bool) -> bool {
         let (mut slots, mut bytes) = (0, 0);
         while slots < max_slots
             && bytes < max_bytes
             && let Some(slot) = self.common.peers.incoming(id).and_then(|ring| ring.peek())
         {
-            self.receive_slot(id, &slot);
+            let small_send = self.receive_slot(id, &slot);
             (slots, bytes) = (slots + 1, bytes + slot.len());
+            if lull && small_send {
+                break;
+            }
         }
         slots > 0
     }
@@ -162,10 +169,11 @@ impl Engine {
         })
     }
 
+    /// Returns whether it was a small SEND.
     #[inline]
-    fn receive_slot(&mut self, id: PeerId, slot: &Slot) {
-        let taken = slot.len() < PROMPT_ACK_LEN && self.receive_small_send(id, slot).is_some()
-            || self.receive_any(id, slot);
+    fn receive_slot(&mut self, id: PeerId, slot: &Slot) -> bool {
+        let small_send = slot.len() < PROMPT_ACK_LEN && self.receive_small_send(id, slot).is_some();
+        let taken = small_send || self.receive_any(id, slot);
         let common = &mut self.common;
         if let Some(ring) = common.peers.get_mut(id).and_then(|peer| peer.incoming.as_mut()) {
             ring.release();
@@ -174,6 +182,7 @@ impl Engine {
         counters.rcvd_pkts += slot.packets();
         counters.rcvd_bytes = counters.rcvd_bytes.wrapping_add(slot.len() as u64);
         counters.rx_discards += if taken { 0 } else { slot.packets() };
+        small_send
     }
 
     /// Gives the first queue pair that waits for each ring its turn, if the ring has room again.
