@@ -12,7 +12,7 @@ list_parts() {
 
 # choose_parts FOLDER [NAME...]: sets `parts` to those files, or to all, and installs their packages.
 choose_parts() {
-  local folder=$1 name all=()
+  local folder=$1 name wanted='' all=()
   shift
   parts=()
   for name; do
@@ -27,7 +27,10 @@ choose_parts() {
   done
   (($#)) || parts=("$folder"/*)
   command -v cargo >/dev/null || die "cargo is not on PATH; install Rust from https://rustup.rs"
-  mapfile -t all < <(for name in "${parts[@]}"; do packages_of "$name"; done | sort -u)
+  for name in "${parts[@]}"; do
+    wanted+=$(packages_of "$name")$'\n' || die "cannot read the packages of $name"
+  done
+  mapfile -t all < <(sort -u <<<"$wanted" | sed '/^$/d')
   need_packages gcc libc6-dev jq iproute2 "${all[@]}"
 }
 
