@@ -51,7 +51,12 @@ impl Impairment {
     /// Whether packets may go around it.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.held.is_empty() && !self.faults.affect_packets()
+        !self.holds_any() && !self.faults.affect_packets()
+    }
+
+    #[inline]
+    pub fn holds_any(&self) -> bool {
+        !self.held.is_empty()
     }
 
     /// Takes a packet, and returns how many faults befell it.

@@ -12,7 +12,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP, cmsghdr, iovec, mmsghdr, sockaddr_
 use rdma_wire::Envelope;
 use smallvec::SmallVec;
 
-use super::socket::{DEFAULT_HOP_LIMIT, Socket, UDP_GRO, UDP_SEGMENT};
+use super::socket::{Socket, UDP_GRO, UDP_SEGMENT};
 
 /// How many datagrams one call receives. Each may be a whole train.
 const INBOX_SLOTS: usize = 8;
@@ -135,7 +135,7 @@ impl Message<'_> {
         if traffic_class != socket.ecn {
             add(level, class, &c_int::from(traffic_class).to_ne_bytes());
         }
-        if hop_limit != DEFAULT_HOP_LIMIT {
+        if !socket.has_hop_limit(hop_limit) {
             add(level, hops, &c_int::from(hop_limit).to_ne_bytes());
         }
         count
@@ -143,7 +143,29 @@ impl Message<'_> {
 }
 
 /// Sends messages in order, and returns how many went. An error concerns the first.
+#[inline]
 pub fn send(socket: &Socket, messages: &[Message<'_>]) -> io::Result<usize> {
+    if let Some(first) = messages.first() {
+        socket.follow_hop_limit(first.envelope.hop_limit);
+    }
+    // A datagram that is alone, and needs no control message, spares the kernel copying in headers.
+    if let [message] = messages {
+        let (bytes, len) = (message.bytes.as_ptr(), message.bytes.len());
+        let mut parts = Parts::new(null_mut(), 0);
+        if message.describe(socket, &mut parts) == 0 {
+            let (name, name_len) = (&raw const parts.name, size_of::<Name>());
+            // SAFETY: the kernel only reads the bytes and the name, which have the lengths given.
+            let sent = unsafe {
+                libc::syscall(libc::SYS_sendto, socket.fd(), bytes, len, 0, name, name_len)
+            };
+            return if sent == -1 { Err(io::Error::last_os_error()) } else { Ok(1) };
+        }
+    }
+    send_many(socket, messages)
+}
+
+#[inline(never)]
+fn send_many(socket: &Socket, messages: &[Message<'_>]) -> io::Result<usize> {
     let mut parts: SmallVec<[Parts; SEND_SLOTS]> = SmallVec::new();
     parts
         .extend(messages.iter().map(|it| Parts::new(it.bytes.as_ptr().cast_mut(), it.bytes.len())));
@@ -159,6 +181,26 @@ pub fn send(socket: &Socket, messages: &[Message<'_>]) -> io::Result<usize> {
         -1 => Err(io::Error::last_os_error()),
         sent => Ok(sent as usize),
     }
+}
+
+/// Fills headers with the datagrams that are waiting, and returns how many.
+///
+/// # Safety
+///
+/// What each header points to must be writable, for the lengths that it states.
+#[inline]
+unsafe fn take(socket: &Socket, headers: &mut [mmsghdr]) -> usize {
+    let (fd, flags) = (socket.fd(), libc::MSG_DONTWAIT);
+    if let [only] = headers {
+        // SAFETY: the caller's contract.
+        let len = unsafe { libc::syscall(libc::SYS_recvmsg, fd, &raw mut only.msg_hdr, flags) };
+        only.msg_len = len as _;
+        return usize::from(len != -1);
+    }
+    let (list, len, no_deadline) =
+        (headers.as_mut_ptr(), headers.len(), null_mut::<libc::timespec>());
+    // SAFETY: the caller's contract.
+    unsafe { libc::syscall(libc::SYS_recvmmsg, fd, list, len, flags, no_deadline) }.max(0) as usize
 }
 
 /// Room to receive into.
@@ -191,20 +233,17 @@ impl Inbox {
         lull: bool,
         mut deliver: impl FnMut(&Envelope, &[u8]),
     ) -> bool {
-        let (base, wanted) = (self.bytes.as_mut_ptr(), if lull { 1 } else { INBOX_SLOTS });
+        let wanted = if lull { 1 } else { INBOX_SLOTS };
+        let base = self.bytes.as_mut_ptr();
         let mut headers: SmallVec<[mmsghdr; INBOX_SLOTS]> = SmallVec::new();
         for (slot, parts) in self.parts[..wanted].iter_mut().enumerate() {
             parts.data.iov_base = base.wrapping_add(slot * SLOT_LEN).cast();
             headers.push(parts.header(parts.controls.len()));
         }
-        let (list, no_deadline) = (headers.as_mut_ptr(), null_mut::<libc::timespec>());
         // SAFETY: each header points to parts and a slot of its own, of the sizes that it states.
-        let count = unsafe {
-            let flags = libc::MSG_DONTWAIT;
-            libc::syscall(libc::SYS_recvmmsg, socket.fd(), list, wanted, flags, no_deadline)
-        };
+        let count = unsafe { take(socket, &mut headers) };
         let slots = headers.iter().zip(&*self.parts).zip(self.bytes.chunks(SLOT_LEN));
-        for ((header, parts), slot) in slots.take(count.max(0) as usize) {
+        for ((header, parts), slot) in slots.take(count) {
             // SAFETY: `Name` has room for either family.
             let Some(source) = (unsafe { address_at((&raw const parts.name).cast()) }) else {
                 continue;

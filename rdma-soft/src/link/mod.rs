@@ -117,7 +117,7 @@ impl UdpLink {
                 engine.common.counters.injected_faults += incoming.push(now, datagram);
             });
         }
-        while let Some(datagram) = incoming.pop(now) {
+        while !plain && let Some(datagram) = incoming.pop(now) {
             deliver(engine, &datagram.envelope, &datagram.packet);
         }
         self.release(&mut engine.common.counters, now);
@@ -175,6 +175,13 @@ impl UdpLink {
     /// Sends the impaired packets that are due, and brings the capture file up to date.
     #[inline]
     fn release(&mut self, counters: &mut Counters, now: Time) {
+        if self.outgoing.holds_any() || self.tap.0.is_some() {
+            self.release_held(counters, now);
+        }
+    }
+
+    #[cold]
+    fn release_held(&mut self, counters: &mut Counters, now: Time) {
         while let Some(Datagram { envelope, mut packet }) = self.outgoing.pop(now) {
             self.tap.with(|capture| capture.record(&envelope, &packet));
             let message = Message { envelope, packet_len: packet.len(), bytes: &mut packet };

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP};
@@ -16,7 +16,9 @@ pub const UDP_SEGMENT: c_int = 103;
 pub const UDP_GRO: c_int = 104;
 const UDP_NO_CHECK6_RX: c_int = 102;
 const IPV6_MULTICAST_ALL: c_int = 29;
-pub const DEFAULT_HOP_LIMIT: u8 = 64;
+const DEFAULT_HOP_LIMIT: u8 = 64;
+/// After this many datagrams in a row with another hop limit, the socket takes that one as its own.
+const HOP_LIMIT_STREAK: u8 = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -33,6 +35,9 @@ pub struct Socket {
     pub interface: Interface,
     pub ecn: u8,
     segmentation: AtomicBool,
+    /// These two change under the device's lock. A hop limit of 0 is unknown.
+    hop_limit: AtomicU8,
+    other_hop_limits: AtomicU8,
 }
 
 impl Socket {
@@ -44,14 +49,15 @@ impl Socket {
         let address = SocketAddr::new(ip, port);
         let inner = socket2::Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
         let (ecn, segmentation) = (options.ecn, AtomicBool::new(false));
-        let mut socket = Self { inner, address, interface, ecn, segmentation };
-        let (class, hops) = (ecn.into(), DEFAULT_HOP_LIMIT.into());
+        let (hop_limit, other_hop_limits) = Default::default();
+        let mut socket =
+            Self { inner, address, interface, ecn, segmentation, hop_limit, other_hop_limits };
+        socket.set_hop_limit(DEFAULT_HOP_LIMIT)?;
+        let class = ecn.into();
         let scoped = match ip {
             IpAddr::V4(ip) => {
                 socket.set(IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
                 socket.set(IPPROTO_IP, libc::IP_TOS, class)?;
-                socket.set(IPPROTO_IP, libc::IP_TTL, hops)?;
-                socket.set(IPPROTO_IP, libc::IP_MULTICAST_TTL, hops)?;
                 socket.set(IPPROTO_IP, libc::IP_RECVTOS, 1)?;
                 socket.set(IPPROTO_IP, libc::IP_RECVTTL, 1)?;
                 if ip.is_multicast() {
@@ -62,8 +68,6 @@ impl Socket {
             IpAddr::V6(ip) => {
                 socket.set(IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE)?;
                 socket.set(IPPROTO_IPV6, libc::IPV6_TCLASS, class)?;
-                socket.set(IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS, hops)?;
-                socket.set(IPPROTO_IPV6, libc::IPV6_MULTICAST_HOPS, hops)?;
                 socket.set(IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)?;
                 socket.set(IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT, 1)?;
                 socket.inner.set_multicast_if_v6(interface.index)?;
@@ -96,6 +100,36 @@ impl Socket {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
+    }
+
+    #[cold]
+    fn set_hop_limit(&self, hops: u8) -> io::Result<()> {
+        let (level, names) = match self.address {
+            SocketAddr::V4(_) => (IPPROTO_IP, [libc::IP_TTL, libc::IP_MULTICAST_TTL]),
+            SocketAddr::V6(_) => {
+                (IPPROTO_IPV6, [libc::IPV6_UNICAST_HOPS, libc::IPV6_MULTICAST_HOPS])
+            }
+        };
+        let result = names.into_iter().try_for_each(|name| self.set(level, name, hops.into()));
+        self.hop_limit.store(if result.is_ok() { hops } else { 0 }, Ordering::Relaxed);
+        result
+    }
+
+    /// Follows the hop limit of its traffic, as stating one with each datagram slows a small one by
+    /// a tenth. Call it before a system call's datagrams are described, with the first of them.
+    #[inline]
+    pub fn follow_hop_limit(&self, hops: u8) {
+        let others = self.other_hop_limits.load(Ordering::Relaxed);
+        let others = if self.has_hop_limit(hops) { 0 } else { others + 1 };
+        self.other_hop_limits.store(others % HOP_LIMIT_STREAK, Ordering::Relaxed);
+        if others == HOP_LIMIT_STREAK {
+            let _then_each_datagram_states_it = self.set_hop_limit(hops);
+        }
+    }
+
+    #[inline]
+    pub fn has_hop_limit(&self, hops: u8) -> bool {
+        hops != 0 && hops == self.hop_limit.load(Ordering::Relaxed)
     }
 
     /// Joins this socket's group on the interface of `member`.

@@ -127,6 +127,23 @@ fn datagrams_need_their_key_and_can_be_answered() {
     assert_eq!((a.next().status, a.bytes(40, 4)), (IBV_WC_SUCCESS, b"pong".into()));
 }
 
+/// A socket takes on the hop limit of a long run of datagrams, which must not change the next.
+#[test]
+fn each_datagram_keeps_its_hop_limit() {
+    let (mut a, mut b) = End::pair();
+    let (_, qb) = a.connect_with(&mut b, IBV_QPT_UD, attributes());
+    let mut to_b = vector(b.device.addresses()[0]);
+    for (hops, count) in [(255, 40), (64, 1), (255, 1), (1, 40), (64, 40), (1, 1)] {
+        to_b.grh.hop_limit = hops;
+        for _ in 0..count {
+            receive(qb, 1, &[b.at(0, 44)]);
+            let ah = verb!(ibv_create_ah(a.pd, &mut to_b));
+            send_datagram(&a, ah, unsafe { (*qb).qp_num }, QKEY, b"ping");
+            assert_eq!((b.next().status, b.bytes(28, 1)), (IBV_WC_SUCCESS, vec![hops]));
+        }
+    }
+}
+
 #[test]
 fn a_group_reaches_each_member() {
     let mut ends = [(); 3].map(|()| End::new(Settings::default()));
