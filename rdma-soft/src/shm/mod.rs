@@ -25,6 +25,7 @@ mod ring_file;
 mod slot;
 mod socket;
 mod span;
+mod stores;
 #[cfg(test)]
 mod tests;
 

@@ -12,6 +12,7 @@ use rustc_hash::FxHashSet;
 use super::ring::{Producer, Room, Words};
 use super::ring_file::RingFile;
 use super::socket::{Message, Socket};
+use super::stores::Stores;
 use super::{Board, Carrier, Lease, Piece, Slot, Span};
 use crate::engine::{Denied, MILLISECOND, Time};
 
@@ -49,6 +50,7 @@ pub struct Outgoing {
     stuck_at: Option<u64>,
     /// The keys of the regions that the peer was sent.
     offered: FxHashSet<u32>,
+    stores: Stores,
 }
 
 impl Outgoing {
@@ -72,6 +74,7 @@ impl Outgoing {
             waiting: None,
             stuck_at: None,
             offered: FxHashSet::default(),
+            stores: Stores::default(),
         })
     }
 
@@ -137,7 +140,11 @@ impl Outgoing {
             slot.attach(Carrier::Ring, room.offset);
             self.ring.words.bytes(room.offset, len)
         };
-        fill(payload?)?;
+        let large = len >= Stores::MIN_LEN;
+        fill(payload?.streaming(large && self.stores.begin()))?;
+        if large {
+            self.stores.end(len);
+        }
         self.ring.publish(room, &slot.0);
         Ok(())
     }

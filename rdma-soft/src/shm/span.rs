@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use rdma_sys::dma;
 use rdma_wire::Atomic;
 
+use super::stores::stream;
 use crate::engine::Denied;
 
 /// Bytes that stay mapped for `'a`. They are copied as an adapter would copy them.
@@ -14,6 +15,7 @@ pub struct Span<'a> {
     start: *mut u8,
     len: usize,
     writable: bool,
+    streaming: bool,
     memory: PhantomData<&'a [u8]>,
 }
 
@@ -23,7 +25,7 @@ impl<'a> Span<'a> {
     /// For `'a` the range must stay mapped, writably if `writable`, and be the device's to use.
     #[inline]
     pub unsafe fn new(start: *mut u8, len: usize, writable: bool) -> Self {
-        Self { start, len, writable, memory: PhantomData }
+        Self { start, len, writable, streaming: false, memory: PhantomData }
     }
 
     #[inline]
@@ -47,6 +49,12 @@ impl<'a> Span<'a> {
         self.start.expose_provenance() as u64
     }
 
+    /// Whether copies into it pass the cache by.
+    #[inline]
+    pub(super) fn streaming(self, streaming: bool) -> Self {
+        Self { streaming, ..self }
+    }
+
     /// The range for the kernel to write.
     pub(super) fn destination(self) -> Result<libc::iovec, Denied> {
         let range = libc::iovec { iov_base: self.start.cast(), iov_len: self.len };
@@ -68,12 +76,22 @@ impl<'a> Span<'a> {
         if self.writable && self.len == source.len { Ok(()) } else { Err(Denied) }
     }
 
+    /// # Safety
+    ///
+    /// Both must be mapped for `len` bytes, this one writably.
+    #[inline(always)]
+    unsafe fn put(self, source: Span<'_>, len: usize) {
+        let (from, to) = (source.start, self.start);
+        // SAFETY: the caller's contract.
+        unsafe { if self.streaming { stream(from, to, len) } else { dma::copy(from, to, len) } }
+    }
+
     /// Copies a span of the same length.
     #[inline]
     pub fn copy_from(self, source: Span<'_>) -> Result<(), Denied> {
         self.takes(source)?;
         // SAFETY: both are mapped for that length, this one writably.
-        unsafe { dma::copy(source.start, self.start, self.len) };
+        unsafe { self.put(source, self.len) };
         Ok(())
     }
 
@@ -94,7 +112,7 @@ impl<'a> Span<'a> {
         // here, and is loaded whole only where it is aligned in the source too.
         unsafe {
             if body > 0 {
-                dma::copy(source.start, self.start, body);
+                self.put(source, body);
             }
             fence(Ordering::Release);
             let (from, to) = (source.start.add(body), self.start.add(body));
