@@ -40,6 +40,8 @@ type Counters = Vec<(String, u64)>;
 pub struct Extensions {
     /// Where a device sits in the machine.
     pub location: Option<unsafe fn(*mut ibv_device) -> Location>,
+    /// The name of the provider that serves a context, such as `mlx5`, whoever sold the adapter.
+    pub driver: Option<unsafe fn(*mut ibv_context) -> Option<String>>,
     /// The counters of a port, by name.
     pub port_counters: Option<unsafe fn(*mut ibv_context, u8) -> io::Result<Counters>>,
     /// Takes the cause of this thread's last failed call, in words, where `errno` says too little.
@@ -57,6 +59,7 @@ impl Extensions {
     /// No extension at all.
     pub const NONE: Self = Self {
         location: None,
+        driver: None,
         port_counters: None,
         take_error_message: None,
         create_event_channel: None,

@@ -1,11 +1,13 @@
 //! Fills a table from the installed rdma-core.
 
+use std::ffi::{CStr, c_void};
+use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 use std::{fmt, mem};
 
 use libloading::Library;
 
-use crate::{Table, sysfs};
+use crate::{Table, ibv_context, sysfs};
 
 /// A library could not be loaded.
 #[derive(Clone, Debug)]
@@ -40,6 +42,7 @@ pub fn system() -> Result<&'static Table, LoadError> {
     let loaded = TABLE.get_or_init(|| {
         let mut table = Table::UNSUPPORTED;
         table.extensions.location = Some(sysfs::location);
+        table.extensions.driver = Some(driver);
         table.extensions.port_counters = Some(sysfs::port_counters);
         load(&mut table, "libibverbs.so.1", |name| !name.starts_with("rdma_")).map_err(
             |cause| {
@@ -63,4 +66,33 @@ fn load(table: &mut Table, file: &str, wanted: fn(&str) -> bool) -> Result<(), l
     unsafe { table.load(&library, wanted) };
     mem::forget(library);
     Ok(())
+}
+
+/// Names the library that holds the context's `post_send`. That is the code whose habits matter, and
+/// neither a vendor's id nor the device's name tells it: cards are rebranded, and devices renamed.
+unsafe fn driver(context: *mut ibv_context) -> Option<String> {
+    let mut found = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: the entry's contract. The file's name lasts while the provider is loaded.
+    let file = unsafe {
+        let address = (*context).ops.post_send? as *const c_void;
+        let known = libc::dladdr(address, found.as_mut_ptr()) != 0;
+        CStr::from_ptr(Some(found.assume_init().dli_fname).filter(|name| known && !name.is_null())?)
+    };
+    driver_in(&file.to_string_lossy()).map(Into::into)
+}
+
+fn driver_in(path: &str) -> Option<&str> {
+    path.rsplit('/').next()?.strip_prefix("lib")?.split(['-', '.']).next()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::driver_in;
+
+    #[test]
+    fn a_providers_file_names_its_driver() {
+        assert_eq!(driver_in("/usr/lib/libibverbs/libbnxt_re-rdmav34.so"), Some("bnxt_re"));
+        assert_eq!(driver_in("/opt/lib-1.2/libmlx5.so.1"), Some("mlx5"));
+        assert_eq!(driver_in("./server"), None);
+    }
 }

@@ -103,6 +103,7 @@ macro_rules! entries {
 
 fn table() -> Table {
     let mut table = Table::UNSUPPORTED;
+    table.extensions.driver = Some(|_| Some("mlx4".into()));
     entries! { table:
         ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device = {
             *count = 1;

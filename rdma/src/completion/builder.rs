@@ -54,7 +54,7 @@ impl CompletionQueueBuilder {
         /// How the queue's waits pass the time.
         wait_mode: WaitMode;
         /// Whether only failures and [solicited](crate::Request::solicited) messages wake a sleeper.
-        /// On iWARP every completion does. Default: no.
+        /// On siw, EFA and MANA every completion does. Default: no.
         solicited_only: bool;
         /// The number that the queue's [`Event`](crate::Event)s bear. Default: 0.
         label: u64;
@@ -97,8 +97,7 @@ impl CompletionQueueBuilder {
         let extended = timestamps || self.interface == Interface::Extended;
         let options = Options { capacity, vector, timestamps, extended, single_threaded, label };
         let handle = Arc::new(Handle::new(context, options)?);
-        // siw would sleep through the solicited messages too.
-        let solicited_only = self.solicited_only && !context.device().is_iwarp();
+        let solicited_only = self.solicited_only && !context.quirks().no_solicited_wake;
         Ok(CompletionQueue::new(handle, self.wait_mode, solicited_only))
     }
 }

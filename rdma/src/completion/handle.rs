@@ -146,8 +146,7 @@ impl Handle {
     #[inline(never)]
     unsafe fn poll_extended(&self, completions: &mut [ibv_wc], timestamps: &mut [u64]) -> c_int {
         let queue = self.raw.get().cast::<ibv_cq_ex>();
-        // rxe steps past the queue's end if `ibv_end_poll` follows an `ibv_next_poll` that found none.
-        let most = if self.context().is_rxe() { 1 } else { completions.len() };
+        let most = if self.context().quirks().overruns_next_poll { 1 } else { completions.len() };
         // SAFETY: the calls come in the order that the verbs prescribe, and each field that is read
         // was asked for at creation.
         unsafe {

@@ -5,9 +5,9 @@ use std::{env, mem};
 
 use rdma_sys::{ibv_context, ibv_device_attr_ex};
 
-use super::Provider;
 use super::event::Events;
 use super::list::SOFT;
+use super::{Provider, Quirks};
 use crate::os::Object;
 use crate::{Device, DeviceAttributes, Error, ErrorKind, Port, PortState, Result};
 
@@ -19,6 +19,7 @@ pub struct Context(Arc<Shared>);
 
 struct Shared {
     attributes: DeviceAttributes,
+    quirks: Quirks,
     events: Events,
     handle: Handle,
 }
@@ -105,7 +106,11 @@ impl Context {
         let (vectors, fd) =
             unsafe { ((*raw).num_comp_vectors, BorrowedFd::borrow_raw((*raw).async_fd)) };
         let attributes = DeviceAttributes::new(attributes, vectors);
-        Ok(Self(Arc::new(Shared { attributes, events: Events::new(fd)?, handle })))
+        // SAFETY: the context is open, and this provider's.
+        let driver = provider.extensions.driver.and_then(|driver| unsafe { driver(raw) });
+        let driver = driver.as_deref().or(handle.device.is_embedded().then_some(SOFT));
+        let quirks = Quirks::of(driver, handle.device.is_iwarp());
+        Ok(Self(Arc::new(Shared { attributes, quirks, events: Events::new(fd)?, handle })))
     }
 
     getters! { this:
@@ -139,6 +144,11 @@ impl Context {
 
     pub(crate) fn provider(&self) -> Provider {
         self.device().provider()
+    }
+
+    #[inline]
+    pub(crate) fn quirks(&self) -> &Quirks {
+        &self.0.quirks
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

@@ -65,6 +65,10 @@ features! {
     ExtendedPoll => "extended completion queues",
     /// [`ThreadDomain`](crate::ThreadDomain).
     ThreadDomains => "thread domains",
+    /// [`Rc`] queue pairs, and so the [`transport`](crate::transport). Every device but EFA has them.
+    ReliableConnection => "reliable connections",
+    /// Posting a SEND that [invalidates](crate::Request::invalidating) one of the peer's keys.
+    SendWithInvalidate => "SEND with invalidate",
 }
 
 impl Context {
@@ -78,6 +82,9 @@ impl Context {
                 Feature::ConnectionManager => crate::cm::probe(self).is_ok(),
                 Feature::UnreliableConnection => self.probe::<Uc>(Interface::Classic).is_ok(),
                 Feature::UnreliableDatagram => self.probe::<Ud>(Interface::Classic).is_ok(),
+                Feature::ExtendedPost if self.quirks().datagrams_only => {
+                    self.probe::<Ud>(Interface::Extended).is_ok()
+                }
                 Feature::ExtendedPost => self.probe::<Rc>(Interface::Extended).is_ok(),
                 Feature::ExtendedPoll => extended().build(self).is_ok(),
                 Feature::Timestamps => extended().timestamps(true).build(self).is_ok(),
@@ -101,13 +108,17 @@ impl Context {
     pub(crate) fn advertises(&self, feature: Feature) -> bool {
         let extended = self.attributes().as_raw();
         let attributes = &extended.orig_attr;
+        let (quirks, is_iwarp) = (self.quirks(), self.device().is_iwarp());
+        let connects = !quirks.datagrams_only;
         match feature {
-            Feature::DirectConnect
-            | Feature::UnreliableConnection
-            | Feature::UnreliableDatagram
-            | Feature::ImmediateData
-            | Feature::ReadIntoAnyMemory
-            | Feature::FencedRead => !self.device().is_iwarp(),
+            Feature::ReliableConnection | Feature::ConnectionManager => connects,
+            Feature::DirectConnect | Feature::UnreliableConnection | Feature::ReadIntoAnyMemory => {
+                connects && !is_iwarp
+            }
+            Feature::UnreliableDatagram | Feature::ImmediateData => !is_iwarp,
+            Feature::FencedRead => connects && !quirks.refuses_fenced_read,
+            Feature::SendWithInvalidate => connects && !quirks.broken_send_with_invalidate,
+            Feature::ExtendedPost => !quirks.broken_extended_post,
             Feature::Multicast => attributes.max_mcast_grp > 0,
             Feature::SharedReceiveQueue => attributes.max_srq > 0,
             Feature::Atomics => attributes.atomic_cap != IBV_ATOMIC_NONE,
@@ -119,25 +130,15 @@ impl Context {
                 extended.odp_caps.general_caps & u64::from(IBV_ODP_SUPPORT) != 0
             }
             Feature::Timestamps => extended.completion_timestamp_mask != 0,
-            Feature::ConnectionManager
-            | Feature::Dmabuf
-            | Feature::ExtendedPost
-            | Feature::ExtendedPoll
-            | Feature::ThreadDomains => true,
+            Feature::Dmabuf | Feature::ExtendedPoll | Feature::ThreadDomains => true,
         }
-    }
-
-    /// Whether this is the kernel's SoftRoCE, whatever it is named. It alone has no vendor.
-    pub(crate) fn is_rxe(&self) -> bool {
-        matches!(self.attributes().vendor_id(), 0 | 0xff_ffff) && !self.device().is_embedded()
     }
 
     /// Whether a small message may arrive inside its completion, for `ibv_poll_cq` to copy to the
     /// receive's address as if that were the host's. mlx5 reads the variable for each new queue pair.
     pub(crate) fn copies_receives_in_poll(&self) -> bool {
-        const MELLANOX: [u32; 2] = [0x02c9, 0x15b3];
-        MELLANOX.contains(&self.attributes().vendor_id())
-            && env::var_os("MLX5_SCATTER_TO_CQE").is_none_or(|value| value != "0")
+        let turned_off = || env::var_os("MLX5_SCATTER_TO_CQE").is_some_and(|value| value == "0");
+        self.quirks().copies_receives && !(self.quirks().reads_scatter_variable && turned_off())
     }
 
     pub(crate) fn require(&self, feature: Feature) -> Result<()> {
@@ -149,6 +150,10 @@ impl Context {
         let message = format!("{} does not support {feature}", self.device().name());
         let error = Error::new(ErrorKind::Unsupported(feature), message);
         match feature {
+            _ if self.quirks().datagrams_only => error.with_advice(
+                "it is an EFA adapter, on which only unreliable datagrams (UD) work; \
+                 connections need InfiniBand, RoCE or iWARP",
+            ),
             Feature::DirectConnect => error.with_advice("on iWARP, use `rdma::cm`"),
             Feature::ReadIntoAnyMemory => {
                 error.with_advice("on iWARP, read into one slice of a `read_target()` region")

@@ -8,6 +8,7 @@ mod gid;
 mod list;
 mod port;
 mod provider;
+mod quirks;
 
 pub use attributes::DeviceAttributes;
 pub use context::Context;
@@ -17,6 +18,7 @@ pub use gid::{Gid, GidEntry, GidKind};
 pub use list::Device;
 pub use port::{LinkLayer, Mtu, PhysicalState, Port, PortState, Speed, Width};
 pub(crate) use provider::Provider;
+pub(crate) use quirks::Quirks;
 
 /// The text in a C array, which need not end in a NUL.
 fn text_of(array: &[std::ffi::c_char]) -> String {

@@ -22,8 +22,8 @@ pub(super) struct Backing {
     pub(super) len: usize,
     pub(super) writable: bool,
     pub(super) owner: Owner,
-    /// An iWARP transfer can outlast its registration.
-    pub(super) reached_by_iwarp: AtomicBool,
+    /// Whether it was registered on a device where a transfer can outlast its key.
+    pub(super) written_after_deregistration: AtomicBool,
 }
 
 pub(super) enum Owner {
@@ -59,7 +59,13 @@ impl Drop for Guard {
 
 impl Backing {
     pub(super) fn new(address: u64, len: usize, owner: Owner) -> Self {
-        Self { address, len, writable: true, owner, reached_by_iwarp: AtomicBool::new(false) }
+        Self {
+            address,
+            len,
+            writable: true,
+            owner,
+            written_after_deregistration: AtomicBool::new(false),
+        }
     }
 
     /// Whole, zeroed pages, so that nothing else shares a page with them.

@@ -173,10 +173,11 @@ impl OpaqueRegion {
             let message = "a clone, slice, export, window or request still uses the region";
             Error::new(ErrorKind::InUse, message)
         })?;
-        let backing = match shared || region.backing.reached_by_iwarp.load(Ordering::Relaxed) {
-            true => Arc::new(Backing::allocate(region.backing.len, huge)?),
-            false => region.backing.clone(),
-        };
+        let backing =
+            match shared || region.backing.written_after_deregistration.load(Ordering::Relaxed) {
+                true => Arc::new(Backing::allocate(region.backing.len, huge)?),
+                false => region.backing.clone(),
+            };
         let rights = Rights { flags: region.rights.hints(), read_target: false };
         let private = Region::new(&region.first.domain, backing, rights)?;
         region.domains().iter().try_for_each(|domain| private.register_in(domain))?;

@@ -45,7 +45,9 @@ impl Registration {
             "peers cannot write to a file that was opened read-only"
         );
         let access = if backing.writable { access | IBV_ACCESS_LOCAL_WRITE } else { access };
-        backing.reached_by_iwarp.fetch_or(context.device().is_iwarp(), Ordering::Relaxed);
+        backing
+            .written_after_deregistration
+            .fetch_or(context.quirks().access_outlasts_key, Ordering::Relaxed);
 
         let mut registration = if let Owner::Dmabuf { fd, offset: start } = &backing.owner {
             let (start, iova) = (start + offset as u64, backing.address + offset as u64);

@@ -63,7 +63,10 @@ impl Options {
         match T::RAW {
             Uc::RAW => context.require(Feature::UnreliableConnection)?,
             Ud::RAW => context.require(Feature::UnreliableDatagram)?,
-            _ => {}
+            _ => context.require(Feature::ReliableConnection)?,
+        }
+        if self.interface == Interface::Extended {
+            context.require(Feature::ExtendedPost)?;
         }
         require!(self.send_depth > 0, "`send_depth` must be at least 1");
         require!(
@@ -142,8 +145,8 @@ impl<T: Transport> QueuePairBuilder<T> {
         receive_segments: u32;
         /// The longest slice that must go inline. Default: 64 bytes if the device can, else none.
         max_inline: u32;
-        /// Which calls post. Default: the extended ones on an adapter that has them, and the classic
-        /// ones on software devices, where the extended ones only add calls.
+        /// Which calls post. Default: the extended ones on mlx5, hns and EFA, where they are faster,
+        /// and the classic ones elsewhere.
         interface: Interface;
         /// The number that its completions and events bear. Default: 0.
         label: u64;

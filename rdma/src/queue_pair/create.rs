@@ -83,8 +83,7 @@ pub(super) fn open_queues(
     limits: SendLimits,
 ) -> Result<(Sender, Receiver)> {
     let Placement { sends, receives, shared, .. } = &handle.placement;
-    // siw completes out of order, and may read an unsignalled request's pages late.
-    let order = if handle.domain.context().device().is_iwarp() {
+    let order = if handle.domain.context().quirks().completes_out_of_order {
         Order::Independent
     } else {
         Order::Cumulative
@@ -113,9 +112,9 @@ pub(super) fn create_handle<T: Transport>(
     options: &Options,
     placement: &Placement,
 ) -> Result<(Handle, SendLimits)> {
-    let device = placement.domain.context().device();
+    let quirks = placement.domain.context().quirks();
     let interfaces: &[bool] = match options.interface {
-        Interface::Auto if device.pci_address().is_some() => &[true, false],
+        Interface::Auto if quirks.fast_extended_post => &[true, false],
         Interface::Auto | Interface::Classic => &[false],
         Interface::Extended => &[true],
     };
@@ -219,9 +218,10 @@ fn operations<T: Transport>(context: &Context) -> u32 {
         (IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM, connected && has(Feature::ImmediateData)),
         (
             IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV,
-            connected && has(Feature::MemoryWindows) && !context.is_rxe(),
+            connected && has(Feature::MemoryWindows) && !context.quirks().partial_extended_post,
         ),
-        (IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_SEND_WITH_INV, reliable),
+        (IBV_QP_EX_WITH_RDMA_READ, reliable),
+        (IBV_QP_EX_WITH_SEND_WITH_INV, reliable && has(Feature::SendWithInvalidate)),
         (
             IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
             reliable && has(Feature::Atomics),

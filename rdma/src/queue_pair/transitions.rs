@@ -149,8 +149,9 @@ impl Core {
     /// The step that the connection manager shares. The caller's options have the last word.
     pub(crate) fn enter_rts(&self, mut attributes: ibv_qp_attr, mask: u32) -> Result<()> {
         attributes.timeout = self.options.ack_timeout.unwrap_or(attributes.timeout);
-        // rxe takes 7 for "for ever" here too, and would never report a dead peer.
-        let most_retries = if self.handle().domain.context().is_rxe() { 6 } else { 7 };
+        // Retrying for ever would never report a dead peer.
+        let most_retries =
+            if self.handle().domain.context().quirks().retries_for_ever { 6 } else { 7 };
         attributes.retry_cnt = self.options.retry_count.min(most_retries);
         attributes.rnr_retry = self.options.rnr_retry;
         let action = format!(
@@ -173,7 +174,9 @@ impl Core {
 
     fn reset(&mut self) -> Result<()> {
         let handle = self.handle().clone();
-        handle.domain.context().require(Feature::DirectConnect)?;
+        if handle.domain.context().device().is_iwarp() {
+            return Err(handle.domain.context().unsupported(Feature::DirectConnect));
+        }
         let local = Local::choose(handle.domain.context(), &self.options)?;
         // SAFETY: the producers are closed next.
         unsafe { handle.reset() }?;

@@ -253,8 +253,7 @@ impl Receiver {
         let id = unsafe { self.producer.push(entry) };
         if self.header.is_some() {
             self.segments[0].addr += (self.producer.ring.position(id) * DATAGRAM_HEADER_LEN) as u64;
-        } else if self.segments.is_empty() && self.domain.context().device().is_iwarp() {
-            // siw refuses a receive with no segment, and never follows an empty one.
+        } else if self.segments.is_empty() && self.domain.context().quirks().needs_a_segment {
             self.segments.push(ibv_sge::default());
         }
         id

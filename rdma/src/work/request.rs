@@ -158,7 +158,7 @@ impl<'a, K> Request<'a, K> {
     ///
     /// An unsignalled request is cheaper. Its completion, with its memory, comes with that of the
     /// next signalled one. The library signals a request anyway before the queue could stall, and
-    /// every request on iWARP. [`flush`](crate::QueuePair::flush) collects an idle tail.
+    /// every request on siw and EFA. [`flush`](crate::QueuePair::flush) collects an idle tail.
     #[inline]
     pub fn signaled(self, signaled: bool) -> Self {
         let flag = if signaled { IBV_SEND_SIGNALED } else { 0 };
@@ -232,7 +232,10 @@ impl<'a> Request<'a, op::Send> {
     /// Also invalidates the peer's window with this key. This takes the place of immediate data.
     #[inline]
     pub fn invalidating(self, key: u32) -> Request<'a, op::SendInvalidate> {
-        self.change(|header| (header.opcode, header.word) = (IBV_WR_SEND_WITH_INV, key))
+        self.change(|header| {
+            (header.opcode, header.word) = (IBV_WR_SEND_WITH_INV, key);
+            header.needs |= bit(Feature::SendWithInvalidate);
+        })
     }
 }
 

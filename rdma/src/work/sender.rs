@@ -86,7 +86,7 @@ impl Sender {
         Self {
             raw: handle.as_raw(),
             post_send: match limits.extended {
-                true if context.is_rxe() => extended::post_send_on_rxe,
+                true if context.quirks().partial_extended_post => extended::post_send_on_rxe,
                 true => extended::post_send,
                 false => classic.unwrap_or(unsupported),
             },
@@ -249,8 +249,9 @@ impl Sender {
         }
         self.domain_unless_staged = usize::MAX;
         header.write_to(self.staging.push(&payload));
-        if self.is_iwarp_read(&header) {
-            // siw would READ into whatever segment an earlier request left in its slot.
+        if header.operation == Operation::Read
+            && self.handle.domain.context().quirks().needs_a_segment
+        {
             self.staging.ensure_segment();
         }
         // SAFETY: the check opened a window.

@@ -62,9 +62,7 @@ fn a_dmabuf_is_no_way_into_host_memory_on_mlx5() -> Result<(), Box<dyn std::erro
 
 #[test]
 fn other_adapters_receive_into_a_dmabuf() -> Result<(), Box<dyn std::error::Error>> {
-    let mut pose = Pose::roce_v2();
-    pose.device.vendor_id = 0x8086;
-    let (domain, queue) = setup(pose);
+    let (domain, queue) = setup(Pose::roce_v2().driven_by("irdma"));
     let mut pair = domain.queue_pair(&queue)?;
     pair.post_receive(domain.region().dmabuf(tempfile()?, 0, 8, 0x10_0000)?.slice(..)?, 0)?;
     assert!(fake(|it| it.holds(0x10_0000)));

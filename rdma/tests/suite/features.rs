@@ -16,8 +16,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 fn agrees(fixture: &Fixture, feature: Feature) -> Outcome {
-    let (a, b) = ends(fixture)?;
-    let Err(error) = try_out(fixture, feature, a, b) else {
+    let Err(error) = try_out(fixture, feature) else {
         assert!(fixture.context().supports(feature), "it works, but is denied");
         return Ok(());
     };
@@ -27,13 +26,11 @@ fn agrees(fixture: &Fixture, feature: Feature) -> Outcome {
         assert!(feature == Feature::Dmabuf && !is_embedded(fixture.context()), "{error}");
         assert_ne!(error.kind(), ErrorKind::Unsupported(feature));
     } else {
-        // Multicast is out of reach where datagrams are.
+        // A feature is out of reach where the transport that carries it is.
         let lacking = match error.kind() {
-            ErrorKind::Unsupported(lacking @ Feature::UnreliableDatagram)
-                if feature == Feature::Multicast =>
-            {
-                lacking
-            }
+            ErrorKind::Unsupported(
+                lacking @ (Feature::UnreliableDatagram | Feature::ReliableConnection),
+            ) if !fixture.context().supports(lacking) => lacking,
             _ => feature,
         };
         assert_fails(
@@ -45,33 +42,61 @@ fn agrees(fixture: &Fixture, feature: Feature) -> Outcome {
     Ok(())
 }
 
-fn try_out(fixture: &Fixture, feature: Feature, mut a: End, mut b: End) -> Outcome {
-    let (context, domain, queue) =
-        (fixture.context(), a.domain.clone(), CompletionQueue::builder(8));
-    let table = b.domain.region().remote_read().allocate(8)?;
+fn try_out(fixture: &Fixture, feature: Feature) -> Outcome {
+    let (context, queue) = (fixture.context(), CompletionQueue::builder(8));
+    let domain = context.protection_domain()?;
+    let connects = context.supports(Feature::ReliableConnection);
     match feature {
-        Feature::DirectConnect => drop(a.step(QueuePair::reset)?),
-        Feature::ConnectionManager => drop(listen(fixture)?),
+        Feature::ReliableConnection => drop(End::<Rc, _>::new(fixture, &builder())?),
+        Feature::DirectConnect => {
+            let end = End::<Rc, _>::new(fixture, &builder())?;
+            let itself = end.pair.address();
+            end.step(|pair| pair.connect(&itself))?;
+        }
+        Feature::ConnectionManager => {
+            // A device without the manager has no IP address either.
+            let address = fixture.address().unwrap_or(Ipv4Addr::LOCALHOST.into());
+            cm::Listener::bind(context, (address, 0))?;
+        }
         Feature::UnreliableConnection => drop(End::<Uc, _>::new(fixture, &builder())?),
         Feature::UnreliableDatagram => drop(End::<Ud, _>::new(fixture, &builder())?),
         Feature::Multicast => {
-            let group = Gid::from(Ipv4Addr::new(239, 255, 0, 1).to_ipv6_mapped().octets());
-            datagram_end(fixture, &builder())?.pair.join_multicast(group, 0)?;
+            let mut end = datagram_end(fixture, &builder())?;
+            match context.port(1)?.link_layer() {
+                LinkLayer::InfiniBand => {
+                    end.pair.join_multicast("ff12:401b::1".parse()?, 0xc001)?
+                }
+                _ => end.pair.join_multicast("239.255.0.1".parse()?, 0)?,
+            };
         }
         Feature::SharedReceiveQueue => {
-            drop(SharedReceiveQueue::<Rc>::builder(1).build(&domain, &a.queue)?)
+            drop(SharedReceiveQueue::<Rc>::builder(1).build(&domain, &queue.build(context)?)?)
         }
         Feature::Atomics => drop(domain.region().remote_atomic().allocate(8)?),
+        Feature::ImmediateData if !connects => {
+            let mut end = datagram_end(fixture, &builder())?;
+            let itself = end.pair.address_handle(&end.pair.address())?;
+            end.run(Request::send(b"x").to(&itself).immediate(1))?.result()?;
+        }
         Feature::ImmediateData => {
+            let (mut a, mut b) = ends(fixture)?;
             b.expect(8)?;
             a.run(Request::send(b"x").immediate(1))?.result()?;
         }
-        Feature::ReadIntoAnyMemory => {
-            a.run(Request::read(domain.buffer(8)?, table.remote()))?.result()?
+        // No key is at hand on every device, so the request is checked and never submitted.
+        Feature::SendWithInvalidate => {
+            ends(fixture)?.0.pair.stage(Request::send(b"x").invalidating(1))?;
         }
-        Feature::FencedRead => {
-            let target = domain.region().read_target().allocate(8)?.slice(..)?;
-            a.run(Request::read(target, table.remote()).fenced())?.result()?;
+        Feature::ReadIntoAnyMemory | Feature::FencedRead => {
+            let (mut a, b) = ends(fixture)?;
+            let table = b.domain.region().remote_read().allocate(8)?;
+            let read = if feature == Feature::FencedRead {
+                let target = a.domain.region().read_target().allocate(8)?.slice(..)?;
+                Request::read(target, table.remote()).fenced()
+            } else {
+                Request::read(a.domain.buffer(8)?, table.remote())
+            };
+            a.run(read)?.result()?;
         }
         Feature::MemoryWindows => drop(domain.memory_window()?),
         Feature::OnDemandPaging => drop(domain.region().on_demand().allocate(8)?),
@@ -81,6 +106,9 @@ fn try_out(fixture: &Fixture, feature: Feature, mut a: End, mut b: End) -> Outco
             domain.region().dmabuf(file, 0, 8, 0)?;
         }
         Feature::Timestamps => drop(queue.timestamps(true).build(context)?),
+        Feature::ExtendedPost if !connects => {
+            drop(End::<Ud, _>::new(fixture, &builder().interface(Interface::Extended))?)
+        }
         Feature::ExtendedPost => {
             drop(End::<Rc, _>::new(fixture, &builder().interface(Interface::Extended))?)
         }

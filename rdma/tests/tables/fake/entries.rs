@@ -33,6 +33,7 @@ pub fn table() -> &'static Table {
             location.pci_address = fake(|it| it.pose.on_pci).then(|| "0000:3b:00.0".into());
             location
         });
+        table.extensions.driver = Some(|_| fake(|it| it.pose.driver).map(Into::into));
         super::manager::fill(&mut table);
         table
     });

@@ -5,6 +5,7 @@ use rdma::sys::*;
 
 #[derive(Clone, Default)]
 pub struct Pose {
+    pub driver: Option<&'static str>,
     pub iwarp: bool,
     pub on_pci: bool,
     pub device: ibv_device_attr,
@@ -54,6 +55,7 @@ impl Pose {
         };
         let ports = vec![PortAttributes { base, active_speed_ex: 0 }];
         Self { device, ports, gids: gids.into(), max_inline: 128, ..Self::default() }
+            .driven_by("mlx5")
     }
 
     pub fn roce_v2() -> Self {
@@ -66,9 +68,13 @@ impl Pose {
     }
 
     pub fn iwarp() -> Self {
-        let mut pose = Self { iwarp: true, ..Self::roce(&[]) };
+        let mut pose = Self { iwarp: true, ..Self::roce(&[]) }.driven_by("siw");
         pose.device.atomic_cap = IBV_ATOMIC_NONE;
         pose
+    }
+
+    pub fn driven_by(self, driver: &'static str) -> Self {
+        Self { driver: Some(driver), ..self }
     }
 
     pub fn with_port(mut self, change: impl FnOnce(&mut ibv_port_attr)) -> Self {

@@ -1,0 +1,85 @@
+//! Where providers depart from the verbs, by driver.
+//!
+//! Paths are those of rdma-core's `providers`, or after `linux/` of Linux's `drivers/infiniband`.
+//! What iWARP itself lacks is no quirk: see `Context::advertises`.
+
+/// What one driver does that the library must allow for.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Quirks {
+    /// It has UD and no connected transport (`efa/verbs.c`, `efa_create_qp`).
+    pub(crate) datagrams_only: bool,
+    /// Its `ibv_wr_*` calls are correct, and faster than `ibv_post_send`. These are the drivers on
+    /// which perftest uses them (`perftest_resources.c`, `verify_params_with_device_context`).
+    pub(crate) fast_extended_post: bool,
+    /// `ibv_wr_set_sge_list` takes every segment to be as long as the first, and UC has no
+    /// `ibv_wr_local_inv` (`rxe/rxe.c`, `wr_set_sge_list`).
+    pub(crate) partial_extended_post: bool,
+    /// `ibv_wr_complete` submits only the last request of a batch, and the entries for invalidating
+    /// are null (`bnxt_re/verbs.c`, `bnxt_re_send_wr_complete`).
+    pub(crate) broken_extended_post: bool,
+    /// It accepts a SEND with invalidate, and gives the adapter an invalid opcode
+    /// (`bnxt_re/main.h`, `bnxt_re_ibv_to_bnxt_wr_opcd`).
+    pub(crate) broken_send_with_invalidate: bool,
+    /// A READ or a receive with no segment is refused, or gets the segment of an earlier request
+    /// (`siw/siw.c`, `push_send_wqe`; `irdma/uverbs.c` of rdma-core 44, `irdma_upost_recv`).
+    pub(crate) needs_a_segment: bool,
+    /// It fails a READ that has a fence (`linux/sw/siw/siw_qp.c`, `siw_activate_tx_from_sq`).
+    pub(crate) refuses_fenced_read: bool,
+    /// A send queue's requests complete in any order, so a completion says nothing of unsignalled
+    /// requests before it (`linux/sw/siw/siw_qp_tx.c`, `siw_qp_sq_process`).
+    pub(crate) completes_out_of_order: bool,
+    /// It cannot wake for solicited messages alone (`linux/sw/siw/siw_qp.c`, `siw_rqe_complete`;
+    /// `efa/verbs.c`, `efa_arm_cq`; `mana/cq.c`, `mana_arm_cq`).
+    pub(crate) no_solicited_wake: bool,
+    /// It steps past the queue's end if `ibv_end_poll` follows an `ibv_next_poll` that found nothing
+    /// (`rxe/rxe.c`, `cq_next_poll`).
+    pub(crate) overruns_next_poll: bool,
+    /// Polling copies a small message to the receive's address with the processor (`mlx5/qp.c`,
+    /// `mlx5_copy_to_recv_wqe`; `hns/hns_roce_u_hw_v2.c`, `handle_recv_inl_data`).
+    pub(crate) copies_receives: bool,
+    /// `MLX5_SCATTER_TO_CQE=0` turns that off, for queue pairs that are made while it is set
+    /// (`mlx5/verbs.c`, `use_scatter_to_cqe`).
+    pub(crate) reads_scatter_variable: bool,
+    /// A peer's WRITE that has begun goes on after its region is deregistered
+    /// (`linux/sw/siw/siw_qp_rx.c`, `siw_proc_write`).
+    pub(crate) access_outlasts_key: bool,
+    /// A retry count of 7 means "for ever" (`linux/sw/rxe/rxe_comp.c`, `COMPST_ERROR_RETRY`).
+    pub(crate) retries_for_ever: bool,
+}
+
+/// Lists each driver with its quirks.
+macro_rules! drivers {
+    ($($name:literal: $($quirk:ident),*;)*) => {
+        const DRIVERS: &[(&str, fn() -> Quirks)] =
+            &[$(($name, || Quirks { $($quirk: true,)* ..Quirks::default() })),*];
+    };
+}
+
+drivers! {
+    "bnxt_re": broken_extended_post, broken_send_with_invalidate;
+    "cxgb4": ;
+    "efa": datagrams_only, fast_extended_post, no_solicited_wake;
+    "erdma": ;
+    "hns": fast_extended_post, copies_receives;
+    "ionic": ;
+    "irdma": needs_a_segment;
+    "mana": no_solicited_wake;
+    "mlx4": ;
+    "mlx5": fast_extended_post, copies_receives, reads_scatter_variable;
+    "rxe": partial_extended_post, overruns_next_poll, retries_for_ever;
+    "siw": needs_a_segment, refuses_fenced_read, completes_out_of_order, no_solicited_wake,
+        access_outlasts_key;
+    "soft": ;
+    "other": copies_receives;
+    "other iWARP": copies_receives, needs_a_segment, refuses_fenced_read, completes_out_of_order,
+        no_solicited_wake, access_outlasts_key;
+}
+
+impl Quirks {
+    /// The driver's row. One that has none is taken to have each quirk that could corrupt memory.
+    pub(super) fn of(driver: Option<&str>, is_iwarp: bool) -> Self {
+        let row = |wanted| DRIVERS.iter().find(|&&(name, _)| name == wanted);
+        let other = if is_iwarp { "other iWARP" } else { "other" };
+        driver.and_then(row).or_else(|| row(other)).expect("the table has a row for others").1()
+    }
+}
