@@ -10,7 +10,8 @@ use rdma_sys::dma;
 use rdma_wire::Atomic;
 
 use crate::engine::{Denied, Memory};
-use crate::shm::{Lease, Span};
+use crate::shm::{Lease, Span, regions};
+use crate::{guarded, mappings};
 
 const DMA_BUF_MAGIC: u32 = 0x444D_4142;
 
@@ -41,7 +42,8 @@ pub struct HostMemory {
     start: *mut u8,
     len: usize,
     writable: bool,
-    /// Whether pages may be missing. The kernel then makes the copies, and fails where we would crash.
+    /// Whether pages may be missing, on demand or from a file that was shortened. The kernel then
+    /// makes the copies, and fails where we would crash.
     guarded: bool,
     /// A mapping to undo on drop.
     mapping: Option<(*mut c_void, usize)>,
@@ -62,17 +64,13 @@ impl HostMemory {
         writable: bool,
         on_demand: bool,
     ) -> io::Result<Self> {
+        // This comes first: pages that are there once a file is sealed will stay.
+        let range = start.addr()..start.addr().saturating_add(len);
+        let guarded = on_demand || !(regions::holds(&range) || mappings::keeps_its_pages(range));
         if !on_demand {
             populate(start, len, writable)?;
         }
-        Ok(Self {
-            start,
-            len,
-            writable,
-            guarded: on_demand,
-            mapping: None,
-            lease: Lease::default(),
-        })
+        Ok(Self { start, len, writable, guarded, mapping: None, lease: Lease::default() })
     }
 
     /// Maps part of a dma-buf, or of any other file that can be mapped.
@@ -119,25 +117,6 @@ impl HostMemory {
     }
 }
 
-/// Copies within this process through the kernel, which reports a missing page as an error.
-///
-/// # Safety
-///
-/// Whatever is mapped at the destination must be the caller's to write.
-unsafe fn guarded_copy(source: *const u8, destination: *mut u8, len: usize) -> Result<(), Denied> {
-    let from = libc::iovec { iov_base: source.cast_mut().cast(), iov_len: len };
-    let to = libc::iovec { iov_base: destination.cast(), iov_len: len };
-    // SAFETY: the caller's contract; the kernel checks both ranges.
-    let copied = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) };
-    if copied == len as isize { Ok(()) } else { Err(Denied) }
-}
-
-/// Whether guarded copies work here. Some sandboxes forbid the system call.
-pub fn has_guarded_copies() -> bool {
-    // SAFETY: the destination is a temporary of our own.
-    unsafe { guarded_copy(&0, &mut 0, 1).is_ok() }
-}
-
 impl Memory for HostMemory {
     fn len(&self) -> u64 {
         self.len as u64
@@ -158,7 +137,7 @@ impl Memory for HostMemory {
         // SAFETY: the source is inside the range that the constructor vouched for, and `bytes` is ours.
         unsafe {
             if self.guarded {
-                return guarded_copy(source, bytes.as_mut_ptr(), bytes.len());
+                return guarded::copy(source, bytes.as_mut_ptr(), bytes.len());
             }
             dma::copy(source, bytes.as_mut_ptr(), bytes.len());
         }
@@ -175,7 +154,11 @@ impl Memory for HostMemory {
         // for, and a word is aligned.
         unsafe {
             if self.guarded {
-                return guarded_copy(bytes.as_ptr(), to, bytes.len());
+                if body > 0 {
+                    guarded::copy(bytes.as_ptr(), to, body)?;
+                    fence(Ordering::Release);
+                }
+                return guarded::copy(bytes[body..].as_ptr(), to.add(body), bytes.len() - body);
             }
             dma::copy(bytes.as_ptr(), to, body);
             fence(Ordering::Release);

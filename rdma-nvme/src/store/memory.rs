@@ -1,7 +1,7 @@
 use std::fs::File;
 use std::io;
 
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use super::{Store, file_methods};
 
@@ -19,8 +19,11 @@ impl MemoryStore {
     ///
     /// Fails if the system cannot make a file in memory of that size.
     pub fn new(size: u64) -> io::Result<Self> {
-        let file = File::from(memfd_create("rdma-nvme", MemfdFlags::CLOEXEC)?);
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = File::from(memfd_create("rdma-nvme", flags)?);
         file.set_len(size)?;
+        // The embedded device takes a slower way with a file that could be shortened.
+        fcntl_add_seals(&file, SealFlags::SHRINK)?;
         Ok(Self { file, size })
     }
 }

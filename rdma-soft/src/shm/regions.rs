@@ -4,6 +4,7 @@
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
@@ -40,6 +41,13 @@ pub fn allocate(len: usize, peers_write: bool) -> Option<NonNull<u8>> {
 pub fn free(start: NonNull<u8>) {
     let allocation = lock(&ALLOCATIONS).remove(&start.addr().get());
     drop(allocation);
+}
+
+/// Whether the range lies within one allocation.
+pub fn holds(range: &Range<usize>) -> bool {
+    let allocations = lock(&ALLOCATIONS);
+    let last_before = allocations.range(..=range.start).next_back();
+    last_before.is_some_and(|(start, allocation)| range.end <= start + allocation.len)
 }
 
 /// The file of the allocation that is exactly this range.

@@ -11,7 +11,7 @@ use super::failure::{Outcome, fail, or_errno, or_minus_one, require};
 use super::{Context, MAX_CQ_DEPTH, MAX_GROUPS, MAX_KEYS, MAX_QPS, Object, PORT};
 use crate::engine::MAX_MESSAGE_LEN;
 use crate::link::MAX_ADDRESSES;
-use crate::memory::{has_guarded_copies, page_size};
+use crate::memory::page_size;
 
 /// The value that stands for no vendor, as in Linux's rxe.
 const NO_VENDOR: u32 = 0xFF_FFFF;
@@ -113,16 +113,14 @@ pub unsafe extern "C" fn query_device_ex(
             phys_port_cnt_ex: 1,
             ..Default::default()
         };
-        if has_guarded_copies() {
-            let messages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
-            let writes = messages | IBV_ODP_SUPPORT_WRITE;
-            attributes.odp_caps.general_caps = (IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT).into();
-            attributes.odp_caps.per_transport_caps = ibv_odp_caps__bindgen_ty_1 {
-                rc_odp_caps: writes | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC,
-                uc_odp_caps: writes,
-                ud_odp_caps: messages,
-            };
-        }
+        let messages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+        let writes = messages | IBV_ODP_SUPPORT_WRITE;
+        attributes.odp_caps.general_caps = (IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT).into();
+        attributes.odp_caps.per_transport_caps = ibv_odp_caps__bindgen_ty_1 {
+            rc_odp_caps: writes | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC,
+            uc_odp_caps: writes,
+            ud_odp_caps: messages,
+        };
         // SAFETY: the verb's contract.
         unsafe { write_sized(&attributes, out, len) };
         Ok(())

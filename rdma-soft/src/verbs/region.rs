@@ -13,7 +13,7 @@ use super::{MAX_KEYS, Object};
 use crate::device::Locked;
 use crate::engine::{Access, Grant, Segment, WindowKind};
 use crate::lock;
-use crate::memory::{HostMemory, has_guarded_copies, page_size, populate};
+use crate::memory::{HostMemory, page_size, populate};
 use crate::shm::regions::{self, Export};
 
 /// What a region was registered with.
@@ -54,12 +54,6 @@ impl Terms {
         require(len > 0 && fits(origin) && fits(iova), "the range is empty, or wraps around")?;
         let aligned = (origin ^ iova).is_multiple_of(page_size() as u64);
         require(aligned, "the iova must have the memory's offset within its page")?;
-        if self.on_demand() && !has_guarded_copies() {
-            return fail(
-                libc::EOPNOTSUPP,
-                "on-demand paging needs process_vm_readv, which is forbidden",
-            );
-        }
         let start = with_exposed_provenance_mut(origin as usize);
         let memory = match self.dmabuf {
             Some(fd) => HostMemory::map(fd, origin, len, writable)?,

@@ -9,6 +9,7 @@ mod rig;
 mod events;
 mod extended;
 mod faults;
+mod files;
 mod protection;
 mod refusals;
 mod shared;
