@@ -7,8 +7,9 @@ type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c
 
 /// Copies `len` bytes as an adapter would: a concurrent writer can tear the data, but nothing worse.
 ///
-/// This is the C library's `memmove`, reached through a pointer that the compiler cannot trace, so
-/// that it can assume nothing about the accesses, their order or their number.
+/// This is the C library's `memmove`, called from inside inline assembly. The accesses are then
+/// the assembly's, which may stand for relaxed atomic ones, byte by byte. A call from Rust would
+/// make them plain accesses, and a concurrent writer a data race.
 ///
 /// # Safety
 ///
@@ -17,12 +18,20 @@ type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c
 /// covers, as when a peer READs private memory, gives arbitrary bytes.
 #[inline]
 pub unsafe fn copy(source: *const u8, destination: *mut u8, len: usize) {
-    let mut memmove: Memmove = libc::memmove;
-    // SAFETY: the assembly is a comment, so the pointer is still `memmove`; the caller vouches for
-    // the ranges.
+    let memmove: Memmove = libc::memmove;
+    // SAFETY: the caller vouches for the ranges. The call follows the C convention, and without
+    // `nostack` the stack is aligned for it and has no red zone in use.
     unsafe {
-        asm!("/* {0} */", inout(reg) memmove, options(nostack, preserves_flags));
-        memmove(destination.cast(), source.cast(), len);
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "call {}", in(reg) memmove,
+            in("rdi") destination, in("rsi") source, in("rdx") len, clobber_abi("C"),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "blr {}", in(reg) memmove,
+            in("x0") destination, in("x1") source, in("x2") len, clobber_abi("C"),
+        );
     }
 }
 
@@ -70,6 +79,21 @@ pub unsafe fn copy_byte(source: *const u8, destination: *mut u8) {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_copy_moves_its_range_and_no_more_even_onto_itself() {
+        for (from, to, len) in
+            [(0, 9000, 0), (1, 9002, 7), (3, 9000, 8191), (0, 5, 300), (5, 0, 300)]
+        {
+            let mut found: Vec<u8> = (0..20_000_u32).map(|index| (index % 251) as u8).collect();
+            let mut expected = found.clone();
+            expected.copy_within(from..from + len, to);
+            let start = found.as_mut_ptr();
+            // SAFETY: both ranges are within `found`.
+            unsafe { super::copy(start.add(from), start.add(to), len) };
+            assert!(found == expected, "{len} bytes from {from} to {to}");
+        }
+    }
+
     #[test]
     fn words_and_bytes_move_whole_and_alone() {
         let (word, mut bytes) = (0x8102_0304_0506_0788, [1, 0xf2, 3, 4]);
