@@ -198,7 +198,8 @@ impl Table {
         }
     }
 
-    /// The `ibv_reg_mr` macro: only the newer entry takes the optional access flags.
+    /// The `ibv_reg_mr` macro: only the newer entry takes the optional access flags. rdma-core
+    /// before 28 lacks that entry, and the flags are then left out.
     pub unsafe fn reg_mr(
         &self,
         pd: *mut ibv_pd,
@@ -208,11 +209,14 @@ impl Table {
     ) -> *mut ibv_mr {
         // SAFETY: the caller's contract.
         unsafe {
-            if access & IBV_ACCESS_OPTIONAL_RANGE == 0 {
-                (self.ibv_reg_mr)(pd, address, len, access as c_int)
-            } else {
-                (self.ibv_reg_mr_iova2)(pd, address, len, address.addr() as u64, access)
+            if access & IBV_ACCESS_OPTIONAL_RANGE != 0 {
+                let region =
+                    (self.ibv_reg_mr_iova2)(pd, address, len, address.addr() as u64, access);
+                if !region.is_null() || *libc::__errno_location() != EOPNOTSUPP {
+                    return region;
+                }
             }
+            (self.ibv_reg_mr)(pd, address, len, (access & !IBV_ACCESS_OPTIONAL_RANGE) as c_int)
         }
     }
 }
