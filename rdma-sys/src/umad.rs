@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use crate::{LoadError, umad_port_t};
+use crate::{LoadError, umad_ca_t, umad_port_t};
 
 macro_rules! entries {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {
@@ -17,6 +17,19 @@ macro_rules! entries {
             #[doc = concat!("See `", stringify!($name), "(3)`.")]
             pub $name: unsafe extern "C" fn($($argument: $type),*) -> $output,
         )*}
+
+        impl Umad {
+            /// Entries that all fail, for a test to put its own in. Not a stable interface.
+            #[doc(hidden)]
+            pub const UNSUPPORTED: Self = Self {$(
+                $name: {
+                    extern "C" fn unsupported($(_: $type),*) -> $output {
+                        -libc::EOPNOTSUPP as $output
+                    }
+                    unsupported
+                },
+            )*};
+        }
 
         fn load() -> Result<Umad, libloading::Error> {
             // SAFETY: the library's initializers have no preconditions.
@@ -37,10 +50,14 @@ macro_rules! entries {
 
 entries! {
     fn umad_init() -> c_int;
+    fn umad_get_cas_names(cas: *mut [c_char; 20], max: c_int) -> c_int;
+    fn umad_get_ca(ca_name: *const c_char, ca: *mut umad_ca_t) -> c_int;
+    fn umad_release_ca(ca: *mut umad_ca_t) -> c_int;
     fn umad_get_port(ca_name: *const c_char, portnum: c_int, port: *mut umad_port_t) -> c_int;
     fn umad_release_port(port: *mut umad_port_t) -> c_int;
     fn umad_open_port(ca_name: *const c_char, portnum: c_int) -> c_int;
     fn umad_close_port(portid: c_int) -> c_int;
+    fn umad_get_fd(portid: c_int) -> c_int;
     fn umad_register(
         portid: c_int, mgmt_class: c_int, mgmt_version: c_int,
         rmpp_version: u8, method_mask: *mut c_long

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use rdma_wire::mad::{Mad, smp};
 
-use super::port::Port;
-use crate::{Deadline, Result};
+use super::ports::Ports;
+use crate::{Deadline, Error, ErrorKind, Result};
 
 /// The lower half of the transaction ID. The kernel owns the upper.
 const TRANSACTION: std::ops::Range<usize> = 12..16;
@@ -36,7 +36,7 @@ impl Answer {
 
 /// Sends management requests from one InfiniBand port, any number at once.
 pub struct Agent {
-    pub(super) port: Port,
+    pub(super) ports: Ports,
     last_transaction: u32,
     under_way: Vec<(QueryId, Deadline)>,
     /// What arrived while one particular answer was awaited.
@@ -49,20 +49,28 @@ impl Agent {
     /// Opens a port. The device defaults to `RDMA_DEVICE`; what is still open after that,
     /// libibumad chooses, and it prefers an active port.
     ///
+    /// A multi-plane (XDR) adapter has a second device for subnet management packets. Name either:
+    /// both are opened, and each request goes to the one that carries its class.
+    ///
     /// # Errors
     ///
     /// Fails without libibumad, without such an InfiniBand port, and without the right to use it.
     pub fn open(device: Option<&str>, port: Option<u8>) -> Result<Self> {
         let configured = env::var("RDMA_DEVICE").ok().filter(|name| !name.is_empty());
-        let port = Port::open(device.or(configured.as_deref()), port.unwrap_or(0))?;
-        Ok(Self { port, last_transaction: 0, under_way: Vec::new(), set_aside: VecDeque::new() })
+        let umad = rdma_sys::umad();
+        let umad = umad.map_err(|cause| Error::new(ErrorKind::NoDevice, cause.to_string()))?;
+        Ports::open(umad, device.or(configured.as_deref()), port.unwrap_or(0)).map(Self::new)
+    }
+
+    pub(super) fn new(ports: Ports) -> Self {
+        Self { ports, last_transaction: 0, under_way: Vec::new(), set_aside: VecDeque::new() }
     }
 
     getters! { this:
         /// The name of the device.
-        device_name: &str = &this.port.settings.device;
+        device_name: &str = &this.ports.named().settings.device;
         /// The number of the port.
-        port_number: u8 = this.port.settings.number;
+        port_number: u8 = this.ports.named().settings.number;
     }
 
     /// Sends a request to `lid` once, with a transaction ID of its own. A request that goes by
@@ -83,7 +91,7 @@ impl Agent {
         self.last_transaction = self.last_transaction.wrapping_add(1);
         let mut request = *request;
         request[TRANSACTION].copy_from_slice(&self.last_transaction.to_be_bytes());
-        self.port.send(lid.unwrap_or(smp::PERMISSIVE_LID), &request, timeout)?;
+        self.ports.send(lid.unwrap_or(smp::PERMISSIVE_LID), &request, timeout)?;
         let query = QueryId(self.last_transaction);
         self.under_way.push((query, timeout.into()));
         Ok(query)
@@ -113,7 +121,7 @@ impl Agent {
         while !self.under_way.is_empty() {
             let first = self.under_way.iter().fold(Deadline::NEVER, |all, it| all.earliest(it.1));
             // It looks even when time is up: the process may have stood still meanwhile.
-            let arrival = self.port.receive(first.remaining().unwrap_or(Duration::MAX))?;
+            let arrival = self.ports.receive(first.remaining().unwrap_or(Duration::MAX))?;
             let index = match &arrival {
                 Some(arrival) => self.under_way.iter().position(|(QueryId(transaction), _)| {
                     arrival.datagram[TRANSACTION] == transaction.to_be_bytes()

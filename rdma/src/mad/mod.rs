@@ -22,6 +22,9 @@
 mod agent;
 mod path;
 mod port;
+mod ports;
+#[cfg(test)]
+mod tests;
 
 pub use agent::{Agent, Answer, QueryId};
 pub use path::PathRecord;

@@ -89,8 +89,8 @@ impl Agent {
             (deadline.into(), sa::get_path(source.octets(), destination.octets()));
         let at_most = |time: Duration| deadline.remaining().map_or(time, |left| left.min(time));
         loop {
-            self.port.refresh()?;
-            let lid = self.port.settings.manager_lid;
+            self.ports.gsi.refresh()?;
+            let lid = self.ports.gsi.settings.manager_lid;
             if lid == 0 {
                 let message = "no subnet manager has set up this port; start one, such as opensm";
                 return Err(Error::new(ErrorKind::NoPath, message));

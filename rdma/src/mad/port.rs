@@ -1,7 +1,6 @@
-//! The calls into libibumad.
+//! One open port of libibumad.
 
 use std::ffi::{CString, c_char, c_int};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{io, ptr, slice};
 
@@ -11,6 +10,8 @@ use rdma_wire::mad::{GSI_QKEY, Mad, SIZE, sa, smp};
 use crate::{Error, ErrorKind, Result};
 
 const LID_ROUTED_SMP: u8 = 0x01;
+/// `IsSMdisabled` in the capability mask of PortInfo.
+const SM_DISABLED: u32 = 1 << 10;
 const HEADER: usize = size_of::<ib_user_mad>();
 
 /// The header is shorter on old kernels, and the datagram then starts earlier.
@@ -37,12 +38,14 @@ pub(super) struct Settings {
     pub device: String,
     pub number: u8,
     pub manager_lid: u16,
+    pub guid: u64,
+    pub has_qp0: bool,
     service_level: u8,
     partition_index: usize,
 }
 
 impl Settings {
-    fn read(umad: &Umad, device: Option<&str>, number: u8) -> Result<Self> {
+    pub fn read(umad: &Umad, device: Option<&str>, number: u8) -> Result<Self> {
         let name = device.map(c_name).transpose()?;
         let mut raw = umad_port_t::default();
         let pointer = name.as_ref().map_or(ptr::null(), |name| name.as_ptr());
@@ -67,6 +70,8 @@ impl Settings {
             device: text(&raw.ca_name),
             number: raw.portnum as u8,
             manager_lid: raw.sm_lid as u16,
+            guid: raw.port_guid,
+            has_qp0: has_qp0(&raw),
             service_level: raw.sm_sl as u8,
             partition_index: index_of(0xffff).or(index_of(0x7fff)).unwrap_or(0),
         };
@@ -82,7 +87,16 @@ impl Settings {
     }
 }
 
-fn text(field: &[c_char]) -> String {
+pub(super) fn has_qp0(port: &umad_port_t) -> bool {
+    u32::from_be(port.capmask) & SM_DISABLED == 0
+}
+
+/// Whether datagrams of this class travel on QP0. All others use QP1.
+pub(super) fn is_smp(class: u8) -> bool {
+    matches!(class, smp::CLASS | LID_ROUTED_SMP)
+}
+
+pub(super) fn text(field: &[c_char]) -> String {
     let bytes = field.iter().map(|byte| byte.to_ne_bytes()[0]).take_while(|&byte| byte != 0);
     String::from_utf8_lossy(&Vec::from_iter(bytes)).into()
 }
@@ -95,7 +109,7 @@ fn c_name(device: &str) -> Result<CString> {
 }
 
 /// Rounds up, because libibumad takes 0 for "expect no response".
-fn milliseconds(time: Duration) -> c_int {
+pub(super) fn milliseconds(time: Duration) -> c_int {
     time.as_micros().div_ceil(1000).clamp(1, c_int::MAX as u128) as c_int
 }
 
@@ -117,16 +131,7 @@ pub(super) struct Port {
 }
 
 impl Port {
-    pub fn open(device: Option<&str>, number: u8) -> Result<Self> {
-        // Opening writes the library's global variables.
-        static OPENING: Mutex<()> = Mutex::new(());
-        let _alone = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
-
-        let umad = rdma_sys::umad();
-        let umad = umad.map_err(|cause| Error::new(ErrorKind::NoDevice, cause.to_string()))?;
-        // SAFETY: the call has no preconditions.
-        unsafe { (umad.umad_init)() };
-        let settings = Settings::read(umad, device, number)?;
+    pub fn open(umad: &'static Umad, settings: Settings) -> Result<Self> {
         let name = c_name(&settings.device)?;
         // SAFETY: the name ends in NUL.
         let id = unsafe { (umad.umad_open_port)(name.as_ptr(), settings.number.into()) };
@@ -148,6 +153,11 @@ impl Port {
         Ok(port)
     }
 
+    pub fn fd(&self) -> c_int {
+        // SAFETY: the port is open.
+        unsafe { (self.umad.umad_get_fd)(self.id) }
+    }
+
     /// Learns of a new subnet manager.
     pub fn refresh(&mut self) -> Result<()> {
         let Settings { device, number, .. } = &self.settings;
@@ -166,11 +176,12 @@ impl Port {
         if agent < 0 {
             let action = format!("use management class {class:#04x} on {}", self.settings.device);
             let error = Error::os(&action, io::Error::last_os_error());
-            return Err(match class {
-                smp::CLASS | LID_ROUTED_SMP => {
-                    error.with_advice("a virtual function may not manage the subnet")
-                }
-                _ => error,
+            return Err(match is_smp(class) {
+                true => error.with_advice(
+                    "a virtual function may not manage the subnet, and a multi-plane adapter needs \
+                     `rdma dev add smi0 type SMI parent DEVICE`",
+                ),
+                false => error,
             });
         }
         self.agents.push(([class, version], agent));
@@ -183,7 +194,7 @@ impl Port {
         let mut packet = Packet::new();
         let to = &mut packet.header.addr;
         to.lid = lid.to_be();
-        if !matches!(class, smp::CLASS | LID_ROUTED_SMP) {
+        if !is_smp(class) {
             (to.qpn, to.qkey) = (1u32.to_be(), GSI_QKEY.to_be());
         }
         if class == sa::CLASS {

@@ -1,0 +1,112 @@
+//! The one or two ports that carry all classes of management datagram.
+//!
+//! A multi-plane adapter, such as ConnectX-8 at XDR, has no QP0 on its own device, which keeps QP1
+//! and so is the general services interface (GSI). The subnet management interface (SMI) is a
+//! second device, with a port for each plane. Only the port GUID ties the two together. libibumad
+//! pairs them from version 56 on; doing it here works with every version.
+
+use std::ffi::c_int;
+use std::io;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use rdma_sys::{UMAD_CA_NAME_LEN, UMAD_MAX_DEVICES, Umad, umad_ca_t};
+use rdma_wire::mad::Mad;
+
+use super::port::{Arrival, Port, Settings, has_qp0, is_smp, milliseconds, text};
+use crate::{Error, Result};
+
+/// The port state below which there is no link.
+const INITIALIZE: u32 = 2;
+
+pub(super) struct Ports {
+    pub gsi: Port,
+    /// `None` if `gsi` carries subnet management packets too, or nothing does.
+    smi: Option<Port>,
+    smi_was_named: bool,
+}
+
+impl Ports {
+    pub fn open(umad: &'static Umad, device: Option<&str>, number: u8) -> Result<Self> {
+        // Opening writes the library's global variables.
+        static OPENING: Mutex<()> = Mutex::new(());
+        let _alone = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
+
+        // SAFETY: the call has no preconditions.
+        unsafe { (umad.umad_init)() };
+        let named = Port::open(umad, Settings::read(umad, device, number)?)?;
+        let Some((device, number)) = partner(umad, &named.settings) else {
+            return Ok(Self { gsi: named, smi: None, smi_was_named: false });
+        };
+        // A container may have been given only one of the two. Its classes still work.
+        let other = Settings::read(umad, Some(&device), number);
+        Ok(match other.and_then(|settings| Port::open(umad, settings)).ok() {
+            Some(gsi) if named.settings.has_qp0 => {
+                Self { gsi, smi: Some(named), smi_was_named: true }
+            }
+            smi => Self { gsi: named, smi, smi_was_named: false },
+        })
+    }
+
+    /// The port that the caller asked for.
+    pub fn named(&self) -> &Port {
+        self.smi.as_ref().filter(|_| self.smi_was_named).unwrap_or(&self.gsi)
+    }
+
+    pub fn send(&mut self, lid: u16, request: &Mad, timeout: Duration) -> Result<()> {
+        let [_, class, ..] = *request;
+        let port = self.smi.as_mut().filter(|_| is_smp(class)).unwrap_or(&mut self.gsi);
+        port.send(lid, request, timeout)
+    }
+
+    /// What arrives on either port within `timeout`. It may give up early.
+    pub fn receive(&mut self, timeout: Duration) -> Result<Option<Arrival>> {
+        let Some(smi) = &mut self.smi else { return self.gsi.receive(timeout) };
+        let mut fds = [smi.fd(), self.gsi.fd()].map(|fd| libc::pollfd {
+            fd,
+            events: libc::POLLIN,
+            revents: 0,
+        });
+        // SAFETY: the array has two entries.
+        if unsafe { libc::poll(fds.as_mut_ptr(), 2, milliseconds(timeout)) } < 0 {
+            let cause = io::Error::last_os_error();
+            return match cause.kind() {
+                io::ErrorKind::Interrupted => Ok(None),
+                _ => Err(Error::os("wait for a management datagram", cause)),
+            };
+        }
+        match fds.map(|fd| fd.revents != 0) {
+            [true, _] => smi.receive(Duration::ZERO),
+            [_, true] => self.gsi.receive(Duration::ZERO),
+            _ => Ok(None),
+        }
+    }
+}
+
+/// The device and port that have the other interface of `port`. Of the planes, the first with a link.
+fn partner(umad: &Umad, port: &Settings) -> Option<(String, u8)> {
+    let mut names = [[0; UMAD_CA_NAME_LEN as usize]; UMAD_MAX_DEVICES as usize];
+    // SAFETY: the array has room for that many names.
+    let count = unsafe { (umad.umad_get_cas_names)(names.as_mut_ptr(), names.len() as c_int) };
+    let mut found = Vec::new();
+    for name in names.iter().take(count.try_into().ok()?).filter(|&name| text(name) != port.device)
+    {
+        let mut device = umad_ca_t::default();
+        // SAFETY: libibumad ends each name with a NUL, and `device` is writable.
+        if unsafe { (umad.umad_get_ca)(name.as_ptr(), &mut device) } < 0 {
+            continue;
+        }
+        // SAFETY: each pointer is null, or a port that lives until the device is released below.
+        let ports = device.ports.iter().filter_map(|other| unsafe { other.as_ref() });
+        // Virtual functions that have not been given a GUID all have zero.
+        let partners = ports.filter(|other| {
+            other.port_guid == port.guid && port.guid != 0 && has_qp0(other) != port.has_qp0
+        });
+        found.extend(
+            partners.map(|other| (other.state < INITIALIZE, text(name), other.portnum as u8)),
+        );
+        // SAFETY: `umad_get_ca` filled it, and its ports are not used again.
+        unsafe { (umad.umad_release_ca)(&mut device) };
+    }
+    found.into_iter().min().map(|(_, device, number)| (device, number))
+}
