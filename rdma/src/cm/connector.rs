@@ -8,7 +8,8 @@ use crate::{Deadline, Init, QueuePair, Rc, Result};
 ///
 /// # Errors
 ///
-/// Fails as [`Connector::connect`] does.
+/// `ConnectionRefused`, `Rejected`, `Unreachable`, `NoPath` or `TimedOut`, which
+/// [`Connector::connect`] explains.
 pub fn connect(
     pair: QueuePair<Rc, Init>,
     to: impl ToSocketAddrs,
@@ -35,20 +36,24 @@ impl Connector {
         /// Bytes for the listener to read before it answers: at most [`MAX_CONNECT_DATA`], or in a
         /// lookup [`MAX_LOOKUP_DATA`](super::MAX_LOOKUP_DATA).
         private_data: &[u8];
-        /// The local address to connect from. Default: that of the queue pair's `gid_index`, if set.
+        /// The local address to connect from. Default: that of the queue pair's `gid_index`, if set,
+        /// or for a peer of the other IP family another of that interface. Otherwise the IP route's,
+        /// or if that is another device's, one of the queue pair's device.
         source: IpAddr;
         /// The type of service, which decides traffic class and service level for both directions.
         /// Default: the queue pair's `traffic_class`, if set.
         type_of_service: u8;
     }
 
-    /// Connects a queue pair to the first of the name's addresses that answers.
+    /// Connects a queue pair to the first of the name's addresses that answers. A loopback address
+    /// stands for the device's own, and a link-local one needs no scope.
     ///
     /// # Errors
     ///
-    /// Fails with [`ConnectionRefused`](crate::ErrorKind) if nothing listens, `Rejected` if the
-    /// listener says no, `Unreachable` without a route or an answer, `NoPath` if the route uses
-    /// another device than the queue pair's, and at the deadline.
+    /// [`ConnectionRefused`](crate::ErrorKind) if nothing listens; `Rejected` if the listener says
+    /// no; `Unreachable` without a route or an answer; `NoPath` if only another device than the queue
+    /// pair's reaches the peer, which [`Context::open_for`](crate::Context::open_for) avoids;
+    /// `TimedOut` at the deadline.
     pub fn connect(
         &self,
         pair: QueuePair<Rc, Init>,

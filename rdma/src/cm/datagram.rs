@@ -7,6 +7,7 @@ use rdma_sys::*;
 
 use super::dialer::Dialer;
 use super::id::{Channel, Id, Offer, socket_addresses};
+use super::source::Sources;
 use super::{Connector, MAX_LOOKUP_DATA, check_private_data};
 use crate::os::block_on;
 use crate::queue_pair::Options;
@@ -85,7 +86,8 @@ impl AsFd for Lookup {
 debug_as!(Lookup, this { peer: this.dialer.peer() });
 
 /// Joins an IP multicast group from the local address `local`, and returns the handle that sends to
-/// it. Unlike [`QueuePair::join_multicast`] this also tells the subnet manager on InfiniBand.
+/// it. Unlike [`QueuePair::join_multicast`] this also tells the subnet manager on InfiniBand. A
+/// loopback address stands for the device's own.
 ///
 /// # Errors
 ///
@@ -105,7 +107,7 @@ pub fn join_multicast<S: CanReceive>(
         "the connection manager needs the default `queue_key`"
     );
     let id = Id::new(&Channel::new(context)?, RDMA_PS_UDP)?;
-    id.bind((local, 0).into())?;
+    id.bind(Sources::of(context)?.bindable((local, 0).into()))?;
     id.check_device(context)?;
     id.join_multicast((group, 0).into())?;
     let event = block_on(&id, deadline, "the multicast group", |id| id.channel.next_event())?;

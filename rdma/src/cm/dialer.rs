@@ -1,5 +1,6 @@
 //! The client's way from a list of addresses to the peer's answer.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::vec;
@@ -8,18 +9,26 @@ use rdma_sys::*;
 
 use super::Connector;
 use super::id::{Channel, Event, Id, Offer};
+use super::source::{Attempt, Sources};
 use crate::queue_pair::Core;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, GidKind, Result};
 
 /// For each of the two lookups, of the neighbour and of the path.
 const RESOLVE_TIMEOUT_MS: i32 = 5000;
+/// For the neighbour, from a source address that is only a guess.
+const GUESS_TIMEOUT_MS: i32 = 1000;
 
-/// Tries each address in turn, as `TcpStream::connect` does.
+/// Tries each address in turn, as `TcpStream::connect` does, and each from the source addresses
+/// that may put it on the queue pair's device.
 pub(super) struct Dialer {
     pub(super) channel: Arc<Channel>,
     id: Option<Id>,
     peer: SocketAddr,
     untried: vec::IntoIter<SocketAddr>,
+    sources: Sources,
+    /// The other ways to `peer`, and why the first failed, which says more than why a guess did.
+    attempts: VecDeque<Attempt>,
+    first_error: Option<Error>,
     space: rdma_port_space,
     offer: Offer,
     settings: Connector,
@@ -34,45 +43,80 @@ impl Dialer {
     ) -> Result<Self> {
         let mut settings = settings.clone();
         settings.type_of_service = settings.type_of_service.or(core.options.traffic_class);
-        // On RoCE the source address is what picks the GID.
-        let chosen = core
-            .options
-            .gid_index
-            .and(core.local.gids.first())
-            .filter(|entry| entry.kind() != crate::GidKind::InfiniBand);
-        settings.source = settings.source.or(chosen.map(|entry| entry.gid().to_ip()));
         let channel = Channel::new(core.handle().domain.context())?;
-        let (peer, untried) = (addresses[0], addresses.into_iter());
-        let mut dialer = Self { channel, id: None, peer, untried, space, offer, settings };
+        let mut sources = Sources::of(&channel.context)?;
+        // On RoCE the source address is what picks the GID.
+        let gid = core.options.gid_index.and(core.local.gids.first());
+        match (settings.source, gid.filter(|entry| entry.kind() != GidKind::InfiniBand)) {
+            (Some(ip), _) => sources.choose_address(ip),
+            (None, Some(entry)) => sources.choose_gid(entry),
+            (None, None) => {}
+        }
+        let mut dialer = Self {
+            channel,
+            id: None,
+            peer: addresses[0],
+            untried: addresses.into_iter(),
+            sources,
+            attempts: VecDeque::new(),
+            first_error: None,
+            space,
+            offer,
+            settings,
+        };
         dialer.try_next(Error::invalid("the name has no address"))?;
         Ok(dialer)
     }
 
-    /// Returns the last error if no address is left.
+    /// Returns the last address's error if no address is left.
     fn try_next(&mut self, mut error: Error) -> Result<()> {
         self.id = None;
-        while let Some(peer) = self.untried.next() {
-            self.peer = peer;
-            match self.begin() {
-                Ok(id) => {
-                    self.id = Some(id);
-                    return Ok(());
-                }
+        loop {
+            error = self.first_error.take().unwrap_or(error);
+            let begun = if let Some(attempt) = self.attempts.pop_front() {
+                self.first_error = Some(error);
+                self.begin(attempt, GUESS_TIMEOUT_MS)
+            } else if let Some(peer) = self.untried.next() {
+                self.begin_peer(peer)
+            } else {
+                return Err(self.explain(error));
+            };
+            match begun {
+                Ok(()) => return Ok(()),
                 Err(next) => error = next,
             }
         }
-        Err(error)
     }
 
-    fn begin(&self) -> Result<Id> {
+    fn begin_peer(&mut self, peer: SocketAddr) -> Result<()> {
+        self.peer = peer;
+        let attempts = self.sources.attempts(peer)?;
+        self.attempts.extend(&attempts[1..]);
+        self.begin(attempts[0], RESOLVE_TIMEOUT_MS)
+    }
+
+    fn begin(&mut self, attempt: Attempt, timeout_ms: i32) -> Result<()> {
         let id = Id::new(&self.channel, self.space)?;
         self.settings.type_of_service.map_or(Ok(()), |value| id.set_type_of_service(value))?;
-        id.resolve_address(
-            self.settings.source.map(|ip| (ip, 0).into()),
-            self.peer,
-            RESOLVE_TIMEOUT_MS,
-        )?;
-        Ok(id)
+        id.resolve_address(attempt.source, attempt.peer, timeout_ms)?;
+        self.id = Some(id);
+        Ok(())
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        let device = self.channel.context.device();
+        let found_no_way = matches!(
+            error.kind(),
+            ErrorKind::Unreachable | ErrorKind::NoDevice | ErrorKind::NoPath
+        );
+        if found_no_way && self.sources.is_empty() && !device.is_embedded() {
+            return error.with_advice(format_args!(
+                "{} has no IP address here: give one to its network interface, which on \
+                 InfiniBand is an IPoIB one",
+                device.name()
+            ));
+        }
+        error
     }
 
     /// Gives the identifier and the event once a peer has said yes.
@@ -81,9 +125,13 @@ impl Dialer {
             && let Some(event) = self.channel.next_event()?
         {
             let step = match event.kind {
-                RDMA_CM_EVENT_ADDR_RESOLVED => id
-                    .check_device(&self.channel.context)
-                    .and_then(|()| id.resolve_route(RESOLVE_TIMEOUT_MS)),
+                RDMA_CM_EVENT_ADDR_RESOLVED => {
+                    id.check_device(&self.channel.context).and_then(|()| {
+                        // The source is settled: what fails from here on would fail from any.
+                        (self.attempts, self.first_error) = (VecDeque::new(), None);
+                        id.resolve_route(RESOLVE_TIMEOUT_MS)
+                    })
+                }
                 RDMA_CM_EVENT_ROUTE_RESOLVED => {
                     id.connect(self.offer, &self.settings.private_data, self.peer)
                 }

@@ -333,6 +333,20 @@ impl Id {
         Gid::from_raw(unsafe { (*self.as_raw()).route.addr.addr.ibaddr.sgid })
     }
 
+    /// Whether a request came from the very address and port of the device that it went to.
+    pub(super) fn is_looped_back(&self) -> bool {
+        let (local, peer) = self.addresses();
+        // The IP addresses are only the client's claim, but replies follow the path. iWARP has no
+        // path, and its addresses are those of a TCP connection.
+        // SAFETY: the identifier is alive, and so is its first path, if it has any.
+        let path = unsafe {
+            let route = &raw const (*self.as_raw()).route;
+            (*route).path_rec.as_ref().filter(|_| (*route).num_paths > 0)
+        };
+        let is_loop = |path: &ibv_sa_path_rec| Gid::from_raw(path.sgid) == Gid::from_raw(path.dgid);
+        local.ip() == peer.ip() && path.is_none_or(is_loop)
+    }
+
     /// The device that the identifier is bound to.
     pub(super) fn device_name(&self) -> Option<String> {
         // SAFETY: the identifier keeps its context alive, and that its device, whose name ends in NUL.
@@ -353,7 +367,8 @@ impl Id {
             return Ok(());
         }
         let message = format!(
-            "the route to {} goes through {theirs}, but the queue pair is on {ours}; make it there",
+            "the route to {} goes through {theirs}, but the queue pair is on {ours}; make it there, \
+             on the device that `Context::open_for` or `Incoming::context` gives",
             self.addresses().1
         );
         Err(Error::new(ErrorKind::NoPath, message))

@@ -1,10 +1,13 @@
 use std::marker::PhantomData;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use rdma_sys::*;
 
+use super::devices::Devices;
 use super::id::{Channel, Id, Offer, socket_addresses};
+use super::source::Sources;
 use super::{
     Connection, Handshake, MAX_ACCEPT_DATA, MAX_ANSWER_DATA, MAX_REJECT_DATA, check_private_data,
 };
@@ -23,12 +26,16 @@ const BACKLOG: i32 = 1024;
 pub struct Listener<T = Rc> {
     id: Id,
     address: SocketAddr,
+    devices: Arc<Devices>,
+    /// Whether it listens on the wildcard in place of loopback, and so must turn other hosts away.
+    is_local_only: bool,
     transport: PhantomData<fn() -> T>,
 }
 
 impl Listener<Rc> {
     /// Listens for connections on the first of the name's addresses that can be bound. Port 0 picks
-    /// a free one. With a real device, a wildcard address listens on all real devices.
+    /// a free one. With a real device, a wildcard address listens on all real devices: see
+    /// [`Incoming::context`]. So does a loopback address, for this host's clients alone.
     ///
     /// # Errors
     ///
@@ -57,11 +64,27 @@ impl<T: Transport> Listener<T> {
         space: rdma_port_space,
     ) -> Result<Self> {
         let channel = Channel::new(context)?;
-        let listen = |address| {
+        let sources = Sources::of(context)?;
+        let listen = |asked: SocketAddr| {
+            // No packet bears a loopback address: a client dials its own device's in place of it.
+            let is_local_only = asked.ip().is_loopback() && !context.device().is_embedded();
+            let wildcard: IpAddr = if asked.is_ipv4() {
+                Ipv4Addr::UNSPECIFIED.into()
+            } else {
+                Ipv6Addr::UNSPECIFIED.into()
+            };
             let id = Id::new(&channel, space)?;
-            id.bind(address)?;
+            id.bind(if is_local_only {
+                (wildcard, asked.port()).into()
+            } else {
+                sources.bindable(asked)
+            })?;
             id.listen(BACKLOG)?;
-            Ok(Self { address: id.addresses().0, id, transport: PhantomData })
+            let (mut address, devices) = (id.addresses().0, Arc::new(Devices::new(context)));
+            if is_local_only {
+                address.set_ip(asked.ip());
+            }
+            Ok(Self { id, address, devices, is_local_only, transport: PhantomData })
         };
         let nothing = Err(Error::invalid("the name has no address"));
         socket_addresses(address)?
@@ -85,6 +108,10 @@ impl<T: Transport> Listener<T> {
     pub fn try_next(&mut self) -> Result<Option<Incoming<T>>> {
         while let Some(mut event) = self.id.channel.next_event()? {
             if let Some(mut id) = event.newcomer.take() {
+                if self.is_local_only && !id.is_looped_back() {
+                    let _client_may_be_gone = id.reject(&[]);
+                    continue;
+                }
                 id.move_to_own_channel()?;
                 let (addresses, device_name) =
                     (id.addresses(), id.device_name().unwrap_or_default());
@@ -93,6 +120,7 @@ impl<T: Transport> Listener<T> {
                     id: Some(id),
                     addresses,
                     device_name,
+                    devices: self.devices.clone(),
                     private_data,
                     depths,
                     transport: PhantomData,
@@ -129,6 +157,7 @@ pub struct Incoming<T = Rc> {
     id: Option<Id>,
     addresses: (SocketAddr, SocketAddr),
     device_name: String,
+    devices: Arc<Devices>,
     private_data: Vec<u8>,
     depths: (u8, u8),
     transport: PhantomData<fn() -> T>,
@@ -144,6 +173,17 @@ impl<T: Transport> Incoming<T> {
         device_name: &str = &this.device_name;
         /// What the client sent along. InfiniBand and RoCE pad it with zeros to the most that fits.
         private_data: &[u8] = &this.private_data;
+    }
+
+    /// The device that the request came to, on which to make its queue pair. That is the listener's
+    /// own context, unless the listener's address is a wildcard or another device's. Each other device
+    /// is opened once for all the listener's clients.
+    ///
+    /// # Errors
+    ///
+    /// `NoDevice` or `PermissionDenied` if that device cannot be opened from here.
+    pub fn context(&self) -> Result<Context> {
+        self.devices.open(&self.device_name)
     }
 
     /// Says no, with at most [`MAX_REJECT_DATA`] bytes, or to a lookup [`MAX_ANSWER_DATA`], that the

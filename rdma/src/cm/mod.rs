@@ -26,10 +26,12 @@
 mod connection;
 mod connector;
 mod datagram;
+mod devices;
 mod dialer;
 mod handshake;
 mod id;
 mod listener;
+mod source;
 
 pub use connection::Connection;
 pub(crate) use connection::Link;

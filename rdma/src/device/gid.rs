@@ -6,6 +6,7 @@ use std::{fmt, fs};
 use rdma_sys::*;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 
+use super::ip::index_of;
 use super::text_of;
 use crate::{Context, Error, LinkLayer, Port, Result};
 
@@ -105,6 +106,11 @@ impl GidEntry {
         kind: GidKind = this.kind;
     }
 
+    /// The index of the address's network interface in its own namespace, or 0 if that is not known.
+    pub(crate) fn interface_index(&self) -> u32 {
+        self.interface_index
+    }
+
     /// The name of the network interface that the address belongs to.
     pub fn interface(&self) -> Option<String> {
         let mut name = [0; libc::IF_NAMESIZE];
@@ -170,24 +176,25 @@ impl Context {
     }
 
     fn gids_one_by_one(&self, port: &Port) -> Result<Vec<ibv_gid_entry>> {
-        // SAFETY: the context keeps its device alive.
-        let folder = text_of(unsafe { &(*self.device().as_raw()).ibdev_path });
-        let number = port.number();
+        let (folder, number) = (self.sysfs_folder(), port.number());
+        let attribute = |name: &str, index: i32| {
+            let file = folder.as_ref()?.join(format!("ports/{number}/gid_attrs/{name}/{index}"));
+            fs::read_to_string(file).ok()
+        };
         let query = |index: i32| {
             let mut gid = ibv_gid::default();
             // SAFETY: the context is open.
             let result =
                 unsafe { (self.provider().ibv_query_gid)(self.as_raw(), number, index, &mut gid) };
             self.provider().check(result, "read the GID table")?;
-            let name =
-                fs::read_to_string(format!("{folder}/ports/{number}/gid_attrs/types/{index}"));
-            let gid_type = match (port.link_layer(), name) {
+            let gid_type = match (port.link_layer(), attribute("types", index)) {
                 (LinkLayer::InfiniBand, _) => IBV_GID_TYPE_IB,
-                (_, Ok(name)) if name.trim() == "RoCE v2" => IBV_GID_TYPE_ROCE_V2,
+                (_, Some(name)) if name.trim() == "RoCE v2" => IBV_GID_TYPE_ROCE_V2,
                 _ => IBV_GID_TYPE_ROCE_V1,
             };
             let (gid_index, port_num) = (index as u32, number.into());
-            Ok(ibv_gid_entry { gid, gid_index, port_num, gid_type, ndev_ifindex: 0 })
+            let ndev_ifindex = attribute("ndevs", index).map_or(0, |name| index_of(name.trim()));
+            Ok(ibv_gid_entry { gid, gid_index, port_num, gid_type, ndev_ifindex })
         };
         (0..port.as_raw().gid_tbl_len.min(256)).map(query).collect()
     }

@@ -28,6 +28,7 @@ mod memory;
 mod operations;
 mod processes;
 mod refusals;
+mod routes;
 mod scopes;
 mod shared_queues;
 #[path = "../soundness/on_devices.rs"]
@@ -59,6 +60,7 @@ fn main() -> ExitCode {
         .tests(operations::tests())
         .tests(processes::tests())
         .tests(refusals::tests())
+        .tests(routes::tests())
         .tests(scopes::tests())
         .tests(shared_queues::tests())
         .tests(soundness::tests())

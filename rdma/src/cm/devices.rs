@@ -1,0 +1,137 @@
+//! Which of the host's devices serves an IP address.
+
+use std::env;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use rdma_sys::{RDMA_CM_EVENT_ADDR_RESOLVED, RDMA_PS_TCP};
+
+use super::id::{Channel, Id, socket_addresses};
+use super::source::{is_this_host, own_addresses};
+use crate::device::{Host, HostAddress};
+use crate::os::{block_on, lock};
+use crate::{Context, Device, Result};
+
+/// How long the kernel may take to find the next hop.
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(1);
+
+impl Context {
+    /// Opens the device to listen at `address`, or to connect to it: the one that owns it, if it is
+    /// this host's, or else the one that routes to it.
+    ///
+    /// `RDMA_DEVICE` overrides the choice. For a wildcard or loopback address it is the first device
+    /// with an IP address on an active port, and for an address that no device reaches, the
+    /// [default](Self::open_default). Where the subnets do not decide, it asks the connection
+    /// manager, and waits a second at most. The port number is not used.
+    ///
+    /// ```no_run
+    /// # use std::time::Duration;
+    /// # use rdma::{Context, transport::Connection};
+    /// let context = Context::open_for("server:7471")?;
+    /// let connection = Connection::connect(&context, "server:7471", Duration::from_secs(5))?;
+    /// # Ok::<(), rdma::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if the name cannot be looked up. `NoDevice` on a machine without a device: the
+    /// embedded one is never chosen by surprise.
+    pub fn open_for(address: impl ToSocketAddrs) -> Result<Self> {
+        choose(&socket_addresses(address)?)?.map_or_else(Self::open_default, Ok)
+    }
+
+    /// Like [`open_for`](Self::open_for), but opens the embedded device on a machine that has no
+    /// other.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if the name cannot be looked up; `NoDevice` or `PermissionDenied` if the
+    /// machine has a device that cannot be opened.
+    pub fn open_for_or_soft(address: impl ToSocketAddrs) -> Result<Self> {
+        choose(&socket_addresses(address)?)?.map_or_else(Self::open_default_or_soft, Ok)
+    }
+}
+
+/// A device with the addresses of its active ports.
+type Candidate = (Context, Vec<HostAddress>);
+
+/// Gives `None` where the default device is as good as any.
+fn choose(addresses: &[SocketAddr]) -> Result<Option<Context>> {
+    if env::var_os("RDMA_DEVICE").is_some_and(|name| !name.is_empty()) {
+        return Ok(None);
+    }
+    let devices = Device::list()?;
+    if devices.len() < 2 {
+        return Ok(None);
+    }
+    let host = Host::read()?;
+    // A container often sees devices that it may not open.
+    let candidates = devices.iter().filter_map(|device| {
+        let context = device.open().ok()?;
+        let own = own_addresses(&context, &host).ok().filter(|own| !own.is_empty())?;
+        Some((context, own))
+    });
+    let candidates: Vec<Candidate> = candidates.collect();
+    Ok(addresses.iter().find_map(|&address| choose_among(&candidates, address)).cloned())
+}
+
+fn choose_among(candidates: &[Candidate], address: SocketAddr) -> Option<&Context> {
+    let ip = address.ip().to_canonical();
+    let scope = match address {
+        SocketAddr::V6(address) => address.scope_id(),
+        SocketAddr::V4(_) => 0,
+    };
+    let having = |test: &dyn Fn(&HostAddress) -> bool| -> Vec<&Context> {
+        let fits = |own: &HostAddress| test(own) && [0, own.interface].contains(&scope);
+        let found = candidates.iter().filter(|(_, own)| own.iter().any(fits));
+        found.map(|(context, _)| context).collect()
+    };
+    if let Some(owner) = having(&|own| own.ip == ip || is_this_host(ip)).first() {
+        return Some(owner);
+    }
+    let on_link = having(&|own| own.is_on_link(ip));
+    if let [only] = on_link[..] {
+        return Some(only);
+    }
+    let name = routed_device(&candidates.first()?.0, address);
+    let mut all = candidates.iter().map(|(context, _)| context);
+    all.find(|context| Some(context.device().name()) == name.as_deref())
+        .or(on_link.first().copied())
+}
+
+/// The name of the device that the kernel would reach `peer` from.
+fn routed_device(any: &Context, peer: SocketAddr) -> Option<String> {
+    let id = Id::new(&Channel::new(any).ok()?, RDMA_PS_TCP).ok()?;
+    id.resolve_address(None, peer, ROUTE_TIMEOUT.as_millis() as i32).ok()?;
+    let event =
+        block_on(&id, ROUTE_TIMEOUT.into(), "a route", |id| id.channel.next_event()).ok()?;
+    id.device_name().filter(|_| event.kind == RDMA_CM_EVENT_ADDR_RESOLVED)
+}
+
+/// The devices that a listener's clients have come to, each opened once.
+pub(super) struct Devices {
+    own: Context,
+    others: Mutex<Vec<Context>>,
+}
+
+impl Devices {
+    pub(super) fn new(own: &Context) -> Self {
+        Self { own: own.clone(), others: Mutex::default() }
+    }
+
+    pub(super) fn open(&self, name: &str) -> Result<Context> {
+        if name == self.own.device().name() {
+            return Ok(self.own.clone());
+        }
+        let mut others = lock(&self.others);
+        // A device that was removed answers no query, and another may have taken its name.
+        others.retain(|context| context.device().name() != name || context.port(1).is_ok());
+        if let Some(context) = others.iter().find(|context| context.device().name() == name) {
+            return Ok(context.clone());
+        }
+        let context = Context::open(name)?;
+        others.push(context.clone());
+        Ok(context)
+    }
+}

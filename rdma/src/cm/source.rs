@@ -1,0 +1,234 @@
+//! The local addresses from which a device can reach a peer.
+//!
+//! Left to itself, Linux takes the source address from the IP route, and the device from the source
+//! address. That may not be the queue pair's device, and for a loopback address it is none at all.
+
+use std::net::{IpAddr, SocketAddr};
+
+use crate::device::{Host, HostAddress, Reach};
+use crate::{Context, Error, GidEntry, Result};
+
+/// The most source addresses that are tried after the IP route's. Each can take a second to fail.
+const MAX_GUESSES: usize = 3;
+
+/// Whether the address means "this host" without naming one of its interfaces.
+pub(super) fn is_this_host(ip: IpAddr) -> bool {
+    ip.is_loopback() || ip.is_unspecified()
+}
+
+/// The addresses of a device's active ports, best first.
+pub(super) fn own_addresses(context: &Context, host: &Host) -> Result<Vec<HostAddress>> {
+    let mut own = Vec::new();
+    for port in context.ports()?.iter().filter(|port| port.require_active(context).is_ok()) {
+        own.extend(context.addresses_of(port, host)?);
+    }
+    own.sort_by_key(|address| Reach::of(address.ip));
+    Ok(own)
+}
+
+/// The arguments of one `rdma_resolve_addr`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Attempt {
+    pub(super) source: Option<SocketAddr>,
+    pub(super) peer: SocketAddr,
+}
+
+impl Attempt {
+    fn by_route(peer: SocketAddr) -> Self {
+        Self { source: None, peer }
+    }
+
+    /// A link-local peer without a scope is taken to be on the source's link.
+    fn from(source: &HostAddress, mut peer: SocketAddr) -> Self {
+        if let SocketAddr::V6(peer) = &mut peer
+            && peer.ip().is_unicast_link_local()
+            && peer.scope_id() == 0
+        {
+            peer.set_scope_id(source.interface);
+        }
+        Self { source: Some(source.with_port(0)), peer }
+    }
+}
+
+/// What a device can connect from.
+#[derive(Debug, Default)]
+pub(super) struct Sources {
+    /// Every address of the host, and those of the device. The embedded device routes by itself,
+    /// and has neither.
+    host: Vec<HostAddress>,
+    own: Vec<HostAddress>,
+    /// The only ones that the caller allows, or none if it has not chosen.
+    chosen: Vec<HostAddress>,
+    /// Whether a loopback address works as it is, which it does only on the embedded device.
+    has_loopback: bool,
+}
+
+impl Sources {
+    pub(super) fn of(context: &Context) -> Result<Self> {
+        let host = if context.device().is_embedded() { Host::default() } else { Host::read()? };
+        let own =
+            if host.addresses.is_empty() { Vec::new() } else { own_addresses(context, &host)? };
+        let has_loopback = context.device().is_embedded();
+        Ok(Self { host: host.addresses, own, chosen: Vec::new(), has_loopback })
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.own.is_empty()
+    }
+
+    /// Allows only this address. One that means "this host" allows any of the device's.
+    pub(super) fn choose_address(&mut self, ip: IpAddr) {
+        if self.has_loopback || !is_this_host(ip) {
+            self.chosen = vec![self.find(ip)];
+        }
+    }
+
+    /// Allows this GID's address, and for peers that it cannot talk to, the others of its interface.
+    pub(super) fn choose_gid(&mut self, entry: &GidEntry) {
+        let (ip, interface) = (entry.gid().to_ip(), entry.interface_index());
+        let first = if interface == 0 { self.find(ip) } else { HostAddress::alone(ip, interface) };
+        let siblings = self.own.iter().filter(|own| own.interface == first.interface);
+        self.chosen = [first].into_iter().chain(siblings.copied()).collect();
+    }
+
+    fn find(&self, ip: IpAddr) -> HostAddress {
+        let found = self.own.iter().chain(&self.host).find(|address| address.ip == ip);
+        found.copied().unwrap_or(HostAddress::alone(ip, 0))
+    }
+
+    /// The device's own address that a loopback one stands for, if possible of the same family.
+    fn in_place_of(&self, loopback: IpAddr) -> Option<&HostAddress> {
+        let allowed = if self.chosen.is_empty() { &self.own } else { &self.chosen };
+        let usable = allowed.iter().filter(|own| !is_this_host(own.ip));
+        usable.min_by_key(|own| own.ip.is_ipv4() != loopback.is_ipv4())
+    }
+
+    /// What to bind to for `local`: a link-local address gets its scope, and a loopback one becomes
+    /// the device's own.
+    pub(super) fn bindable(&self, local: SocketAddr) -> SocketAddr {
+        match local {
+            _ if local.ip().is_loopback() && !self.has_loopback => {
+                self.in_place_of(local.ip()).map_or(local, |own| own.with_port(local.port()))
+            }
+            SocketAddr::V6(local) if local.scope_id() != 0 => local.into(),
+            _ => self.find(local.ip()).with_port(local.port()),
+        }
+    }
+
+    /// The ways to reach `peer`, in the order in which to try them. There is at least one.
+    pub(super) fn attempts(&self, peer: SocketAddr) -> Result<Vec<Attempt>> {
+        if is_this_host(peer.ip())
+            && !self.has_loopback
+            && let Some(own) = self.in_place_of(peer.ip())
+        {
+            return Ok(vec![Attempt::from(own, own.with_port(peer.port()))]);
+        }
+        let reach = Reach::of(peer.ip());
+        let Some(first) = self.chosen.first() else { return Ok(self.unchosen(peer, reach)) };
+        let of_family = self.chosen.iter().filter(|own| own.ip.is_ipv4() == peer.is_ipv4());
+        let source = of_family.min_by_key(|own| Reach::of(own.ip) != reach).ok_or_else(|| {
+            Error::invalid(format!(
+                "cannot reach {peer} from {}, which is of the other IP family; choose another \
+                 `source` or `gid_index`",
+                first.ip
+            ))
+        })?;
+        Ok(vec![Attempt::from(source, peer)])
+    }
+
+    fn unchosen(&self, peer: SocketAddr, reach: Reach) -> Vec<Attempt> {
+        let (ip, by_route) = (peer.ip(), Attempt::by_route(peer));
+        // One address for each interface, with the peer itself and its subnet first.
+        let mut own: Vec<_> = self.own.iter().filter(|own| Reach::of(own.ip) == reach).collect();
+        own.sort_by_key(|own| (own.ip != ip, !own.is_on_link(ip)));
+        let first_of = |interface| own.iter().position(|own| own.interface == interface);
+        let distinct =
+            own.iter().enumerate().filter(|(at, own)| first_of(own.interface) == Some(*at));
+        let guesses = distinct.take(MAX_GUESSES).map(|(_, own)| Attempt::from(own, peer));
+
+        let Some(best) = own.first() else { return vec![by_route] };
+        let is_foreign =
+            |other: &HostAddress| !self.own.iter().any(|it| it.interface == other.interface);
+        let on_foreign_link =
+            self.host.iter().any(|other| other.is_on_link(ip) && is_foreign(other));
+        match peer {
+            SocketAddr::V6(peer) if peer.scope_id() != 0 => vec![by_route],
+            _ if reach == Reach::LinkLocal => guesses.collect(),
+            // Two ports share a subnet, and the IP route names only one of them.
+            _ if on_foreign_link && best.is_on_link(ip) => vec![Attempt::from(best, peer)],
+            // The peer's host may answer ARP here too, but its device would drop what we send.
+            _ if on_foreign_link => vec![by_route],
+            // The route may leave by a management network, while ours is a rule on the source.
+            _ => [by_route].into_iter().chain(guesses).collect(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each as `ADDRESS/PREFIX%INTERFACE`. The device has the interfaces below 10.
+    fn host(addresses: &[&str]) -> Sources {
+        let parse = |text: &&str| {
+            let parts: Vec<_> = text.split(['/', '%']).collect();
+            let [prefix_len, interface] = [1, 2].map(|at| parts[at].parse().unwrap());
+            HostAddress { ip: parts[0].parse().unwrap(), prefix_len, interface }
+        };
+        let host: Vec<_> = addresses.iter().map(parse).collect();
+        let own = host.iter().copied().filter(|address| address.interface < 10).collect();
+        Sources { host, own, ..Sources::default() }
+    }
+
+    fn tried(sources: &Sources, peer: &str) -> Vec<String> {
+        let describe = |Attempt { source, peer }: Attempt| match source {
+            Some(source) => format!("{source} > {peer}"),
+            None => format!("route > {peer}"),
+        };
+        sources.attempts(peer.parse().unwrap()).unwrap().into_iter().map(describe).collect()
+    }
+
+    #[test]
+    fn on_a_shared_subnet_the_source_is_our_own_address() {
+        let sources = host(&["192.0.2.1/24%10", "198.51.100.2/24%2", "192.0.2.2/24%2"]);
+        assert_eq!(tried(&sources, "192.0.2.9:7"), ["192.0.2.2:0 > 192.0.2.9:7"]);
+    }
+
+    #[test]
+    fn another_devices_subnet_is_not_guessed_at() {
+        let sources = host(&["192.0.2.1/24%10", "198.51.100.2/24%2"]);
+        assert_eq!(tried(&sources, "192.0.2.9:7"), ["route > 192.0.2.9:7"]);
+    }
+
+    #[test]
+    fn beyond_a_router_each_interface_is_tried_after_the_route() {
+        let sources =
+            host(&["192.0.2.2/31%2", "192.0.2.4/31%2", "192.0.2.6/31%3", "2001:db8::1/64%4"]);
+        assert_eq!(
+            tried(&sources, "203.0.113.9:7"),
+            ["route > 203.0.113.9:7", "192.0.2.2:0 > 203.0.113.9:7", "192.0.2.6:0 > 203.0.113.9:7"]
+        );
+    }
+
+    #[test]
+    fn loopback_is_the_devices_own_address() {
+        let mut sources = host(&["127.0.0.1/8%10", "192.0.2.2/24%2", "fe80::2/64%2"]);
+        assert_eq!(tried(&sources, "127.0.0.1:7"), ["192.0.2.2:0 > 192.0.2.2:7"]);
+        assert_eq!(tried(&sources, "0.0.0.0:7"), ["192.0.2.2:0 > 192.0.2.2:7"]);
+        assert_eq!(tried(&sources, "[::1]:7"), ["[fe80::2%2]:0 > [fe80::2%2]:7"]);
+        sources.has_loopback = true;
+        assert_eq!(tried(&sources, "127.0.0.1:7"), ["route > 127.0.0.1:7"]);
+    }
+
+    #[test]
+    fn link_local_addresses_get_their_scope() {
+        let mut sources = host(&["fe80::1/64%10", "fe80::2/64%2"]);
+        assert_eq!(tried(&sources, "[fe80::9]:7"), ["[fe80::2%2]:0 > [fe80::9%2]:7"]);
+        assert_eq!(tried(&sources, "[fe80::9%10]:7"), ["route > [fe80::9%10]:7"]);
+        assert_eq!(sources.bindable("[fe80::2]:7".parse().unwrap()).to_string(), "[fe80::2%2]:7");
+        sources.choose_address("fe80::2".parse().unwrap());
+        assert_eq!(tried(&sources, "[fe80::9]:7"), ["[fe80::2%2]:0 > [fe80::9%2]:7"]);
+        let error = sources.attempts("192.0.2.9:7".parse().unwrap()).unwrap_err();
+        assert!(error.to_string().contains("other IP family"), "{error}");
+    }
+}

@@ -1,0 +1,230 @@
+//! The host's IP addresses, and which of them belong to a device's port.
+
+use std::ffi::{CStr, CString};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::path::PathBuf;
+use std::ptr::null_mut;
+use std::{fs, io, slice};
+
+use super::text_of;
+use crate::{Context, Error, Gid, GidEntry, LinkLayer, Port, Result};
+
+/// The longest hardware address that `getifaddrs` has room for. IPoIB's has 20 bytes.
+const MAX_HARDWARE_LEN: usize = 24;
+
+/// An IP address of a network interface in this thread's network namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct HostAddress {
+    pub(crate) ip: IpAddr,
+    pub(crate) prefix_len: u32,
+    pub(crate) interface: u32,
+}
+
+/// The sorts of address that can talk to each other, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reach {
+    V4,
+    V6,
+    LinkLocal,
+}
+
+impl Reach {
+    pub(crate) fn of(ip: IpAddr) -> Self {
+        match ip {
+            IpAddr::V4(_) => Self::V4,
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => Self::LinkLocal,
+            IpAddr::V6(_) => Self::V6,
+        }
+    }
+}
+
+impl HostAddress {
+    /// An address whose subnet is not known.
+    pub(crate) fn alone(ip: IpAddr, interface: u32) -> Self {
+        Self { ip, prefix_len: Ipv6Addr::BITS, interface }
+    }
+
+    /// Whether `peer` is in this address's subnet.
+    pub(crate) fn is_on_link(&self, peer: IpAddr) -> bool {
+        let bits = |ip| u128::from_be_bytes(Gid::from(ip).octets());
+        let mapping_len = if peer.is_ipv4() { 96 } else { 0 };
+        self.ip.is_ipv4() == peer.is_ipv4()
+            && (bits(self.ip) ^ bits(peer)).leading_zeros() >= mapping_len + self.prefix_len
+    }
+
+    /// The socket address, with the scope that Linux demands of a link-local one.
+    pub(crate) fn with_port(&self, port: u16) -> SocketAddr {
+        match self.ip {
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+                SocketAddrV6::new(ip, port, 0, self.interface).into()
+            }
+            ip => (ip, port).into(),
+        }
+    }
+}
+
+/// The network interfaces of this thread's namespace, as they were when they were read.
+#[derive(Default)]
+pub(crate) struct Host {
+    pub(crate) addresses: Vec<HostAddress>,
+    /// Each interface's index and hardware address.
+    hardware: Vec<(u32, Vec<u8>)>,
+}
+
+impl Host {
+    pub(crate) fn read() -> Result<Self> {
+        let (mut host, mut list) = (Self::default(), null_mut());
+        // SAFETY: the call only writes the pointer.
+        if unsafe { libc::getifaddrs(&mut list) } != 0 {
+            return Err(Error::os("list the network interfaces", io::Error::last_os_error()));
+        }
+        let mut next = list;
+        // SAFETY: the list and all that it points to live until it is freed, which is done once.
+        unsafe {
+            while let Some(entry) = next.as_ref() {
+                host.add(entry);
+                next = entry.ifa_next;
+            }
+            libc::freeifaddrs(list);
+        }
+        Ok(host)
+    }
+
+    /// # Safety
+    ///
+    /// `entry` must be in a live list from `getifaddrs`.
+    unsafe fn add(&mut self, entry: &libc::ifaddrs) {
+        // SAFETY: each address is null or as long as its family says, a hardware address is followed
+        // by as many bytes as it claims, and the name ends in a NUL.
+        unsafe {
+            if let Some(ip) = read_ip(entry.ifa_addr) {
+                let prefix_len = match read_ip(entry.ifa_netmask) {
+                    Some(IpAddr::V4(mask)) => mask.to_bits().leading_ones(),
+                    Some(IpAddr::V6(mask)) => mask.to_bits().leading_ones(),
+                    None => Ipv6Addr::BITS,
+                };
+                let name = CStr::from_ptr(entry.ifa_name).to_string_lossy();
+                self.addresses.push(HostAddress { ip, prefix_len, interface: index_of(&name) });
+            } else if family_of(entry.ifa_addr) == libc::AF_PACKET {
+                let link = entry.ifa_addr.cast::<libc::sockaddr_ll>();
+                let len = usize::from((*link).sll_halen).min(MAX_HARDWARE_LEN);
+                let bytes = slice::from_raw_parts((&raw const (*link).sll_addr).cast(), len);
+                self.hardware.push(((*link).sll_ifindex as u32, bytes.to_vec()));
+            }
+        }
+    }
+
+    /// The address that a RoCE GID stands for, unless it is another namespace's. Interface indexes
+    /// repeat from one namespace to the next, so the address must match too.
+    pub(crate) fn address_of(&self, entry: &GidEntry) -> Option<HostAddress> {
+        let is_it = |address: &HostAddress| {
+            address.ip == entry.gid().to_ip()
+                && [0, address.interface].contains(&entry.interface_index())
+        };
+        self.addresses.iter().copied().find(is_it)
+    }
+
+    /// The addresses of some interfaces, and of the VLANs and bonds that share their hardware address.
+    fn addresses_on(&self, interfaces: &[u32]) -> Vec<HostAddress> {
+        let hardware_of = |interface: u32| {
+            let found = self.hardware.iter().find(|(index, _)| *index == interface);
+            found.map(|(_, bytes)| bytes).filter(|bytes| bytes.iter().any(|&byte| byte != 0))
+        };
+        let is_on = |address: &HostAddress| {
+            let own = hardware_of(address.interface);
+            let is_same =
+                |&it: &u32| it == address.interface || own.is_some() && own == hardware_of(it);
+            interfaces.iter().any(is_same)
+        };
+        self.addresses.iter().copied().filter(is_on).collect()
+    }
+}
+
+/// # Safety
+///
+/// `address` must be null, or point to a socket address.
+unsafe fn family_of(address: *const libc::sockaddr) -> i32 {
+    // SAFETY: the caller's promise.
+    if address.is_null() { libc::AF_UNSPEC } else { unsafe { (*address).sa_family.into() } }
+}
+
+/// # Safety
+///
+/// `address` must be null, or point to a whole socket address of its family.
+unsafe fn read_ip(address: *const libc::sockaddr) -> Option<IpAddr> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match family_of(address) {
+            libc::AF_INET => {
+                let address = address.cast::<libc::sockaddr_in>().read_unaligned();
+                Some(address.sin_addr.s_addr.to_ne_bytes().into())
+            }
+            libc::AF_INET6 => {
+                Some(address.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr.into())
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The index of the interface of this name, or 0. A label such as `eth0:1` names `eth0`.
+pub(super) fn index_of(name: &str) -> u32 {
+    let name = CString::new(name.split(':').next().unwrap_or(name)).unwrap_or_default();
+    // SAFETY: the name ends in a NUL.
+    unsafe { libc::if_nametoindex(name.as_ptr()) }
+}
+
+impl Context {
+    /// The IP addresses at which the [connection manager](crate::cm) reaches a port: IPv4 first, and
+    /// link-local IPv6 last. On InfiniBand they are those of its IPoIB interfaces. Addresses in other
+    /// network namespaces are left out.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if there is no such port.
+    pub fn ip_addresses(&self, port: u8) -> Result<Vec<IpAddr>> {
+        let port = self.port(port)?;
+        if self.device().is_embedded() {
+            // It listens on a loopback address of its own, which no interface lists.
+            let mut all: Vec<_> = self.gids_of(&port)?.iter().map(|it| it.gid().to_ip()).collect();
+            all.sort_by_key(|&ip| Reach::of(ip));
+            return Ok(all);
+        }
+        Ok(self.addresses_of(&port, &Host::read()?)?.iter().map(|address| address.ip).collect())
+    }
+
+    /// Those of the host's addresses that are a port's, best first.
+    pub(crate) fn addresses_of(&self, port: &Port, host: &Host) -> Result<Vec<HostAddress>> {
+        let gids = self.gids_of(port)?;
+        let is_roce = port.link_layer() == LinkLayer::Ethernet && !self.device().is_iwarp();
+        let mut addresses = if is_roce {
+            // Each address has a GID for each version of RoCE.
+            let own: Vec<_> = gids.iter().filter_map(|entry| host.address_of(entry)).collect();
+            host.addresses.iter().copied().filter(|address| own.contains(address)).collect()
+        } else {
+            match gids.first().map_or(0, GidEntry::interface_index) {
+                0 => host.addresses_on(&self.interfaces_in_sysfs(port.number())),
+                interface => host.addresses_on(&[interface]),
+            }
+        };
+        addresses.sort_by_key(|address| Reach::of(address.ip));
+        Ok(addresses)
+    }
+
+    /// The interfaces of the device's PCI function that are on a port. `dev_port` counts from 0.
+    fn interfaces_in_sysfs(&self, port: u8) -> Vec<u32> {
+        let Some(folder) = self.sysfs_folder() else { return Vec::new() };
+        let interfaces = fs::read_dir(folder.join("device/net")).into_iter().flatten().flatten();
+        let on_port = interfaces.filter(|interface| {
+            let number = fs::read_to_string(interface.path().join("dev_port"));
+            number.is_ok_and(|number| number.trim().parse() == Ok(port - 1))
+        });
+        on_port.map(|interface| index_of(&interface.file_name().to_string_lossy())).collect()
+    }
+
+    pub(super) fn sysfs_folder(&self) -> Option<PathBuf> {
+        // SAFETY: the context keeps its device alive.
+        let folder = text_of(unsafe { &(*self.device().as_raw()).ibdev_path });
+        (!folder.is_empty()).then(|| folder.into())
+    }
+}
