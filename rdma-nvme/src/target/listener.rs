@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use rdma::{Context, Deadline, cm};
+use rdma::{Deadline, cm};
 
+use super::domains::Domains;
 use super::protocol::{MAX_IO_QUEUES, MAX_QUEUE_SIZE, Registry};
 use super::queue::Queue;
 use crate::Result;
@@ -17,21 +18,15 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 pub(super) struct Listener {
     port: cm::Listener,
-    /// A wildcard address brings requests from every device.
-    contexts: Vec<Context>,
+    domains: Domains,
     registry: Arc<Registry>,
     stop: Arc<Bell>,
     queues: Vec<JoinHandle<()>>,
 }
 
 impl Listener {
-    pub(super) fn new(
-        port: cm::Listener,
-        context: &Context,
-        registry: Arc<Registry>,
-        stop: Arc<Bell>,
-    ) -> Self {
-        Self { port, contexts: vec![context.clone()], registry, stop, queues: Vec::new() }
+    pub(super) fn new(port: cm::Listener, registry: Arc<Registry>, stop: Arc<Bell>) -> Self {
+        Self { port, domains: Domains::default(), registry, stop, queues: Vec::new() }
     }
 
     pub(super) fn run(mut self) {
@@ -61,10 +56,21 @@ impl Listener {
                 return Ok(());
             }
         };
-        let context = self.context_on(request.device_name())?;
+        // A wildcard address brings requests from every device.
+        let namespaces = self.registry.namespaces.len();
+        let domain =
+            request.context().and_then(|it| self.domains.for_queue(&it, peer.ip(), namespaces));
+        let domain = match domain {
+            Ok(domain) => domain,
+            Err(error) => {
+                log::warn!("refused a queue to {peer}: {error}");
+                let _host_may_be_gone = request.reject(&Rejection::NO_RESOURCES.to_bytes());
+                return Ok(());
+            }
+        };
         let (registry, stop) = (self.registry.clone(), self.stop.clone());
         let serve = move || {
-            let queue = Queue::accept(&context, (request, wanted), registry, stop);
+            let queue = Queue::accept(domain, (request, wanted), registry, stop);
             match queue.and_then(Queue::serve) {
                 Ok(()) if wanted.queue == 0 => log::info!("{peer} disconnected"),
                 Ok(()) => {}
@@ -86,14 +92,5 @@ impl Listener {
         } else {
             Ok(wanted)
         }
-    }
-
-    fn context_on(&mut self, device: &str) -> Result<Context> {
-        if let Some(open) = self.contexts.iter().find(|open| open.device().name() == device) {
-            return Ok(open.clone());
-        }
-        let context = Context::open(device)?;
-        self.contexts.push(context.clone());
-        Ok(context)
     }
 }

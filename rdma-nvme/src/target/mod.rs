@@ -1,9 +1,10 @@
 //! The target: it exports the namespaces of a [`Subsystem`], and answers discovery at the same port.
 //!
-//! Each queue of each host has its own thread, protection domain, buffers and workers. So a slow
-//! store or a faulty host holds up nobody else, and no key is good for two hosts.
+//! Each queue has its own thread, buffers and workers, and each host its own protection domain. So a
+//! slow store or a faulty host holds up nobody else, and no key is good for two hosts.
 
 mod buffers;
+mod domains;
 #[doc(hidden)]
 pub mod fuzzing;
 mod listener;
@@ -49,7 +50,7 @@ impl Target {
         let (registry, stop) = (Arc::new(Registry::new(subsystem)?), Arc::new(Bell::new()?));
         let port = cm::Listener::bind(context, address)?;
         let address = port.local_addr();
-        let listener = Listener::new(port, context, registry.clone(), stop.clone());
+        let listener = Listener::new(port, registry.clone(), stop.clone());
         let thread = thread::Builder::new().name("nvme-listener".into());
         Ok(Self { address, registry, stop, listener: Some(thread.spawn(|| listener.run())?) })
     }

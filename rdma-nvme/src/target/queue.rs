@@ -9,12 +9,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rdma::{
-    Buffer, Completion, CompletionQueue, Context, Deadline, Init, Operation, QueuePair,
+    Buffer, Completion, CompletionQueue, Deadline, Feature, Init, Operation, Payload, QueuePair,
     QueuePairBuilder, Rc, Request, WaitMode, cm,
 };
 use slab::Slab;
 
 use super::buffers::Buffers;
+use super::domains::Domain;
 use super::protocol::{Action, Data, Registry, Session};
 use super::task::{Reply, Task};
 use super::workers::Workers;
@@ -40,24 +41,24 @@ pub(super) struct Queue {
     fetching: Slab<Task>,
     workers: Workers,
     replies: VecDeque<Reply>,
+    can_invalidate: bool,
     spin_time: Duration,
     bell: Arc<Bell>,
     stop: Arc<Bell>,
 }
 
 fn prepare(
-    context: &Context,
+    domain: Arc<Domain>,
     wanted: QueueRequest,
-    registry: &Registry,
 ) -> Result<(QueuePair<Rc, Init>, CompletionQueue, Buffers)> {
-    let (domain, size) = (context.protection_domain()?, u32::from(wanted.size));
-    let completions = context.completion_queue((REQUESTS_PER_COMMAND + 1) * size)?;
-    let builder = QueuePairBuilder::<Rc>::new()
-        .send_depth(REQUESTS_PER_COMMAND * size)
-        .receive_depth(size)
-        .max_inline(Response::LEN as u32);
-    let mut pair = builder.build(&domain, &completions)?.init()?;
-    let buffers = Buffers::new(&domain, wanted, registry)?;
+    let (size, send_depth) =
+        (u32::from(wanted.size), REQUESTS_PER_COMMAND * u32::from(wanted.size));
+    let completions = domain.protection.context().completion_queue(send_depth + size)?;
+    let builder = QueuePairBuilder::<Rc>::new().send_depth(send_depth).receive_depth(size);
+    let build = |inline| builder.clone().max_inline(inline).build(&domain.protection, &completions);
+    let mut pair = build(Response::LEN as u32).or_else(|_| build(0))?.init()?;
+    let responses = if pair.max_inline() < Response::LEN { send_depth as usize } else { 0 };
+    let buffers = Buffers::new(domain, wanted, responses)?;
     for capsule in std::iter::from_fn(|| buffers.capsule()).take(size as usize) {
         pair.post_receive(capsule, 0)?;
     }
@@ -66,12 +67,13 @@ fn prepare(
 
 impl Queue {
     pub(super) fn accept(
-        context: &Context,
+        domain: Arc<Domain>,
         (request, wanted): (cm::Incoming, QueueRequest),
         registry: Arc<Registry>,
         stop: Arc<Bell>,
     ) -> Result<Self> {
-        let (pair, completions, buffers) = match prepare(context, wanted, &registry) {
+        let can_invalidate = domain.protection.context().supports(Feature::SendWithInvalidate);
+        let (pair, completions, buffers) = match prepare(domain, wanted) {
             Ok(prepared) => prepared,
             Err(error) => {
                 let _host_may_be_gone = request.reject(&Rejection::NO_RESOURCES.to_bytes());
@@ -104,6 +106,7 @@ impl Queue {
             fetching: Slab::new(),
             workers: Workers::new(registry.clone(), bell.clone()),
             replies: VecDeque::new(),
+            can_invalidate,
             spin_time: wait_mode.spin_time(),
             registry,
             bell,
@@ -206,7 +209,7 @@ impl Queue {
         };
         if let (Some(job), Data::Deliver(to)) = (plan.job, &plan.data)
             && let Some(range) = job.plain_read()
-            && let Some(blocks) = self.buffers.mapped(&self.registry, job.namespace, range)
+            && let Some(blocks) = self.buffers.domain.mapped(&self.registry, job.namespace, range)
         {
             let (data, bare) =
                 (Some((blocks.into(), *to)), Reply::bare(id, Status::SUCCESS, Some(capsule)));
@@ -317,8 +320,16 @@ impl Queue {
                 self.pair.stage(Request::write(memory, to).unsignaled())?;
             }
             let response = self.session.response(id, status, result).to_bytes();
-            let send = Request::send(&response).unsignaled();
-            match invalidate {
+            let payload = match self.buffers.response() {
+                Some(mut buffer) => {
+                    buffer.copy_from_slice(&response);
+                    buffer.into()
+                }
+                None => Payload::from(&response),
+            };
+            let send = Request::send(payload).unsignaled();
+            // A host must invalidate the key itself if the response does not.
+            match invalidate.filter(|_| self.can_invalidate) {
                 Some(key) => self.pair.stage(send.invalidating(key))?,
                 None => self.pair.stage(send)?,
             };

@@ -1,12 +1,14 @@
 //! Commands, and what they do to a store.
 
-use std::fs;
-use std::io::ErrorKind;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use rdma::WaitMode;
 use rdma_nvme::host::Io;
-use rdma_nvme::store::{FileStore, MemoryStore};
+use rdma_nvme::store::{FileStore, MemoryStore, Store};
 use rdma_nvme::target::Namespace;
 use rdma_nvme::{Error, Status, Uuid};
 use rdma_testkit::{Fixture, Outcome, Test, test};
@@ -17,6 +19,7 @@ use crate::rig::{Client, contents, host, name, noise, start, subsystem};
 pub fn tests() -> Vec<Test> {
     vec![
         test!(every_size_crosses_and_the_image_stays_raw),
+        test!(a_memory_namespace_is_registered_once_for_a_host),
         test!(more_commands_than_slots_or_buffers),
         test!(flushed_and_forced_writes_are_stable),
         test!(a_failure_has_its_status_and_spares_the_queue),
@@ -58,6 +61,47 @@ fn every_size_crosses_and_the_image_stays_raw(fixture: &Fixture) -> Outcome {
     target.stop()?;
     let unwritable = Namespace::of_file(FileStore::open_read_only(&image)?, &name());
     assert!(start(fixture, subsystem([unwritable]))?.namespaces()[0].is_read_only());
+    Ok(())
+}
+
+/// Counts how often the target asks for the file, which it does to register it.
+struct Counted(MemoryStore, Arc<AtomicUsize>);
+
+impl Store for Counted {
+    fn size(&self) -> u64 {
+        self.0.size()
+    }
+
+    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.0.read(offset, into)
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
+        self.0.write(offset, data)
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        self.0.flush()
+    }
+
+    fn mappable(&self) -> Option<&File> {
+        self.1.fetch_add(1, Ordering::Relaxed);
+        self.0.mappable()
+    }
+}
+
+fn a_memory_namespace_is_registered_once_for_a_host(fixture: &Fixture) -> Outcome {
+    let (registrations, data) = (Arc::new(AtomicUsize::new(0)), noise(1, 4096));
+    let store = Counted(MemoryStore::new(SIZE as u64)?, registrations.clone());
+    store.write(0, &data)?;
+    let target = start(fixture, subsystem([Namespace::new(store, Uuid::new_v4())]))?;
+    let controller = host(fixture).queues(3).connect(target.local_addr(), &name())?;
+    let clients: Vec<_> = (0..3).map(|_| Client::of(&controller, 1)).collect::<Outcome<_>>()?;
+    for mut client in clients {
+        assert_eq!(client.read(0, data.len())?, data);
+    }
+    let expected = if fixture.context().device().is_iwarp() { 3 } else { 1 };
+    assert_eq!(registrations.load(Ordering::Relaxed), expected);
     Ok(())
 }
 

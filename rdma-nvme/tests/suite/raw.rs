@@ -18,7 +18,13 @@ pub fn tests() -> Vec<Test> {
         test!(bad_capsules_get_a_status_or_cost_only_their_own_queue),
         test!(an_overfilled_queue_is_served)
             .needs_that("retries for a missing receive", |context| !context.device().is_iwarp()),
-        test!(the_response_invalidates_the_key).needs(Feature::MemoryWindows),
+        test!(the_response_invalidates_the_key).needs_that(
+            "a key to invalidate, or no way to invalidate one",
+            |context| {
+                context.supports(Feature::MemoryWindows)
+                    || !context.supports(Feature::SendWithInvalidate)
+            },
+        ),
         test!(a_silent_host_loses_all_its_queues),
     ]
 }
@@ -151,10 +157,19 @@ fn the_response_invalidates_the_key(fixture: &Fixture) -> Outcome {
     disk.with(|state| state.cached.fill(5));
     let target = start(fixture, subsystem([disk.namespace(1)]))?;
     let (_admin, mut io) = RawQueue::open((fixture, target.local_addr()))?;
-    let slice = io.pair.domain().region().windows().allocate(512)?.slice(..)?;
-    let window = io.pair.domain().memory_window()?;
-    let (remote, _) = io.pair.bind(&window, &slice, Access::WRITE, 0)?;
-    for (sgl_type, invalidated) in [(0x40, None), (0x4F, Some(remote.key()))] {
+    let (context, domain) = (fixture.context(), io.pair.domain().clone());
+    let window =
+        context.supports(Feature::MemoryWindows).then(|| domain.memory_window()).transpose()?;
+    let region =
+        if window.is_some() { domain.region().windows() } else { domain.region().remote_write() };
+    let slice = region.allocate(512)?.slice(..)?;
+    let remote = match &window {
+        Some(window) => io.pair.bind(window, &slice, Access::WRITE, 0)?.0,
+        None => slice.remote_in(&domain)?,
+    };
+    // A target that cannot invalidate answers plainly, and leaves that to the host.
+    let key = context.supports(Feature::SendWithInvalidate).then_some(remote.key());
+    for (sgl_type, invalidated) in [(0x40, None), (0x4F, key)] {
         io.send(&read_into(remote, sgl_type))?;
         assert_eq!(io.response()?.invalidated_key(), invalidated);
     }

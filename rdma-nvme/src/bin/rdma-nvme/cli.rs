@@ -1,5 +1,7 @@
 //! The command line. The host's options are named as in nvme-cli.
 
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,7 +11,7 @@ use rdma::{Context, WaitMode};
 use rdma_nvme::host::{Controller, Host};
 use rdma_nvme::{DEFAULT_PORT, Nqn, Status, Uuid};
 
-use crate::size;
+use crate::{serve, size};
 
 /// NVMe over RDMA: a target and a host that work with Linux
 #[derive(Debug, Parser)]
@@ -22,7 +24,7 @@ Without RDMA hardware, use the embedded device:
   rdma-nvme -d soft bench -a 127.0.0.1 -n nqn.2025-01.com.example:disk"
 )]
 pub struct Cli {
-    /// The RDMA device; `soft` is the embedded one [default: $RDMA_DEVICE, or the first active one]
+    /// The RDMA device; `soft` is the embedded one [default: $RDMA_DEVICE, or the one that the address leads to]
     #[arg(short, long, global = true, display_order = 100)]
     pub device: Option<String>,
     /// Print no progress and no warnings
@@ -46,6 +48,21 @@ pub enum Command {
     Write(Write),
     /// Measure IOPS, bandwidth and latency; it only reads unless told to write
     Bench(Bench),
+}
+
+impl Command {
+    /// Where it listens, or what it connects to.
+    pub fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
+        let portal = match self {
+            Self::Serve(options) => return serve::resolve(&options.listen),
+            Self::Discover(Discover { portal, .. }) => portal,
+            Self::Identify(Identify { connection, .. }) => &connection.portal,
+            Self::Read(Read { place, .. })
+            | Self::Write(Write { place, .. })
+            | Self::Bench(Bench { place, .. }) => &place.connection.portal,
+        };
+        Ok(portal.address().to_socket_addrs()?.collect())
+    }
 }
 
 #[derive(Debug, Args)]

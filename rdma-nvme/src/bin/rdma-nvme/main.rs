@@ -14,6 +14,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use log::{Level, LevelFilter};
+use rdma::Context;
 
 use crate::cli::{Cli, Command};
 
@@ -37,8 +38,14 @@ fn main() -> ExitCode {
     if log::set_logger(&Stderr).is_ok() && !quiet {
         log::set_max_level(LevelFilter::Info);
     }
-    let context =
-        device.map_or_else(rdma::Context::open_default, |name| rdma::Context::open(&name));
+    let context = match device {
+        Some(name) => Context::open(&name),
+        // The command itself reports a name that cannot be looked up.
+        None => command.addresses().map_or_else(
+            |_| Context::open_default(),
+            |addresses| Context::open_for(&addresses[..]),
+        ),
+    };
     let outcome = context.map_err(Into::into).and_then(|context| match command {
         Command::Serve(options) => serve::run(&context, &options),
         Command::Discover(options) => inspect::discover(&context, &options),

@@ -64,7 +64,7 @@ fn subsystem(options: &Serve) -> Result<Subsystem> {
     Ok(namespaces.fold(subsystem, Subsystem::namespace))
 }
 
-fn resolve(text: &str) -> io::Result<Vec<SocketAddr>> {
+pub fn resolve(text: &str) -> io::Result<Vec<SocketAddr>> {
     match text.trim_matches(['[', ']']).parse::<IpAddr>() {
         Ok(ip) => Ok(vec![(ip, DEFAULT_PORT).into()]),
         Err(_) if text.contains(':') => Ok(text.to_socket_addrs()?.collect()),
