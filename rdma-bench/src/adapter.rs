@@ -1,50 +1,68 @@
 //! The device and port under test.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use rdma::{Context, Feature, GidEntry, GidKind, LinkLayer, Port, PortState};
+use rdma::{Context, Device, Feature, GidEntry, GidKind, LinkLayer, Port, PortState};
 
+use crate::control;
 use crate::host::affinity;
-use crate::options::{Options, Place};
+use crate::options::{Meeting, Options, Peer, Place};
 use crate::plan::{Connection, Metric, Verb};
 use crate::terminal::note;
 
-/// Makers whose adapters send small messages faster inline: Mellanox, Chelsio, Broadcom, Intel,
-/// QLogic and Huawei. On other devices perftest sends nothing inline unless asked to.
-const INLINING_VENDORS: [u32; 7] = [0x02c9, 0x15b3, 0x1425, 0x14e4, 0x8086, 0x1077, 0x19e5];
+/// Makers whose adapters send small messages faster inline: Mellanox, Bull, Chelsio, Broadcom, Intel,
+/// QLogic, Huawei, Amazon and Alibaba. On other devices perftest sends nothing inline unless asked to.
+const INLINING_VENDORS: [u32; 10] =
+    [MELLANOX, 0x15b3, 0x119f, 0x1425, 0x14e4, 0x8086, 0x1077, 0x19e5, 0x1d0f, 0x1ded];
+const MELLANOX: u32 = 0x02c9;
+/// The part number of every ConnectX virtual function. ConnectX-7 and later models come after it.
+const CONNECTX_VF: u32 = 0x101e;
 
+#[derive(Clone)]
 pub struct Adapter {
     pub context: Context,
     pub port: Port,
-    chosen_gid: Option<u8>,
+    place: Place,
 }
 
 impl Adapter {
     /// Opens the device, and moves this thread to the CPUs that the test is to run on.
-    /// `loopback` allows the embedded device on a machine that has no other.
-    pub fn open(place: &Place, loopback: bool) -> Result<Self> {
+    /// `--loopback` may have the embedded device on a machine that has no other.
+    pub fn open(place: &Place, meeting: &Meeting) -> Result<Self> {
         // First, so that the embedded device's thread is pinned too.
         affinity::place(place.cpus.as_ref(), None)?;
-        let context = match &place.device {
-            Some(name) => Context::open(name)?,
-            None if loopback => Context::open_default_or_soft()?,
-            None => Context::open_default()?,
+        let addresses = if meeting.over_rdma { leads_to(meeting)? } else { Vec::new() };
+        let context = match (&place.device, &addresses[..], meeting.peer == Peer::Child) {
+            (Some(name), ..) => Context::open(name)?,
+            (None, [], true) => Context::open_default_or_soft()?,
+            (None, [], false) => Context::open_default()?,
+            (None, addresses, true) => Context::open_for_or_soft(addresses)?,
+            (None, addresses, false) => Context::open_for(addresses)?,
         };
-        affinity::place(place.cpus.as_ref(), context.device().numa_node())?;
-        let named = place.device.is_some()
-            || std::env::var_os("RDMA_DEVICE").is_some_and(|name| !name.is_empty());
-        if context.device().is_embedded() && !named {
+        if context.device().is_embedded() && !place.names_device() {
             note(
                 "This machine has no RDMA device, so the test runs on the embedded software device, \"soft\".",
             );
         }
+        let adapter = Self::on(context, place, addresses.first().and_then(source_for))?;
+        adapter.pin()?;
+        Ok(adapter)
+    }
+
+    /// Takes the port that `-i` names, else the one that has the address `local`, else an active one.
+    pub fn on(context: Context, place: &Place, local: Option<IpAddr>) -> Result<Self> {
         let is_active =
             |port: &Port| matches!(port.state(), PortState::Active | PortState::ActiveDefer);
+        let has_local = |port: &Port| {
+            let addresses = || context.ip_addresses(port.number()).unwrap_or_default();
+            local.is_some_and(|local| addresses().contains(&local.to_canonical()))
+        };
         let port = match place.port {
             Some(number) => context.port(number)?,
             None => {
-                context.ports()?.into_iter().find(is_active).map_or_else(|| context.port(1), Ok)?
+                let active = context.ports()?.into_iter().filter(is_active);
+                active.min_by_key(|port| !has_local(port)).map_or_else(|| context.port(1), Ok)?
             }
         };
         ensure!(
@@ -55,7 +73,40 @@ impl Adapter {
             port.state(),
             port.physical_state()
         );
-        Ok(Self { context, port, chosen_gid: place.gid_index })
+        Ok(Self { context, port, place: place.clone() })
+    }
+
+    /// Moves this thread to the CPUs that suit the device.
+    fn pin(&self) -> Result<()> {
+        affinity::place(self.place.cpus.as_ref(), self.context.device().numa_node())
+    }
+
+    /// The adapter for a client that came to the address `local`, which is on the device that `owner`
+    /// opens. A device that the user named is kept.
+    pub fn for_client(
+        &self,
+        local: IpAddr,
+        owner: impl FnOnce() -> rdma::Result<Context>,
+    ) -> Result<Self> {
+        let context = if self.place.names_device() { self.context.clone() } else { owner()? };
+        let adapter = Self::on(context, &self.place, Some(local))?;
+        adapter.pin()?;
+        Ok(adapter)
+    }
+
+    /// Whether a server's client may yet come to another device than this one.
+    pub fn may_change(&self, meeting: &Meeting) -> bool {
+        let listens_on_all =
+            meeting.over_rdma && meeting.peer == Peer::Client && meeting.source.is_none();
+        listens_on_all
+            && !self.place.names_device()
+            && Device::list().is_ok_and(|all| all.len() > 1)
+    }
+
+    /// Whether a peer with an adapter like this one could have out-of-order receives.
+    pub fn may_reorder(&self) -> bool {
+        let attributes = self.context.attributes();
+        attributes.vendor_id() == MELLANOX && attributes.vendor_part_id() >= CONNECTX_VF
     }
 
     pub fn name(&self) -> &str {
@@ -66,8 +117,13 @@ impl Adapter {
     pub fn check(&self, options: &Options) -> Result<()> {
         let Options { plan, tuning, .. } = options;
         let name = self.name();
+        let is_connected = plan.connection != Connection::Ud;
         ensure!(
-            plan.managed || self.context.supports(Feature::DirectConnect),
+            !is_efa(&self.context) || !is_connected && !options.meeting.over_rdma,
+            "{name} is an EFA adapter, which has no RC, UC or connection manager; {ON_EFA}"
+        );
+        ensure!(
+            plan.managed || !self.context.device().is_iwarp(),
             "{name} is an iWARP device, which connects only through the connection manager; add -R"
         );
         for (needed, feature) in [
@@ -104,7 +160,7 @@ impl Adapter {
     pub fn gid(&self, ipv6: bool, control: Option<IpAddr>) -> Result<Option<GidEntry>> {
         let (name, number) = (self.name(), self.port.number());
         let entries = self.context.gids(number)?;
-        if let Some(index) = self.chosen_gid {
+        if let Some(index) = self.place.gid_index {
             let Some(entry) = entries.iter().find(|entry| entry.index() == index) else {
                 let used: Vec<_> = entries
                     .iter()
@@ -117,15 +173,18 @@ impl Adapter {
             };
             return Ok(Some(*entry));
         }
-        if self.port.link_layer() == LinkLayer::InfiniBand {
+        if is_infiniband(&self.context, &self.port) {
             return Ok(None);
         }
+        // The table also has the addresses of other network namespaces, such as other pods'.
+        let own = self.context.ip_addresses(number).unwrap_or_default();
         let best = entries.into_iter().min_by_key(|entry| {
             let ip = entry.gid().to_ip();
             let link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
             let other_scope =
                 control.is_some_and(|control| control.is_loopback() != ip.is_loopback());
             (
+                !own.contains(&ip),
                 entry.kind() != GidKind::RoceV2,
                 other_scope,
                 ip.is_ipv6() != ipv6,
@@ -143,11 +202,13 @@ impl Adapter {
         if self.context.device().is_embedded() {
             return Ok(Ipv4Addr::LOCALHOST.into());
         }
-        let by_gid = self.gid(ipv6, None)?.filter(|entry| entry.kind() != GidKind::InfiniBand);
-        let interface = || self.context.gids(self.port.number()).ok()?.first()?.interface();
-        let by_interface = || crate::host::interface_address(&interface()?, ipv6);
-        let address = by_gid.map(|entry| entry.gid().to_ip()).or_else(by_interface);
-        address.with_context(|| format!("cannot tell the IP address of {}; run the two ends yourself, and give the client that address", self.name()))
+        let own = self.context.ip_addresses(self.port.number())?;
+        let chosen = self.gid(ipv6, None)?.map(|entry| entry.gid().to_ip());
+        let address = own.into_iter().min_by_key(|&ip| (Some(ip) != chosen, ip.is_ipv6() != ipv6));
+        address.with_context(|| {
+            let interface = if self.port.link_layer() == LinkLayer::InfiniBand { "IPoIB" } else { "network" };
+            format!("{} port {} has no IP address, which the connection manager needs; give its {interface} interface one", self.name(), self.port.number())
+        })
     }
 
     /// The MTU to offer the peer.
@@ -175,4 +236,34 @@ impl Adapter {
             _ => 0,
         }
     }
+}
+
+/// What can be run on EFA.
+pub const ON_EFA: &str = "run `send-bw -c UD` or `send-lat -c UD`, without -R or -z";
+
+/// EFA is the one adapter with no reliable connections.
+pub fn is_efa(context: &Context) -> bool {
+    !context.supports(Feature::ReliableConnection)
+}
+
+/// Whether the port is on an InfiniBand subnet. EFA reports no link layer, and is addressed by GID.
+pub fn is_infiniband(context: &Context, port: &Port) -> bool {
+    port.link_layer() == LinkLayer::InfiniBand && !is_efa(context)
+}
+
+/// The addresses by which the connection manager chooses a device.
+fn leads_to(meeting: &Meeting) -> Result<Vec<SocketAddr>> {
+    Ok(match (meeting.source, &meeting.peer) {
+        (Some(source), Peer::Host(_) | Peer::Client) => vec![(source, 0).into()],
+        (_, Peer::Host(host)) => control::resolve(host, meeting)?,
+        _ => vec![(Ipv4Addr::UNSPECIFIED, 0).into()],
+    })
+}
+
+/// The address of this host that the IP route to `peer` leaves from. Nothing is sent.
+fn source_for(peer: &SocketAddr) -> Option<IpAddr> {
+    let any: IpAddr =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect(peer).and_then(|()| socket.local_addr()).ok().map(|local| local.ip())
 }

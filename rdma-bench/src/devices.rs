@@ -3,8 +3,9 @@
 use std::fmt::Write;
 
 use anyhow::Result;
-use rdma::{Context, Device, LinkLayer, Port};
+use rdma::{Context, Device, Port};
 
+use crate::adapter::{is_efa, is_infiniband};
 use crate::report;
 use crate::terminal::note;
 
@@ -48,8 +49,11 @@ fn ports(context: &Context) -> Result<String> {
     for port in context.ports()? {
         writeln!(text, "  port {}: {}", port.number(), link(context, &port))?;
         for entry in context.gids(port.number())? {
-            let kind =
-                if context.device().is_iwarp() { "iWARP".into() } else { entry.kind().to_string() };
+            let kind = match entry.kind() {
+                _ if context.device().is_iwarp() => "iWARP".into(),
+                _ if is_efa(context) => "EFA".into(),
+                kind => kind.to_string(),
+            };
             let (gid, interface) = (entry.gid().to_string(), entry.interface().unwrap_or_default());
             writeln!(
                 text,
@@ -61,19 +65,24 @@ fn ports(context: &Context) -> Result<String> {
     Ok(text)
 }
 
+pub fn link_layer(context: &Context, port: &Port) -> String {
+    if is_efa(context) { "EFA".into() } else { port.link_layer().to_string() }
+}
+
 fn link(context: &Context, port: &Port) -> String {
     let mut text = format!(
         "{} ({}), {}, MTU {}",
         port.state(),
         port.physical_state(),
-        port.link_layer(),
+        link_layer(context, port),
         port.active_mtu().bytes()
     );
-    // A software device makes its speed up.
-    if let Some(rate) = port.data_rate_gbps().filter(|_| context.device().pci_address().is_some()) {
+    // A software device makes its speed up, and so does EFA's driver.
+    let is_real = context.device().pci_address().is_some() && !is_efa(context);
+    if let Some(rate) = port.data_rate_gbps().filter(|_| is_real) {
         text += &format!(", {} {}, {rate:.0} Gb/s", port.width(), port.speed());
     }
-    if port.link_layer() == LinkLayer::InfiniBand {
+    if is_infiniband(context, port) {
         text += &format!(", LID {}, SM LID {}", port.lid(), port.sm_lid());
     }
     text

@@ -31,6 +31,14 @@ pub struct Place {
     pub linger: Duration,
 }
 
+impl Place {
+    /// Whether `-d` or `RDMA_DEVICE` has chosen the device.
+    pub fn names_device(&self) -> bool {
+        self.device.is_some()
+            || std::env::var_os("RDMA_DEVICE").is_some_and(|name| !name.is_empty())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Peer {
     /// Connect to this host.
@@ -52,6 +60,8 @@ pub struct Meeting {
     pub prefer_ipv6: bool,
     /// Control messages travel over an RDMA connection, not TCP.
     pub over_rdma: bool,
+    /// Even over TCP, `serve` is to use the device that has the address that this end dialled.
+    pub by_address: bool,
     pub announce: Announce,
     /// How long the peer may stay silent, or the traffic stand still.
     pub timeout: Duration,

@@ -34,12 +34,9 @@ impl Met<'_> {
             device: adapter.name().into(),
             port: adapter.port.number(),
             transport: if adapter.context.device().is_iwarp() { "IW" } else { "IB" }.into(),
-            link: if adapter.port.link_layer() == LinkLayer::InfiniBand {
-                "IB"
-            } else {
-                "Ethernet"
-            }
-            .into(),
+            // perftest calls EFA's link "IB" too.
+            link: if adapter.port.link_layer() == LinkLayer::Ethernet { "Ethernet" } else { "IB" }
+                .into(),
             control_over_rdma: options.meeting.over_rdma,
             cpus: Cpus::allowed()?.numbers().into(),
             leads: control.speaks_first() != options.plan.reversed,
@@ -59,11 +56,12 @@ pub fn test(options: &Options) -> Result<()> {
     report::check_destinations(&options.output)?;
     let Options { meeting, place, .. } = options;
     let adapter = match meeting.peer {
-        Peer::Child => Adapter::open(&loopback::first_end_place(place), true)?,
-        _ => Adapter::open(place, false)?,
+        Peer::Child => Adapter::open(&loopback::first_end_place(place), meeting)?,
+        _ => Adapter::open(place, meeting)?,
     };
-    adapter.check(options)?;
-    Counters::read(&adapter).check_names(&options.output.counters)?;
+    if !adapter.may_change(meeting) {
+        check(options, &adapter)?;
+    }
     let mut child =
         (meeting.peer == Peer::Child).then(|| SecondEnd::start(options, &adapter)).transpose()?;
     report::waiting(options)?;
@@ -87,6 +85,11 @@ pub fn test(options: &Options) -> Result<()> {
     report::check_limits(&document, &options.output)
 }
 
+fn check(options: &Options, adapter: &Adapter) -> Result<()> {
+    adapter.check(options)?;
+    Counters::read(adapter).check_names(&options.output.counters)
+}
+
 /// Runs the test against the server at `host`, and returns its results.
 pub fn client(host: &str, options: &Options, adapter: &Adapter) -> Result<Document> {
     let control = control::connect(host, &options.meeting, adapter)?;
@@ -102,19 +105,22 @@ fn server(options: &Options, adapter: &Adapter) -> Result<Document> {
         note(format_args!("waiting for a client on port {}", listener.port()));
     }
     let start = Instant::now();
-    let control = loop {
+    let (control, adapter) = loop {
         interrupt::check()?;
         ensure!(
             meeting.peer != Peer::Parent || start.elapsed() < meeting.timeout,
             "the first end never connected"
         );
-        if let Some(control) = listener.accept(meeting.timeout, adapter)? {
-            break control;
+        if let Some(client) = listener.accept(meeting.timeout, adapter)? {
+            break client;
         }
     };
+    if adapter.may_change(meeting) {
+        check(options, &adapter)?;
+    }
     // Scripts start the next server on the same port while this test runs.
     let listener = meeting.over_rdma.then_some(listener);
-    agree_and_conduct(control, listener.as_ref(), options, adapter)
+    agree_and_conduct(control, listener.as_ref(), options, &adapter)
 }
 
 fn agree_and_conduct(
@@ -125,7 +131,11 @@ fn agree_and_conduct(
 ) -> Result<Document> {
     let version = control.greet(options.meeting.announce)?;
     if control.peer_is_ours() {
-        let mine = Hello { plan: options.plan.clone(), tuning: options.tuning.clone() };
+        let mine = Hello {
+            plan: options.plan.clone(),
+            tuning: options.tuning.clone(),
+            by_address: options.meeting.by_address,
+        };
         control.send_hello(&mine)?;
         options.plan.agree_with(&control.receive_hello()?.plan)?;
     } else {

@@ -28,7 +28,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    fn check(&self, Hello { plan, tuning }: &Hello) -> Result<()> {
+    fn check(&self, Hello { plan, tuning, .. }: &Hello) -> Result<()> {
         plan.check()?;
         tuning.check(plan)?;
         let (size, memory) = (
@@ -69,11 +69,11 @@ struct Server<'a> {
 
 pub fn run(place: &Place, meeting: &Meeting, limits: &Limits) -> Result<()> {
     interrupt::install()?;
-    let adapter = Adapter::open(place, false)?;
+    let adapter = Adapter::open(place, meeting)?;
     let listener = Listener::bind(meeting, &adapter)?;
     note(format_args!(
         "serving {} on port {}, for up to {} a message, {} queue pairs and {} of memory",
-        adapter.name(),
+        if adapter.may_change(meeting) { "every device" } else { adapter.name() },
         listener.port(),
         size_label(limits.size),
         limits.queue_pairs,
@@ -87,11 +87,11 @@ pub fn run(place: &Place, meeting: &Meeting, limits: &Limits) -> Result<()> {
         while interrupt::check().is_ok() {
             match server.listener.accept(meeting.timeout, &server.adapter) {
                 // A test's own queue pairs arrive on this listener, so it must be left alone.
-                Ok(Some(control)) if meeting.over_rdma => server.attend(control),
-                Ok(Some(control)) if clients.load(Ordering::Relaxed) < MOST_CLIENTS => {
+                Ok(Some(client)) if meeting.over_rdma => server.attend(client),
+                Ok(Some(client)) if clients.load(Ordering::Relaxed) < MOST_CLIENTS => {
                     clients.fetch_add(1, Ordering::Relaxed);
                     scope.spawn(move || {
-                        server.attend(control);
+                        server.attend(client);
                         clients.fetch_sub(1, Ordering::Relaxed);
                     });
                 }
@@ -107,37 +107,41 @@ pub fn run(place: &Place, meeting: &Meeting, limits: &Limits) -> Result<()> {
 }
 
 impl Server<'_> {
-    fn attend(&self, control: Control) {
+    fn attend(&self, (control, adapter): (Control, Adapter)) {
         let client = control.peer_address();
-        match self.run_test(control) {
+        match self.run_test(control, adapter) {
             Ok(test) => note(format_args!("{client}: {test} done")),
             Err(error) => note(format_args!("{client}: {error:#}")),
         }
     }
 
-    fn run_test(&self, mut control: Control) -> Result<&'static str> {
+    fn run_test(&self, mut control: Control, mut adapter: Adapter) -> Result<&'static str> {
         let version = control.greet(self.meeting.announce)?;
         ensure!(
             control.peer_is_ours(),
             "perftest {version} does not say which test it wants; start that test here in place of `serve`"
         );
         let (options, _turn) =
-            self.admit(&mut control).inspect_err(|error| control.give_up(error))?;
-        run::conduct(
-            Met { control, version, listener: Some(&self.listener) },
-            &options,
-            &self.adapter,
-        )?;
+            self.admit(&mut control, &mut adapter).inspect_err(|error| control.give_up(error))?;
+        run::conduct(Met { control, version, listener: Some(&self.listener) }, &options, &adapter)?;
         Ok(options.plan.test.name())
     }
 
-    fn admit(&self, control: &mut Control) -> Result<(Options, MutexGuard<'_, ()>)> {
+    fn admit(
+        &self,
+        control: &mut Control,
+        adapter: &mut Adapter,
+    ) -> Result<(Options, MutexGuard<'_, ()>)> {
         let hello = control.receive_hello()?;
         self.limits.check(&hello)?;
         ensure!(self.meeting.over_rdma || !hello.plan.managed, "-R needs `serve -R`");
         let output =
             Output { style: Style::Nothing, peak: hello.plan.has_peak(), ..Output::default() };
-        let Hello { plan, tuning } = hello.clone();
+        let Hello { plan, tuning, by_address } = hello.clone();
+        if by_address && !self.meeting.over_rdma {
+            let local = control.local_address();
+            *adapter = adapter.for_client(local.ip(), || rdma::Context::open_for(local))?;
+        }
         let options = Options {
             plan,
             tuning,
@@ -145,7 +149,7 @@ impl Server<'_> {
             meeting: self.meeting.clone(),
             output,
         };
-        self.adapter.check(&options)?;
+        adapter.check(&options)?;
         let start = Instant::now();
         let turn = loop {
             match self.turn.try_lock() {

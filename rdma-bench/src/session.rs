@@ -43,6 +43,17 @@ pub fn run(
     let block =
         Block::new(options, largest, adapter.context.attributes().max_responder_depth().into());
     terms.peer_read_limit = control.swap_parameters(peer.version, meeting.announce, &block)?;
+    let unswapped = terms.peer_read_limit.is_none() && !control.peer_is_ours();
+    if let Some(remedy) = peer.version.against_reordering()
+        && unswapped
+        && plan.connection == Connection::Rc
+        && adapter.may_reorder()
+    {
+        warn(format_args!(
+            "if perftest {} reports \"Using DDP\" or \"Enhanced Reorder\" as ON, the two ends do not match; {remedy}",
+            peer.version
+        ));
+    }
 
     let choices = Choices::new(adapter, options, terms, control, largest, leads)?;
     let form = match choices.gid {
@@ -56,7 +67,7 @@ pub fn run(
         gid_index: choices.gid.map(|entry| entry.index()),
         gid: choices.gid.map(|entry| entry.gid().to_string()),
         mtu_bytes: terms.mtu,
-        inline_bytes: choices.inline_size,
+        inline_bytes: unconnected.inline_size(),
         read_depth: choices.outstanding_reads,
         extended_post: unconnected.posts_extended(),
         ..peer.setup(options, adapter)?

@@ -44,7 +44,7 @@ pub struct TestFlags {
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Device")]
 pub struct PlaceFlags {
-    /// The device; "soft" is the embedded one [default: $RDMA_DEVICE, or the first with an active port]
+    /// The device; "soft" is the embedded one [default: $RDMA_DEVICE, or with -R the one that the address leads to, or the first with an active port]
     #[arg(short = 'd', long = "ib-dev", value_name = "NAME")]
     pub device: Option<String>,
     /// The device's port [default: the first that is active]

@@ -274,6 +274,7 @@ impl MeetingFlags {
             source: self.source_ip,
             prefer_ipv6: self.ipv6_address,
             over_rdma,
+            by_address: false,
             announce: self.announce,
             timeout: self.timeout,
         }

@@ -34,11 +34,25 @@ pub struct Version(u32);
 impl Version {
     const OLDEST: Self = Self(570);
     const BASELINE: Self = Self(606);
+    /// Turns out-of-order receives on wherever its adapter has them.
+    const REORDERING: Self = Self(624);
+    const RENAMED_REORDERING: Self = Self(627);
     /// Exchanges the parameter block whatever its peer says.
     const BLOCK: Self = Self(628);
 
     pub fn has_long_keys(self) -> bool {
         self > Self::BLOCK
+    }
+
+    /// How to keep a perftest of this version from using out-of-order receives, where no parameter
+    /// block was swapped. They work only if both ends use them, and this end cannot.
+    pub fn against_reordering(self) -> Option<&'static str> {
+        match self {
+            _ if self >= Self::BLOCK => Some("add --announce 6.28 here"),
+            _ if self >= Self::RENAMED_REORDERING => Some("give it --no_enhanced_reorder"),
+            _ if self >= Self::REORDERING => Some("give it --no_ddp"),
+            _ => None,
+        }
     }
 
     fn parse(message: &[u8]) -> Option<Self> {
@@ -63,6 +77,9 @@ impl std::fmt::Display for Version {
 pub struct Hello {
     pub plan: Plan,
     pub tuning: Tuning,
+    /// The client chose its device by the server's address, and asks `serve` to do the same.
+    #[serde(default)]
+    pub by_address: bool,
 }
 
 /// What the two ends settled on.
@@ -101,9 +118,9 @@ impl Control {
             "the peer is perftest {version}; 5.70 or later is needed"
         );
         if !self.speaks_first {
-            self.send(
-                &if version == Version::BLOCK { version } else { Version::BASELINE }.message(),
-            )?;
+            // Only the parameter block makes a later perftest give up out-of-order receives.
+            let mine = if version >= Version::BLOCK { Version::BLOCK } else { Version::BASELINE };
+            self.send(&mine.message())?;
         }
         if message[5..15] == *MARK {
             let theirs = message[15];
@@ -159,7 +176,7 @@ impl Control {
         announce: Announce,
         mine: &parameters::Block,
     ) -> Result<Option<u32>> {
-        let claimed_block = self.speaks_first && announce != Announce::Baseline;
+        let claimed_block = !self.speaks_first || announce != Announce::Baseline;
         if self.framed || !(version == Version::BLOCK || claimed_block && version > Version::BLOCK)
         {
             return Ok(None);
@@ -176,6 +193,12 @@ impl Control {
             let rest = parameters::LONG - parameters::SHORT;
             if self.inbox.len() >= rest {
                 theirs.extend(self.inbox.drain(..rest));
+            }
+            if version > Version::BLOCK {
+                // It would have run without the block, so a difference must not end the test now.
+                let mine = mine.echoing(&theirs);
+                self.send(&mine.bytes()[..theirs.len()])?;
+                return mine.agree_with(&theirs).map(Some);
             }
             self.send(&mine.bytes()[..theirs.len()])?;
             theirs

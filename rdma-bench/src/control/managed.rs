@@ -174,10 +174,15 @@ impl Listener {
         Ok(in_time(self.requests.lock().unwrap_or_else(PoisonError::into_inner).next(GLANCE))?)
     }
 
-    /// A client, if one comes within a glance.
-    pub fn accept(&self, timeout: Duration, adapter: &Adapter) -> Result<Option<Box<dyn Link>>> {
+    /// A client, if one comes within a glance, and the adapter that it came to.
+    pub fn accept(
+        &self,
+        timeout: Duration,
+        adapter: &Adapter,
+    ) -> Result<Option<(Box<dyn Link>, Adapter)>> {
         let Some(request) = self.next()? else { return Ok(None) };
-        match establish(adapter, |pair| request.accept(pair, &[], timeout))? {
+        let adapter = adapter.for_client(request.local_addr().ip(), || request.context())?;
+        match establish(&adapter, |pair| request.accept(pair, &[], timeout))? {
             // A client that gave up on this attempt will make another.
             Err(error)
                 if matches!(
@@ -187,7 +192,7 @@ impl Listener {
             {
                 Ok(None)
             }
-            link => Ok(Some(link?)),
+            link => Ok(Some((link?, adapter))),
         }
     }
 }

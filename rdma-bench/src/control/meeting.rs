@@ -43,13 +43,17 @@ impl Listener {
         self.port
     }
 
-    /// A client, if one comes within a glance.
-    pub fn accept(&self, timeout: Duration, adapter: &Adapter) -> Result<Option<Control>> {
-        let link = match &self.socket {
-            Socket::Tcp(listener) => listener.accept(timeout)?,
+    /// A client, if one comes within a glance, and the adapter on which to serve it.
+    pub fn accept(
+        &self,
+        timeout: Duration,
+        adapter: &Adapter,
+    ) -> Result<Option<(Control, Adapter)>> {
+        let client = match &self.socket {
+            Socket::Tcp(listener) => listener.accept(timeout)?.map(|link| (link, adapter.clone())),
             Socket::Managed(listener) => listener.accept(timeout, adapter)?,
         };
-        Ok(link.map(|link| Control::new(link, false, timeout)))
+        Ok(client.map(|(link, adapter)| (Control::new(link, false, timeout), adapter)))
     }
 
     /// The connection manager's listener, on which the queue pairs under test arrive too.
@@ -73,7 +77,7 @@ pub fn connect(host: &str, meeting: &Meeting, adapter: &Adapter) -> Result<Contr
 }
 
 /// The addresses of `host`, those of the preferred family first.
-fn resolve(host: &str, meeting: &Meeting) -> Result<Vec<SocketAddr>> {
+pub fn resolve(host: &str, meeting: &Meeting) -> Result<Vec<SocketAddr>> {
     let name = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
     let found = (name, meeting.port).to_socket_addrs().with_context(|| {
         let hint = if name.matches(':').count() == 1 { " (give the port with -p)" } else { "" };

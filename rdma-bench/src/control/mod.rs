@@ -22,7 +22,7 @@ use anyhow::{Result, bail, ensure};
 
 pub use self::greeting::{Announce, Hello, Terms, Version};
 pub use self::keys::{KeyForm, Keys, Steps};
-pub use self::meeting::{Listener, connect};
+pub use self::meeting::{Listener, connect, resolve};
 pub use self::parameters::Block;
 use crate::host::interrupt::{self, Interrupted};
 use crate::terminal::printable;

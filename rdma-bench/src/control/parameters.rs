@@ -6,8 +6,11 @@ use crate::options::Options;
 use crate::plan::{self, Atomic, Connection, Length, Metric, Sizes, Verb};
 
 pub const SHORT: usize = 312;
-/// With the capability mask of builds that use mlx5's direct verbs.
+/// With the capability mask of builds that use mlx5's direct verbs. Ours is empty, which makes the
+/// peer turn out-of-order receives off.
 pub const LONG: usize = 320;
+/// The length of the fields that describe the test. The device's attributes follow.
+const TEST: usize = 80;
 /// `max_qp_rd_atom` in the device attributes, which are in the host's byte order.
 const READ_LIMIT: usize = 224;
 
@@ -81,6 +84,13 @@ impl Block {
             block[offset..][..width].copy_from_slice(&value.to_be_bytes()[8 - width..]);
         }
         block[READ_LIMIT..][..4].copy_from_slice(&read_limit.to_ne_bytes());
+        Self(block)
+    }
+
+    /// This block, with the test as the peer's describes it.
+    pub fn echoing(&self, theirs: &[u8]) -> Self {
+        let mut block = self.0;
+        block[..TEST].copy_from_slice(&theirs[..TEST]);
         Self(block)
     }
 

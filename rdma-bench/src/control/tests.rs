@@ -81,7 +81,8 @@ fn the_parameter_block_goes_to_the_releases_that_expect_it() {
         (false, Baseline, "6.06", "6.06", None),
         (false, Baseline, "6.28", "6.28", Some(312)),
         (false, Baseline, "6.28", "6.28", Some(320)),
-        (false, Baseline, "6.29", "6.06", None),
+        (false, Baseline, "6.27", "6.06", None),
+        (false, Baseline, "6.29", "6.28", Some(320)),
         (true, Baseline, "6.1", "6.06", None),
         (true, Baseline, "6.28", "6.06", Some(320)),
         (true, Baseline, "6.29", "6.06", None),
@@ -108,6 +109,28 @@ fn a_different_parameter_block_is_explained() {
     let message = preamble(false, Announce::Baseline, "6.28", &block).unwrap_err().to_string();
     assert!(message.contains("operation: read here, write at the peer"), "{message}");
     assert!(message.contains("(-q): 2 here, 9 at the peer"), "{message}");
+}
+
+#[test]
+fn a_later_client_is_told_of_no_reordering_whatever_its_test() {
+    let mut block = perftests_block(320);
+    // Another unit, another count, and an adapter with every capability.
+    (block[27], block[47]) = (0, 7);
+    block[312..].fill(0xff);
+    let (_, heard) = preamble(false, Announce::Baseline, "6.29", &block).unwrap();
+    assert_eq!((&heard[4][..80], &heard[4][312..]), (&block[..80], &[0; 8][..]));
+}
+
+#[test]
+fn each_release_that_reorders_has_its_own_remedy() {
+    let remedies = ["6.23", "6.24", "6.26", "6.27", "6.29"].map(|peer| {
+        let version = scripted(true, &[&version(peer)]).0.greet(Announce::Baseline).unwrap();
+        version
+            .against_reordering()
+            .and_then(|remedy| remedy.split(' ').find(|word| word.starts_with("--")))
+    });
+    let flags = ["--no_ddp", "--no_ddp", "--no_enhanced_reorder", "--announce"].map(Some);
+    assert_eq!((remedies[0], &remedies[1..]), (None, &flags[..]));
 }
 
 #[test]

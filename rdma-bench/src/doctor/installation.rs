@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rdma::{Context, Device, Feature};
@@ -13,6 +13,12 @@ const INSTALL: [&str; 2] = [
     "  sudo apt-get install libibverbs1 ibverbs-providers librdmacm1    # Debian, Ubuntu",
     "  sudo dnf install libibverbs librdmacm                            # Fedora, RHEL",
 ];
+
+/// A folder of sysfs's classes. `SYSFS_PATH` moves it, as it does for libibverbs.
+fn class(name: &str) -> PathBuf {
+    let root = std::env::var_os("SYSFS_PATH").map_or("/sys".into(), PathBuf::from);
+    root.join("class").join(name)
+}
 
 fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
@@ -33,12 +39,16 @@ pub fn devices(chart: &mut Chart, named: Option<&str>) -> Result<Vec<Device>> {
     } else {
         chart.problem("libibverbs is not installed", &INSTALL)?;
     }
-    let (listed, in_kernel) =
-        (Device::list().unwrap_or_default(), names_in("/sys/class/infiniband"));
+    let (listed, in_kernel) = (Device::list().unwrap_or_default(), names_in(class("infiniband")));
     let is_wanted = |name: &str| named.is_none_or(|named| named == name);
     let is_listed = |name: &str| listed.iter().any(|device| device.name() == name);
     for name in in_kernel.iter().filter(|name| is_wanted(name) && !is_listed(name)) {
-        if check_device_node(chart, name)? && has_library {
+        // Where other devices have verbs, `ib_uverbs` is loaded and has passed this one over.
+        if named.is_none() && !listed.is_empty() && device_node(name).is_none() {
+            chart.fine(format_args!(
+                "{name} has no verbs, like the SMI device of a multi-plane adapter"
+            ))?;
+        } else if check_device_node(chart, name)? && has_library {
             chart.problem(format_args!("libibverbs has no provider for {name}"), &INSTALL)?;
         }
     }
@@ -76,15 +86,19 @@ fn no_device(chart: &mut Chart) -> Result<()> {
     )
 }
 
+/// The name of the device's node in `/dev/infiniband`.
+fn device_node(name: &str) -> Option<String> {
+    let folder = class("infiniband_verbs");
+    names_in(&folder).into_iter().find(|node| {
+        let device = fs::read_to_string(folder.join(node).join("ibdev"));
+        device.is_ok_and(|device| device.trim() == name)
+    })
+}
+
 /// Says whether the device's node can be opened, and reports it if not.
 pub fn check_device_node(chart: &mut Chart, name: &str) -> Result<bool> {
-    let folder = Path::new("/sys/class/infiniband_verbs");
-    let serves = |node: &String| {
-        fs::read_to_string(folder.join(node).join("ibdev"))
-            .is_ok_and(|device| device.trim() == name)
-    };
-    let Some(node) = names_in(folder).into_iter().find(serves) else {
-        if !Path::new("/sys/class/infiniband").join(name).exists() {
+    let Some(node) = device_node(name) else {
+        if !class("infiniband").join(name).exists() {
             return Ok(true);
         }
         chart.problem(

@@ -11,6 +11,7 @@ use std::thread;
 use anyhow::{Result, ensure};
 use rdma::{Context, Device};
 
+use crate::adapter::{ON_EFA, is_efa};
 use crate::cli::DoctorFlags;
 use crate::host::counters::Counters;
 use crate::report;
@@ -55,18 +56,42 @@ pub fn run(flags: &DoctorFlags) -> Result<()> {
     for device in installation::devices(&mut chart, named.as_deref())? {
         contexts.extend(open(&mut chart, &device)?);
     }
-    if let Some(context) = contexts.iter().find(|context| !context.device().is_embedded()) {
+    let real = || contexts.iter().filter(|context| !context.device().is_embedded());
+    if let Some(context) = real().next() {
         memory::check(&mut chart, context)?;
+    }
+    if let Some(context) = real().find(|context| !is_efa(context)) {
         installation::check_connection_manager(&mut chart, context)?;
+    }
+    for context in real().filter(|context| is_efa(context)) {
+        chart.warning(
+            format_args!("{} is an EFA adapter: only unreliable datagrams (UD) work", context.device().name()),
+            &[
+                "It has no RC, UC or connection manager, and so no `rdma::transport` or NVMe. SRD is not supported.",
+                &format!("To measure it, {ON_EFA}."),
+            ],
+        )?;
     }
     let usable = ports::check(&mut chart, &contexts, flags.ib_port)?;
     watch_counters(&mut chart, &usable, flags)?;
-    if let (Some(host), Some((context, port))) = (&flags.host, usable.first()) {
-        remote::check(&mut chart, host, context, *port, flags)?;
+    if let Some(host) = &flags.host
+        && let Some((context, port)) = toward(host, &usable)
+    {
+        remote::check(&mut chart, host, context, port, flags)?;
     }
     let problems = chart.problems;
     ensure!(problems == 0, "found {problems} problem{}", if problems == 1 { "" } else { "s" });
     Ok(())
+}
+
+/// The first usable port of the device that leads to `host`, or else of any.
+fn toward<'a>(host: &str, usable: &[(&'a Context, u8)]) -> Option<(&'a Context, u8)> {
+    let routed =
+        (usable.len() > 1).then(|| Context::open_for((host.trim_matches(['[', ']']), 0)).ok());
+    let is_routed = |context: &Context| {
+        routed.iter().flatten().any(|routed| routed.device().name() == context.device().name())
+    };
+    usable.iter().copied().min_by_key(|(context, _)| !is_routed(context))
 }
 
 fn open(chart: &mut Chart, device: &Device) -> Result<Option<Context>> {

@@ -6,6 +6,8 @@ use anyhow::Result;
 use rdma::{Context, GidEntry, LinkLayer, PhysicalState, Port, PortState};
 
 use super::Chart;
+use crate::adapter::is_infiniband;
+use crate::devices::link_layer;
 
 /// What keeps a port from working, and how to mend that.
 struct Fault(String, Vec<String>);
@@ -41,7 +43,7 @@ pub fn check<'a>(
             } else {
                 chart.fine(format_args!(
                     "{name} is active: {}, MTU {}",
-                    port.link_layer(),
+                    link_layer(context, &port),
                     port.active_mtu()
                 ))?;
                 if needs_gid && gids.iter().all(is_link_local) {
@@ -50,6 +52,19 @@ pub fn check<'a>(
                             "{name} has only link-local GIDs, which most peers will not use"
                         ),
                         &[&add_address],
+                    )?;
+                }
+                if is_infiniband(context, &port) && context.ip_addresses(port.number())?.is_empty()
+                {
+                    chart.warning(
+                        format_args!(
+                            "{name} has no IP address, so only programs that swap LIDs can use it"
+                        ),
+                        &[
+                            "For the connection manager (-R), give its IPoIB interface one:",
+                            "  sudo modprobe ib_ipoib",
+                            &add_address,
+                        ],
                     )?;
                 }
                 usable.push((context, port.number()));
@@ -76,7 +91,7 @@ fn link_fault(context: &Context, port: &Port, interface: &str) -> Option<Fault> 
         |action| format!("  sudo ibportstate -C {name} -P {number} -D 0 {number} {action}");
     match (port.state(), port.physical_state()) {
         (PortState::Active | PortState::ActiveDefer, _) => None,
-        _ if port.link_layer() != LinkLayer::InfiniBand => fault(
+        _ if !is_infiniband(context, port) => fault(
             "is down",
             &[
                 &format!("  sudo ip link set {interface} up    # `rdma link` names the interface"),

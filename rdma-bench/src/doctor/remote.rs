@@ -3,10 +3,10 @@
 use std::ffi::OsString;
 
 use anyhow::{Result, bail};
-use rdma::{Context, ErrorKind, LinkLayer, Mtu, Status};
+use rdma::{Context, ErrorKind, Mtu, Status};
 
 use super::Chart;
-use crate::adapter::Adapter;
+use crate::adapter::{Adapter, is_efa, is_infiniband};
 use crate::cli::{self, DoctorFlags, Job};
 use crate::options::Style;
 use crate::run;
@@ -16,7 +16,7 @@ use crate::traffic::FamilyMismatch;
 const SMALL: &str = "--size=8";
 const LARGE: &str = "--size=65536";
 
-/// A command line of `write-bw`, to which each try adds its own words.
+/// A command line of `write-bw`, or on EFA of `send-bw`, to which each try adds its own words.
 struct Probe<'a> {
     host: &'a str,
     words: Vec<String>,
@@ -36,7 +36,8 @@ impl Probe<'_> {
             bail!("the probe is not a test");
         };
         (options.output.style, options.output.quiet) = (Style::Nothing, true);
-        let adapter = Adapter::open(&options.place, false)?;
+        options.meeting.by_address = true;
+        let adapter = Adapter::open(&options.place, &options.meeting)?;
         Ok(run::client(self.host, &options, &adapter)?.setup.mtu_bytes)
     }
 }
@@ -57,8 +58,13 @@ pub fn check(
     flags: &DoctorFlags,
 ) -> Result<()> {
     let (device, link) = (context.device(), context.port(port)?);
+    let [test, kind] = if is_efa(context) {
+        ["send-bw", "--connection=UD"]
+    } else {
+        ["write-bw", "--connection=RC"]
+    };
     let mut words: Vec<_> =
-        ["rdma-bench", "write-bw", "--verify", "--iters=5"].map(String::from).into();
+        ["rdma-bench", test, kind, "--verify", "--iters=5"].map(String::from).into();
     words.extend([
         format!("--ib-dev={}", device.name()),
         format!("--ib-port={port}"),
@@ -68,6 +74,9 @@ pub fn check(
     words.extend(flags.gid_index.map(|index| format!("--gid-index={index}")));
     words.extend(device.is_iwarp().then(|| "--rdma_cm".into()));
     let mut probe = Probe { host, words };
+    if is_efa(context) {
+        return check_datagrams(chart, &probe);
+    }
 
     let mtu = match probe.transfer(&[SMALL]) {
         Ok(mtu) => mtu,
@@ -92,7 +101,7 @@ pub fn check(
             probe.words.push("--ipv6".into());
             mtu
         }
-        Err(error) if went_unanswered(&error) && link.link_layer() == LinkLayer::InfiniBand => {
+        Err(error) if went_unanswered(&error) && is_infiniband(context, &link) => {
             let what = format!("{host} answers over TCP, but not over InfiniBand");
             return chart.problem(
                 what,
@@ -128,6 +137,21 @@ pub fn check(
         )?;
     }
     check_full_packets(chart, &probe, mtu)
+}
+
+/// A lost datagram raises no error, so there is nothing to narrow down.
+fn check_datagrams(chart: &mut Chart, probe: &Probe<'_>) -> Result<()> {
+    let host = probe.host;
+    match probe.transfer(&[LARGE]) {
+        Ok(mtu) => chart.fine(format_args!("sent datagrams of {mtu} bytes to {host}, and every byte arrived")),
+        Err(error) => chart.problem(
+            format_args!("no transfer to {host}: {error:#}"),
+            &[
+                "That host must be running `rdma-bench serve`. EFA also needs both hosts in one availability",
+                "zone, and a security group that allows all traffic to and from itself.",
+            ],
+        ),
+    }
 }
 
 fn check_full_packets(chart: &mut Chart, probe: &Probe<'_>, mtu: u32) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Which CPUs the test runs on.
 
 use std::str::FromStr;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -74,7 +75,11 @@ pub fn place(chosen: Option<&Cpus>, numa_node: Option<u32>) -> Result<()> {
     let online = Cpus::from_file("/sys/devices/system/cpu/online");
     let near = numa_node
         .and_then(|node| Cpus::from_file(&format!("/sys/devices/system/node/node{node}/cpulist")));
-    choose(chosen.cloned(), near, &Cpus::allowed()?, online).map_or(Ok(()), |cpus| cpus.pin())
+    // A server moves again for each client's device, and must not take its own choice for the user's.
+    static INHERITED: OnceLock<Cpus> = OnceLock::new();
+    let allowed = Cpus::allowed()?;
+    let inherited = INHERITED.get_or_init(|| allowed.clone());
+    choose(chosen.cloned(), near, inherited, online).map_or(Ok(()), |cpus| cpus.pin())
 }
 
 /// An inherited affinity is somebody's decision, and stands unless the user overrides it.

@@ -6,7 +6,6 @@ pub mod cpu_usage;
 pub mod interrupt;
 
 use std::io;
-use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -19,12 +18,4 @@ pub fn readable(source: impl AsFd, wait: Duration) -> io::Result<bool> {
         Err(rustix::io::Errno::INTR) => Ok(false),
         ready => Ok(ready? > 0),
     }
-}
-
-/// An address of a network interface, of the preferred family if it has one.
-pub fn interface_address(name: &str, ipv6: bool) -> Option<IpAddr> {
-    let all = if_addrs::get_if_addrs().ok()?.into_iter();
-    all.filter(|interface| interface.name == name)
-        .map(|interface| interface.ip())
-        .min_by_key(|ip| ip.is_ipv6() != ipv6)
 }

@@ -20,12 +20,16 @@ use crate::plan::{Connection, Metric, Test, Verb};
 /// The Q_Key of perftest's datagrams, when the connection manager does not choose it.
 const QUEUE_KEY: u32 = 0x1111_1111;
 
+/// What adapters give inline, such as Intel's E810 and X722, Broadcom's and EFA. No call tells.
+const INLINE_LIMITS: [u32; 7] = [128, 101, 96, 64, 48, 32, 0];
+
 /// What was chosen for this end once the peer was known.
 #[derive(Clone, Copy, Debug)]
 pub struct Choices {
     pub terms: Terms,
     pub gid: Option<GidEntry>,
     pub largest: u32,
+    /// Unless `-I` gave it, the device may give less.
     pub inline_size: u32,
     pub outstanding_reads: u8,
     pub leads: bool,
@@ -98,18 +102,16 @@ struct Mould<'a> {
     receive_depth: u32,
 }
 
-type Made<T> = (Vec<QueuePair<T, Init>>, Option<SharedReceiveQueue<T>>);
+/// The queue pairs, their shared receive queue, and how much they send inline.
+type Made<T> = (Vec<QueuePair<T, Init>>, Option<SharedReceiveQueue<T>>, u32);
 
 impl Mould<'_> {
     fn builder<T: Transport>(&self) -> Result<QueuePairBuilder<T>> {
         let (Options { plan, tuning, place, .. }, choices) = (self.options, self.choices);
-        let credit =
-            if needs_credit(self.adapter, self.options) { size_of::<u32>() as u32 } else { 0 };
         let mut builder = QueuePairBuilder::new()
             .interface(if tuning.classic_post { Interface::Classic } else { Interface::Auto })
             .send_depth(self.send_depth)
             .receive_depth(self.receive_depth)
-            .max_inline(choices.inline_size.max(credit))
             .port(self.adapter.port.number())
             .partition_index(tuning.pkey_index)
             .mtu(Mtu::new(choices.terms.mtu as usize).context("the MTU is not one of RDMA's")?)
@@ -146,15 +148,25 @@ impl Mould<'_> {
             })
             .transpose()?;
         let builder = self.builder()?;
-        let pairs = (0..self.options.plan.queue_pairs).map(|index| {
-            let builder = builder.clone().label(index.into());
-            let pair = match &shared {
+        let credit =
+            if needs_credit(self.adapter, self.options) { size_of::<u32>() as u32 } else { 0 };
+        let build = |index: u32, inline: u32| {
+            let builder = builder.clone().label(index.into()).max_inline(inline.max(credit));
+            match &shared {
                 Some(shared) => builder.build_on_shared(shared, completions),
                 None => builder.build(self.domain, completions),
-            };
-            Ok(pair?.init()?)
-        });
-        Ok((pairs.collect::<rdma::Result<_>>()?, shared))
+            }
+        };
+        let (mut inline, mut first) =
+            (self.choices.inline_size, build(0, self.choices.inline_size));
+        for limit in INLINE_LIMITS {
+            if first.is_err() && limit < inline && self.options.tuning.inline_size.is_none() {
+                (inline, first) = (limit, build(0, limit));
+            }
+        }
+        let others = (1..self.options.plan.queue_pairs).map(|index| build(index, inline));
+        let pairs = std::iter::once(first).chain(others).map(|pair| Ok(pair?.init()?));
+        Ok((pairs.collect::<rdma::Result<_>>()?, shared, inline))
     }
 
     /// Peers get only the right that the test needs.
@@ -234,26 +246,28 @@ impl<'a> Unconnected<'a> {
             receive_depth: layout.receives,
         };
         let memory = mould.memory(&layout)?;
-        let (pairs, shared): (Vec<(Address, Fresh)>, _) = match plan.connection {
+        let (pairs, shared, inline_size): (Vec<(Address, Fresh)>, _, _) = match plan.connection {
             Connection::Rc => {
-                let (pairs, shared) = mould.make(&completions)?;
+                let (pairs, shared, inline_size) = mould.make(&completions)?;
                 (
                     pairs.into_iter().map(|pair| (pair.address(), Fresh::Rc(pair))).collect(),
                     shared.map(Shared::Rc),
+                    inline_size,
                 )
             }
             Connection::Uc => {
-                let (pairs, shared) = mould.make(&completions)?;
+                let (pairs, shared, inline_size) = mould.make(&completions)?;
                 (
                     pairs.into_iter().map(|pair| (pair.address(), Fresh::Uc(pair))).collect(),
                     shared.map(Shared::Uc),
+                    inline_size,
                 )
             }
             Connection::Ud => {
-                let (pairs, shared) = mould.make::<Ud>(&completions)?;
+                let (pairs, shared, inline_size) = mould.make::<Ud>(&completions)?;
                 let pairs =
                     pairs.into_iter().map(|pair| Ok((pair.address(), Fresh::Ud(pair.activate()?))));
-                (pairs.collect::<rdma::Result<_>>()?, shared.map(Shared::Ud))
+                (pairs.collect::<rdma::Result<_>>()?, shared.map(Shared::Ud), inline_size)
             }
         };
         let keys = pairs.iter().zip(&memory).map(|((address, _), (region, base))| Keys {
@@ -268,11 +282,16 @@ impl<'a> Unconnected<'a> {
         });
         let keys = keys.collect();
         let pairs = pairs.into_iter().map(|(_, pair)| pair).collect();
+        let choices = Choices { inline_size, ..choices };
         Ok(Self { adapter, options, choices, pairs, shared, completions, layout, memory, keys })
     }
 
     pub fn keys(&self) -> Vec<Keys> {
         self.keys.clone()
+    }
+
+    pub fn inline_size(&self) -> u32 {
+        self.choices.inline_size
     }
 
     /// Whether the queue pairs post with the `ibv_wr_*` calls.
@@ -291,7 +310,7 @@ impl<'a> Unconnected<'a> {
             self;
         if let Some(mine) = choices
             .gid
-            .filter(|_| !options.plan.managed && adapter.port.link_layer() != LinkLayer::InfiniBand)
+            .filter(|_| !options.plan.managed && adapter.port.link_layer() == LinkLayer::Ethernet)
         {
             check_families(mine.gid(), theirs[0].gid.into())?;
         }
@@ -357,4 +376,40 @@ fn check_families(mine: Gid, theirs: Gid) -> Result<()> {
 pub struct FamilyMismatch {
     mine: std::net::IpAddr,
     theirs: std::net::IpAddr,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::OsString;
+
+    use rdma::soft::{self, Limits, Settings};
+
+    use super::*;
+    use crate::cli::{self, Job};
+
+    /// What `send-lat` sends inline when it wants 236 bytes and the device gives `limit`.
+    fn inline_size(limit: u32, flags: &[&str]) -> Result<u32> {
+        let words = ["rdma-bench", "send-lat"].iter().chain(flags).map(OsString::from);
+        let Job::Test(options) = cli::parse(&words.collect::<Vec<_>>())? else { panic!() };
+        let context = soft::open(Settings::default().limits(Limits::default().inline(limit)))?;
+        let adapter = Adapter::on(context, &options.place, None)?;
+        let terms = Terms { page_size: 4096, cache_line: 64, mtu: 1024, peer_read_limit: None };
+        let choices = Choices {
+            terms,
+            gid: None,
+            largest: 2,
+            inline_size: 236,
+            outstanding_reads: 1,
+            leads: true,
+        };
+        Ok(Unconnected::new(&adapter, &options, choices)?.inline_size())
+    }
+
+    #[test]
+    fn only_the_default_inline_size_steps_down() {
+        let given = [1024, 101, 96, 48, 32, 8].map(|limit| inline_size(limit, &[]).unwrap());
+        assert_eq!(given, [236, 101, 96, 48, 32, 0]);
+        let message = format!("{:#}", inline_size(96, &["-I", "236"]).unwrap_err());
+        assert!(message.contains("236"), "{message}");
+    }
 }
