@@ -7,6 +7,7 @@
 #include <sys/eventfd.h>
 
 #undef ibv_query_port
+#undef ibv_reg_mr
 
 struct ibv_device **ibv_get_device_list(int *count)
 {
@@ -25,7 +26,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attributes)
 {
-	*attributes = (struct ibv_device_attr){.phys_port_cnt = 1};
+	*attributes = (struct ibv_device_attr){.phys_port_cnt = 1, .max_mr_size = UINT64_MAX};
 	return 0;
 }
 
@@ -40,4 +41,20 @@ int ibv_query_gid(struct ibv_context *context, uint8_t number, int index, union 
 {
 	*gid = (union ibv_gid){0};
 	return 0;
+}
+
+/* The doctor registers memory to try the locked-memory limit. */
+
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+	static struct ibv_pd domain;
+	domain.context = context;
+	return &domain;
+}
+
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *domain, void *start, size_t length, int access)
+{
+	static struct ibv_mr region;
+	region = (struct ibv_mr){.context = domain->context, .pd = domain, .addr = start, .length = length};
+	return &region;
 }
