@@ -10,6 +10,9 @@ use super::ip::index_of;
 use super::text_of;
 use crate::{Context, Error, LinkLayer, Port, Result};
 
+/// The most entries that one call can ask for, 2,047: the length of an ioctl's attribute has 16 bits.
+const MAX_TABLE_LEN: usize = u16::MAX as usize / size_of::<ibv_gid_entry>();
+
 /// A global identifier: a port's 128-bit address. On RoCE it is an IP address.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Gid([u8; 16]);
@@ -163,7 +166,7 @@ impl Context {
 
     /// The call fails if the table does not fit, and before rdma-core 32.
     fn whole_gid_table(&self) -> Option<Vec<ibv_gid_entry>> {
-        [64, 4096].into_iter().find_map(|room| {
+        [64, MAX_TABLE_LEN].into_iter().find_map(|room| {
             let mut table = vec![ibv_gid_entry::default(); room];
             let query = self.provider()._ibv_query_gid_table;
             // SAFETY: the context is open, and the table has `room` entries of this size.

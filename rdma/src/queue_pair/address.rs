@@ -3,6 +3,7 @@ use std::io::{Read, Write};
 use rdma_sys::RDMA_UDP_QKEY;
 
 use super::Core;
+use super::route::requires_grh;
 use crate::format::{text_form, unpadded};
 use crate::{Error, Gid, GidKind, LinkLayer, Mtu, QueuePair, Result, Transport};
 
@@ -112,6 +113,14 @@ impl Address {
         queue_key: u32 = this.queue_key;
     }
 
+    /// Whether its port takes only packets with a global routing header, as a virtual function's
+    /// does. The last GID then repeats the first: a reader of version 1 refuses any spare bit that is
+    /// set, but takes no offence at that.
+    pub(super) fn requires_grh(&self) -> bool {
+        self.link_layer == Some(LinkLayer::InfiniBand)
+            && matches!(&self.gids[..], [first, .., last] if first == last)
+    }
+
     /// Writes this address to a stream, such as a `TcpStream`, and reads the peer's. The stream's
     /// own time-outs are the deadline.
     ///
@@ -189,6 +198,8 @@ text_form!(Address, "a queue pair's address");
 impl Core {
     pub(super) fn address<T: Transport>(&self) -> Address {
         let Self { local, options, .. } = self;
+        let repeated = local.gids.first().filter(|_| requires_grh(&local.port));
+        let gids = local.gids.iter().chain(repeated);
         Address {
             queue_key: options.queue_key,
             lid: local.port.lid(),
@@ -196,7 +207,7 @@ impl Core {
             responder_depth: options.responder_depth(self.handle().domain.context()),
             transport: T::RAW as u8,
             link_layer: Some(local.port.link_layer()),
-            gids: local.gids.iter().map(|entry| (entry.gid(), Some(entry.kind()))).collect(),
+            gids: gids.map(|entry| (entry.gid(), Some(entry.kind()))).collect(),
             ..Address::new(self.handle().number, local.first_psn)
         }
     }

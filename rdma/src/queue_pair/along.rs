@@ -3,7 +3,7 @@
 use rdma_sys::*;
 
 use super::Core;
-use super::route::{GRH_REQUIRED, no_path};
+use super::route::{no_path, requires_grh};
 use crate::mad::PathRecord;
 use crate::{Address, Connected, Gid, Init, LinkLayer, QueuePair, Refused, Result, Rts};
 
@@ -48,7 +48,7 @@ impl Core {
             port_num: port.number(),
             ..Default::default()
         };
-        if path.hop_limit() == 0 && port.as_raw().flags & GRH_REQUIRED == 0 {
+        if path.hop_limit() == 0 && !requires_grh(port) && !peer.requires_grh() {
             return Ok((route, Gid::default()));
         }
         let (table, source) = (self.handle().domain.context().gids_of(port)?, path.source_gid());

@@ -7,12 +7,13 @@ use rdma_sys::{ibv_ah_attr, ibv_global_route};
 use super::Local;
 use super::address::MAX_GIDS;
 use super::builder::Options;
+use crate::device::Host;
 use crate::{
     Address, Context, Error, ErrorKind, Gid, GidEntry, GidKind, LinkLayer, Mtu, Port, Result, os,
 };
 
 /// `IBV_QPF_GRH_REQUIRED`, which virtual functions set.
-pub(super) const GRH_REQUIRED: u8 = 1;
+const GRH_REQUIRED: u8 = 1;
 
 pub(super) fn no_path(message: String) -> Error {
     Error::new(ErrorKind::NoPath, message)
@@ -23,14 +24,45 @@ fn rank(gid: Gid, kind: GidKind) -> (bool, bool, bool) {
     (kind == GidKind::RoceV1, gid.to_ip().is_ipv6(), gid.is_link_local())
 }
 
-/// The best of each sort, so that any peer finds one that suits it, and then the best of the rest.
-fn offer(mut table: Vec<GidEntry>) -> Vec<GidEntry> {
+/// Up to `room` GIDs, best first. The best of each sort of RoCE v2 and one of RoCE v1 are always
+/// there, so that any peer finds one that suits it. The other places go to further addresses, which
+/// may be on other VLANs.
+fn offer(mut table: Vec<GidEntry>, room: usize) -> Vec<GidEntry> {
     let rank_of = |entry: &GidEntry| rank(entry.gid(), entry.kind());
     table.sort_by_key(rank_of);
-    let sorts = table.chunk_by(|a, b| rank_of(a) == rank_of(b));
+    // RoCE v1 has no IP header, so its GIDs all talk to each other.
+    let is_v1 = |entry: &GidEntry| entry.kind() == GidKind::RoceV1;
+    let sorts = table.chunk_by(|a, b| rank_of(a) == rank_of(b) || is_v1(a) && is_v1(b));
     let mut offered: Vec<_> = sorts.flat_map(|sort| sort.iter().copied().enumerate()).collect();
-    offered.sort_by_key(|&(place, _)| place);
-    offered.into_iter().map(|(_, entry)| entry).take(MAX_GIDS).collect()
+    offered.sort_by_key(|(place, entry)| (*place > 0, is_v1(entry), entry.gid().is_link_local()));
+    offered.truncate(room);
+    offered.sort_by_key(|(place, entry)| (*place, rank_of(entry)));
+    offered.into_iter().map(|(_, entry)| entry).collect()
+}
+
+/// Leaves out the interfaces of other network namespaces, such as the macvlans of pods, which a RoCE
+/// table holds too. A namespace that has none of the table's addresses keeps them all.
+fn of_this_namespace(mut table: Vec<GidEntry>) -> Vec<GidEntry> {
+    if table.iter().all(|entry| entry.interface_index() == table[0].interface_index()) {
+        return table;
+    }
+    let host = Host::read().unwrap_or_default();
+    let is_own = |entry: &GidEntry| host.address_of(entry).is_some();
+    let interfaces =
+        Vec::from_iter(table.iter().filter(|it| is_own(it)).map(GidEntry::interface_index));
+    if !interfaces.is_empty() {
+        // An interface has a link-local GID even if it has no such address.
+        table.retain(|entry| {
+            is_own(entry)
+                || entry.gid().is_link_local() && interfaces.contains(&entry.interface_index())
+        });
+    }
+    table
+}
+
+/// Whether an InfiniBand port takes only packets with a global routing header (GRH).
+pub(super) fn requires_grh(port: &Port) -> bool {
+    port.link_layer() == LinkLayer::InfiniBand && port.as_raw().flags & GRH_REQUIRED != 0
 }
 
 fn list<'a>(gids: impl Iterator<Item = (Gid, Option<GidKind>)> + 'a) -> String {
@@ -87,7 +119,8 @@ impl Local {
         let subnet = |gid: Gid| u128::from_be_bytes(gid.octets()) >> 64;
         let by_lid = link_layer == LinkLayer::InfiniBand
             && peer.lid() != 0
-            && self.port.as_raw().flags & GRH_REQUIRED == 0
+            && !requires_grh(&self.port)
+            && !peer.requires_grh()
             && peer.gid().zip(self.gids.first()).is_none_or(|(theirs, ours)| {
                 options.gid_index.is_none() && subnet(theirs) == subnet(ours.gid())
             });
@@ -162,7 +195,9 @@ fn usable_gids(context: &Context, port: &Port, options: &Options) -> Result<Vec<
              and in a container make that interface visible, for example with `--network host`"
         )));
     }
-    Ok(offer(table))
+    let table = if context.device().is_embedded() { table } else { of_this_namespace(table) };
+    // An address says that it requires a GRH by repeating a GID, which takes a place.
+    Ok(offer(table, MAX_GIDS - usize::from(requires_grh(port))))
 }
 
 impl Options {

@@ -1,6 +1,6 @@
 //! Unreliable datagrams, replies and multicast.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use rdma::cm::{self, Connector, Listener};
 use rdma::*;
@@ -197,7 +197,15 @@ fn a_group_joined_directly_reaches_its_members(fixture: &Fixture) -> Outcome {
     let unicast =
         datagram_end(fixture, &builder())?.pair.join_multicast(fixture.address()?.into(), 0);
     assert_invalid(unicast, &["not a multicast address"]);
-    reaches_its_members(fixture, |pair| pair.join_multicast(group(0).into(), 0))
+    let (group, lid) = match fixture.context().port(1)?.link_layer() {
+        // InfiniBand has no IPv4 GIDs. The members share a port, so no switch needs to know this LID.
+        LinkLayer::InfiniBand => (
+            Ipv6Addr::from_bits(0xff12_401b_ffff << 80 | u128::from(std::process::id())).into(),
+            0xfffe,
+        ),
+        _ => (group(0), 0),
+    };
+    reaches_its_members(fixture, |pair| pair.join_multicast(group.into(), lid))
 }
 
 fn a_group_joined_through_the_manager_reaches_its_members(fixture: &Fixture) -> Outcome {

@@ -6,7 +6,7 @@ use rdma::sys::*;
 use rdma::*;
 
 use crate::common::assert_invalid;
-use crate::fake::{Pose, entry, setup};
+use crate::fake::{Pose, entry, fake, setup};
 
 const REMOTE: RemoteRegion = RemoteRegion::new(0x0102_0304_0506_0708, 0x1_0000_0009, 0xa1a2_a3a4);
 const REMOTE_TEXT: &str = concat!("52445201", "a1a2a3a4", "0102030405060708", "0000000100000009");
@@ -38,6 +38,29 @@ fn the_bytes_are_those_of_version_1() {
         address()
     );
     assert_eq!(REMOTE_TEXT.parse::<RemoteRegion>().unwrap(), REMOTE);
+}
+
+/// The first release wrote `released`, and its reader takes `present`, in which a GID is repeated to
+/// ask for a global header. It refuses an address whose spare byte is set.
+#[test]
+fn a_virtual_functions_address_stays_within_version_1() -> Result<()> {
+    let text = |count: usize| {
+        let gids = "01fe800000000000000000000000000009".repeat(count);
+        format!("{:0<256}", format!("524441010000001100abcdef012345670009051002010{count}00{gids}"))
+    };
+    let (released, present) = (text(1), text(2));
+    let (domain, queue) = setup(Pose::infiniband(9, "fe80::9").with_port(|port| port.flags = 1));
+    let builder = QueuePairBuilder::<Rc>::new().first_psn(0xabcdef);
+    assert_eq!(builder.build(&domain, &queue)?.address().to_string(), present);
+    drop((domain, queue));
+
+    for (text, is_global) in [(released, 0), (present, 1)] {
+        let (domain, queue) = setup(Pose::infiniband(7, "fe80::7"));
+        domain.queue_pair(&queue)?.connect(&text.parse()?)?;
+        let route = fake(|it| it.step(IBV_QPS_RTR).0.ah_attr);
+        assert_eq!((route.dlid, route.is_global), (9, is_global));
+    }
+    Ok(())
 }
 
 #[cfg(feature = "serde")]

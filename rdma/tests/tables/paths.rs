@@ -60,6 +60,19 @@ fn a_path_through_a_router_has_a_global_header() -> Result<()> {
 }
 
 #[test]
+fn a_path_to_a_virtual_function_has_a_global_header() -> Result<()> {
+    let (domain, queue) =
+        setup(Pose::infiniband(0x120, "fe80::9").with_port(|port| port.flags = 1));
+    let peer = domain.queue_pair(&queue)?.address();
+    drop((domain, queue));
+    let (domain, queue) = setup(port());
+    domain.queue_pair(&queue)?.connect_along(&peer, &record("fe80::9", |_| ())?)?;
+    let route = fake(|it| it.step(IBV_QPS_RTR).0.ah_attr);
+    assert_eq!((route.dlid, route.is_global, route.grh.hop_limit), (0x123, 1, 1));
+    Ok(())
+}
+
+#[test]
 fn what_the_builder_set_still_holds() -> Result<()> {
     let builder = QueuePairBuilder::new().service_level(1).mtu(Mtu::MIN).partition_index(1);
     connect(port(), builder.ack_timeout(9), "fe80::9", &record("fe80::9", |_| ())?)?;

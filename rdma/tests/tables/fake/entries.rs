@@ -162,7 +162,10 @@ unsafe extern "C" fn query_gid_table(
 ) -> isize {
     fake(|it| match &it.pose.gids {
         _ if it.pose.old => -libc::EOPNOTSUPP as isize,
-        gids if gids.len() > room => -libc::EINVAL as isize,
+        // The length of an ioctl's attribute has 16 bits.
+        gids if gids.len() > room || room * size_of::<ibv_gid_entry>() > 0xffff => {
+            -libc::EINVAL as isize
+        }
         gids => {
             out.copy_from(gids.as_ptr(), gids.len());
             gids.len() as isize
