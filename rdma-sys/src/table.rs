@@ -146,6 +146,8 @@ macro_rules! with_entries { ($then:ident) => { $then! {
         qp: *mut ibv_qp, attr: *mut ibv_qp_attr, attr_mask: c_int, init_attr: *mut ibv_qp_init_attr
     ) -> c_int = EOPNOTSUPP;
     fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int = EOPNOTSUPP;
+    fn ibv_query_ece(qp: *mut ibv_qp, ece: *mut ibv_ece) -> c_int = EOPNOTSUPP;
+    fn ibv_set_ece(qp: *mut ibv_qp, ece: *mut ibv_ece) -> c_int = EOPNOTSUPP;
     fn ibv_create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah = null_mut();
     fn ibv_init_ah_from_wc(
         context: *mut ibv_context, port_num: u8, wc: *mut ibv_wc,
@@ -215,6 +217,8 @@ macro_rules! with_entries { ($then:ident) => { $then! {
     fn rdma_init_qp_attr(
         id: *mut rdma_cm_id, qp_attr: *mut ibv_qp_attr, qp_attr_mask: *mut c_int
     ) -> c_int = -1;
+    fn rdma_set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int = -1;
+    fn rdma_get_remote_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int = -1;
 }}}
 
 with_entries!(table);

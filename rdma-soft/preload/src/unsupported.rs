@@ -17,10 +17,10 @@ macro_rules! unsupported {
     )*)*};
 }
 
-// libibverbs: what needs a kernel descriptor, and enhanced connection establishment.
+// libibverbs: what needs a kernel descriptor.
 unsupported! {
     c_int = EOPNOTSUPP => {
-        ibv_query_ece ibv_resolve_eth_l2_from_gid ibv_set_ece
+        ibv_resolve_eth_l2_from_gid
     }
     *mut c_void = null_mut() => {
         ibv_import_device ibv_import_dm ibv_import_mr ibv_import_pd
@@ -36,7 +36,7 @@ unsupported! {
 // librdmacm. Its rsockets reach into its own private objects, so they cannot run on ours.
 unsupported! {
     isize = -1 => {
-        rdma_get_remote_ece rdma_reject_ece rdma_set_local_ece raccept rbind rclose rconnect rfcntl
+        rdma_reject_ece raccept rbind rclose rconnect rfcntl
         rgetpeername rgetsockname rgetsockopt riomap riounmap riowrite rlisten rread rreadv rrecv
         rrecvfrom rrecvmsg rsend rsendmsg rsendto rsetsockopt rshutdown rsocket rwrite rwritev
     }

@@ -8,10 +8,10 @@ use std::time::Duration;
 use rdma_sys::{RDMA_CM_EVENT_ADDR_RESOLVED, RDMA_PS_TCP};
 
 use super::id::{Channel, Id, socket_addresses};
-use super::source::{is_this_host, own_addresses};
-use crate::device::{Host, HostAddress};
+use super::source::{Attempt, is_this_host, own_addresses};
+use crate::device::{Host, HostAddress, Reach};
 use crate::os::{block_on, lock};
-use crate::{Context, Device, Result};
+use crate::{Context, Deadline, Device, Result};
 
 /// How long the kernel may take to find the next hop.
 const ROUTE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -65,7 +65,7 @@ fn choose(addresses: &[SocketAddr]) -> Result<Option<Context>> {
     if devices.len() < 2 {
         return Ok(None);
     }
-    let host = Host::read()?;
+    let host = Host::read().unwrap_or_default();
     // A container often sees devices that it may not open.
     let candidates = devices.iter().filter_map(|device| {
         let context = device.open().ok()?;
@@ -94,19 +94,40 @@ fn choose_among(candidates: &[Candidate], address: SocketAddr) -> Option<&Contex
     if let [only] = on_link[..] {
         return Some(only);
     }
-    let name = routed_device(&candidates.first()?.0, address);
+    let deadline = ROUTE_TIMEOUT.into();
+    // The IP route may leave by a management network, while a device's is a rule on its source.
+    let sources = candidates.iter().filter_map(|(_, own)| {
+        own.iter()
+            .find(|own| Reach::of(own.ip) == Reach::of(ip))
+            .map(|own| Attempt::from(own, address))
+    });
+    let any = &candidates.first()?.0;
+    let name = first_to_resolve(any, [Attempt::by_route(address)], deadline)
+        .or_else(|| first_to_resolve(any, sources, deadline));
     let mut all = candidates.iter().map(|(context, _)| context);
     all.find(|context| Some(context.device().name()) == name.as_deref())
         .or(on_link.first().copied())
 }
 
-/// The name of the device that the kernel would reach `peer` from.
-fn routed_device(any: &Context, peer: SocketAddr) -> Option<String> {
-    let id = Id::new(&Channel::new(any).ok()?, RDMA_PS_TCP).ok()?;
-    id.resolve_address(None, peer, ROUTE_TIMEOUT.as_millis() as i32).ok()?;
-    let event =
-        block_on(&id, ROUTE_TIMEOUT.into(), "a route", |id| id.channel.next_event()).ok()?;
-    id.device_name().filter(|_| event.kind == RDMA_CM_EVENT_ADDR_RESOLVED)
+/// Makes the attempts all at once, and names the device of the first that finds its next hop.
+fn first_to_resolve(
+    any: &Context,
+    attempts: impl IntoIterator<Item = Attempt>,
+    deadline: Deadline,
+) -> Option<String> {
+    let channel = Channel::new(any).ok()?;
+    let start = |Attempt { source, peer }| {
+        let id = Id::new(&channel, RDMA_PS_TCP).ok()?;
+        id.resolve_address(source, peer, ROUTE_TIMEOUT.as_millis() as i32).ok().map(|()| id)
+    };
+    let ids: Vec<_> = attempts.into_iter().filter_map(start).collect();
+    for _ in &ids {
+        let event = block_on(&channel, deadline, "a route", |it| it.next_event()).ok()?;
+        if event.kind == RDMA_CM_EVENT_ADDR_RESOLVED {
+            return ids.iter().find(|id| id.as_raw().addr() == event.subject)?.device_name();
+        }
+    }
+    None
 }
 
 /// The devices that a listener's clients have come to, each opened once.

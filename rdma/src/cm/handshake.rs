@@ -6,7 +6,7 @@ use rdma_sys::*;
 
 use super::dialer::Dialer;
 use super::id::{Channel, Id, Offer};
-use super::{Connection, Connector};
+use super::{Connection, Connector, ece};
 use crate::os::block_on;
 use crate::queue_pair::Core;
 use crate::{Deadline, Error, QueuePair, Result};
@@ -38,6 +38,7 @@ fn offer(core: &Core, (responder, initiator): (u8, u8)) -> Offer {
         rnr_retry: options.rnr_retry,
         shared_receives: handle.has_shared_receives(),
         number: handle.number,
+        ece: None,
     }
 }
 
@@ -67,8 +68,8 @@ impl Handshake {
         core: Box<Core>,
         addresses: Vec<SocketAddr>,
     ) -> Result<Self> {
-        let dialer =
-            Dialer::start(settings, &core, addresses, (RDMA_PS_TCP, offer(&core, ANY_DEPTHS)))?;
+        let own = Offer { ece: ece::of_queue_pair(core.handle())?, ..offer(&core, ANY_DEPTHS) };
+        let dialer = Dialer::start(settings, &core, addresses, (RDMA_PS_TCP, own))?;
         let (channel, peer) = (dialer.channel.clone(), dialer.peer());
         Ok(Self { role: Some(Role::Client(Box::new(dialer))), core: Some(core), channel, peer })
     }
@@ -77,8 +78,11 @@ impl Handshake {
     pub(super) fn accept(id: &Id, core: &Core, depths: (u8, u8), data: &[u8]) -> Result<()> {
         id.check_device(core.handle().domain.context())?;
         let own = offer(core, (depths.0.min(ANY_DEPTHS.0), depths.1.min(ANY_DEPTHS.1)));
+        let theirs = ece::of_peer(id)?;
+        let negotiates = theirs.vendor_id != 0 && ece::adopt(core.handle(), theirs)?;
         make_ready(core, id, own)?;
-        id.accept(own, data)
+        let ece = if negotiates { ece::of_queue_pair(core.handle())? } else { None };
+        id.accept(Offer { ece, ..own }, data)
     }
 
     pub(super) fn accepted(id: Id, core: Box<Core>, private_data: Vec<u8>) -> Self {
@@ -113,6 +117,7 @@ impl Handshake {
                 let answer = dialer.progress();
                 self.peer = dialer.peer();
                 let Some((id, event)) = answer? else { return Ok(None) };
+                ece::adopt(core.handle(), ece::of_peer(&id)?)?;
                 make_ready(core, &id, offer(core, ANY_DEPTHS))?;
                 if event.kind == RDMA_CM_EVENT_CONNECT_RESPONSE {
                     id.establish()?;

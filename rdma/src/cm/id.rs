@@ -13,6 +13,7 @@ use std::{fmt, io, mem, slice};
 use rdma_sys::*;
 use rustix::net::SocketAddrAny;
 
+use super::ece;
 use crate::device::Provider;
 use crate::os::{Object, set_nonblocking};
 use crate::{Context, Error, ErrorKind, Feature, Gid, Result};
@@ -24,6 +25,7 @@ pub(super) struct Channel {
 
 impl Channel {
     pub(super) fn new(context: &Context) -> Result<Arc<Self>> {
+        context.require(Feature::ConnectionManager)?;
         let provider = context.provider();
         // SAFETY: the context is open, and this provider's.
         let raw = unsafe {
@@ -75,7 +77,15 @@ impl Channel {
             (provider.rdma_ack_cm_event)(raw);
             let newcomer = Object::new(id).filter(|_| kind == RDMA_CM_EVENT_CONNECT_REQUEST);
             let newcomer = newcomer.map(|raw| Id { raw, channel: self.clone() });
-            Ok(Some(Event { kind, status, private_data, depths, datagram, newcomer }))
+            Ok(Some(Event {
+                kind,
+                subject: id.addr(),
+                status,
+                private_data,
+                depths,
+                datagram,
+                newcomer,
+            }))
         }
     }
 }
@@ -100,6 +110,8 @@ pub(crate) fn probe(context: &Context) -> Result<()> {
 
 pub(super) struct Event {
     pub(super) kind: rdma_cm_event_type,
+    /// The address of the identifier that it is about.
+    pub(super) subject: usize,
     pub(super) status: c_int,
     pub(super) private_data: Vec<u8>,
     /// The most that the peer lets this end serve, and have outstanding.
@@ -256,6 +268,7 @@ impl Id {
 
     /// `data` must have passed its length check.
     pub(super) fn connect(&self, offer: Offer, data: &[u8], peer: SocketAddr) -> Result<()> {
+        ece::send(self, offer.ece)?;
         // SAFETY: the identifier and the data are alive.
         self.call(format_args!("connect to {peer}"), |cm, id| unsafe {
             (cm.rdma_connect)(id, &mut offer.with_data(data))
@@ -264,6 +277,7 @@ impl Id {
 
     /// `data` must have passed its length check.
     pub(super) fn accept(&self, offer: Offer, data: &[u8]) -> Result<()> {
+        ece::send(self, offer.ece)?;
         // SAFETY: the identifier and the data are alive.
         self.call("accept the request", |cm, id| unsafe {
             (cm.rdma_accept)(id, &mut offer.with_data(data))
@@ -409,6 +423,7 @@ pub(super) struct Offer {
     pub(super) retry_count: u8,
     pub(super) rnr_retry: u8,
     pub(super) shared_receives: bool,
+    pub(super) ece: Option<ibv_ece>,
 }
 
 impl Offer {

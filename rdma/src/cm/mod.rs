@@ -1,33 +1,43 @@
-//! The connection manager: connect queue pairs by IP address and port, on every kind of device.
+//! The connection manager: connect queue pairs by IP address and port, on InfiniBand, RoCE and iWARP.
 //!
 //! Make a queue pair as usual and post its first receives. Then hand it to [`connect`] or to
 //! [`Incoming::accept`], and get it back ready to send, with its [`Connection`].
 //!
 //! ```no_run
 //! # use std::time::Duration;
-//! # use rdma::{cm, CompletionQueue, Deadline, ProtectionDomain};
-//! # fn demo(domain: ProtectionDomain, completions: CompletionQueue) -> rdma::Result<()> {
-//! let patience = Duration::from_secs(5);
+//! # use rdma::{cm, Context, Deadline};
+//! # fn demo() -> rdma::Result<()> {
+//! let timeout = Duration::from_secs(5);
 //!
 //! // The server:
-//! let mut listener = cm::Listener::bind(domain.context(), "0.0.0.0:7471")?;
+//! let mut listener = cm::Listener::bind(&Context::open_for("0.0.0.0:7471")?, "0.0.0.0:7471")?;
 //! let client = listener.next(Deadline::NEVER)?;
-//! let (pair, connection) = client.accept(domain.queue_pair(&completions)?, b"", patience)?;
+//! let context = client.context()?;
+//! let (domain, completions) = (context.protection_domain()?, context.completion_queue(256)?);
+//! let (pair, connection) = client.accept(domain.queue_pair(&completions)?, b"", timeout)?;
 //!
 //! // The client:
-//! let (pair, connection) = cm::connect(domain.queue_pair(&completions)?, "server:7471", patience)?;
+//! let context = Context::open_for("server:7471")?;
+//! let (domain, completions) = (context.protection_domain()?, context.completion_queue(256)?);
+//! let (pair, connection) = cm::connect(domain.queue_pair(&completions)?, "server:7471", timeout)?;
 //! # Ok(()) }
 //! ```
 //!
 //! Each blocking call is a loop over a non-blocking one and a descriptor, for other event loops. A
 //! queue pair that fails to connect is dropped, and its receives come back as cancelled. On iWARP
 //! the client should send the first message.
+//!
+//! A queue pair must be on a device that reaches its peer. On a host with several, the client finds
+//! that with [`Context::open_for`](crate::Context::open_for), and the server with
+//! [`Incoming::context`]. The two ends also agree on the vendor's options of enhanced connection
+//! establishment (ECE), where both have it.
 
 mod connection;
 mod connector;
 mod datagram;
 mod devices;
 mod dialer;
+mod ece;
 mod handshake;
 mod id;
 mod listener;

@@ -34,12 +34,12 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    fn by_route(peer: SocketAddr) -> Self {
+    pub(super) fn by_route(peer: SocketAddr) -> Self {
         Self { source: None, peer }
     }
 
     /// A link-local peer without a scope is taken to be on the source's link.
-    fn from(source: &HostAddress, mut peer: SocketAddr) -> Self {
+    pub(super) fn from(source: &HostAddress, mut peer: SocketAddr) -> Self {
         if let SocketAddr::V6(peer) = &mut peer
             && peer.ip().is_unicast_link_local()
             && peer.scope_id() == 0
@@ -65,7 +65,9 @@ pub(super) struct Sources {
 
 impl Sources {
     pub(super) fn of(context: &Context) -> Result<Self> {
-        let host = if context.device().is_embedded() { Host::default() } else { Host::read()? };
+        // A sandbox may forbid listing the interfaces. The IP route is then all that there is.
+        let host = (!context.device().is_embedded()).then(Host::read).and_then(Result::ok);
+        let host = host.unwrap_or_default();
         let own =
             if host.addresses.is_empty() { Vec::new() } else { own_addresses(context, &host)? };
         let has_loopback = context.device().is_embedded();

@@ -99,6 +99,15 @@ impl Context {
             }
     }
 
+    /// Refuses a device that does not [support](Self::supports) a feature, before any work is done.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported), with the device's name and what to use in its place.
+    pub fn ensure(&self, feature: Feature) -> Result<()> {
+        if self.supports(feature) { Ok(()) } else { Err(self.unsupported(feature)) }
+    }
+
     fn probe<T: Transport>(&self, interface: Interface) -> Result<()> {
         let builder = QueuePairBuilder::<T>::new().send_depth(1).receive_depth(1);
         builder.interface(interface).probe(&self.protection_domain()?, &self.completion_queue(2)?)

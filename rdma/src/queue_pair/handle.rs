@@ -72,7 +72,7 @@ impl Handle {
     }
 
     /// Makes a call while the queue pair cannot be destroyed.
-    pub(super) fn call(
+    pub(crate) fn call(
         &self,
         action: impl fmt::Display,
         call: impl FnOnce(*mut ibv_qp) -> i32,

@@ -16,7 +16,8 @@ const LOCALHOST: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 /// Entries that are called in a loop until something happens fail only so many times.
 const MOST_CALLS: usize = 24;
 /// The failures that a program need not hear of: the library has another way, or nobody to tell.
-const MAY_PASS: [&str; 7] = [
+const MAY_PASS: [&str; 8] = [
+    "ibv_query_ece",
     "_ibv_query_gid_table",
     "ibv_create_qp",
     "create_qp_ex",

@@ -1,8 +1,10 @@
-//! A connection manager whose every client is accepted at once. Its route is an InfiniBand path.
+//! A connection manager whose every client is accepted at once, and whose every listener gets one
+//! client. Its route is an InfiniBand path.
 #![expect(unsafe_op_in_unsafe_fn, reason = "each function has the contract of its C namesake")]
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
 
 use libc::sockaddr;
 use rdma::sys::*;
@@ -17,6 +19,19 @@ struct Channel {
     events: VecDeque<rdma_cm_event>,
 }
 
+/// Enhanced connection establishment, each value a vendor and its options.
+#[derive(Clone, Copy, Default)]
+pub struct Ece {
+    /// The queue pair's, if the provider has ECE.
+    pub own: Option<(u32, u32)>,
+    /// What the peer sends, and what it was sent.
+    pub theirs: (u32, u32),
+    pub sent: Option<(u32, u32)>,
+    /// What `rdma_set_local_ece` and `ibv_set_ece` were given, which the next step uses.
+    pub to_send: Option<(u32, u32)>,
+    pub to_set: Option<u32>,
+}
+
 pub fn fill(table: &mut Table) {
     table.extensions.create_event_channel = Some(create_channel);
     table.rdma_destroy_event_channel = destroy_channel;
@@ -25,6 +40,10 @@ pub fn fill(table: &mut Table) {
     (table.rdma_resolve_addr, table.rdma_resolve_route) = (resolve_address, resolve_route);
     (table.rdma_connect, table.rdma_init_qp_attr) = (connect, attributes);
     (table.rdma_establish, table.rdma_disconnect) = (succeed, succeed);
+    (table.rdma_bind_addr, table.rdma_listen) = (bind, listen);
+    (table.rdma_migrate_id, table.rdma_accept) = (migrate, accept);
+    (table.ibv_query_ece, table.ibv_set_ece) = (query_ece, set_ece);
+    (table.rdma_set_local_ece, table.rdma_get_remote_ece) = (set_local_ece, get_remote_ece);
 }
 
 unsafe fn create_channel(context: *mut ibv_context) -> *mut rdma_event_channel {
@@ -91,6 +110,7 @@ unsafe extern "C" fn resolve_route(id: *mut rdma_cm_id, _: c_int) -> c_int {
 
 unsafe extern "C" fn connect(id: *mut rdma_cm_id, parameters: *mut rdma_conn_param) -> c_int {
     fake(|it| it.connections.push(*parameters));
+    fake(|it| it.ece.sent = it.ece.to_send);
     raise(
         id,
         if fake(|it| it.pose.iwarp) {
@@ -115,9 +135,60 @@ unsafe extern "C" fn attributes(
         ..*out
     };
     *mask = IBV_QP_STATE as c_int;
+    // A step follows, in which the adapter keeps those of the options that it has.
+    fake(|it| {
+        if let (Some((_, own)), Some(asked)) = (&mut it.ece.own, it.ece.to_set.take()) {
+            *own &= asked;
+        }
+    });
     0
 }
 
 extern "C" fn succeed(_: *mut rdma_cm_id) -> c_int {
+    0
+}
+
+extern "C" fn bind(_: *mut rdma_cm_id, _: *mut sockaddr) -> c_int {
+    0
+}
+
+unsafe extern "C" fn listen(id: *mut rdma_cm_id, _: c_int) -> c_int {
+    let mut client = null_mut();
+    create_id((*id).channel, &mut client, null_mut(), RDMA_PS_TCP);
+    raise(client, RDMA_CM_EVENT_CONNECT_REQUEST)
+}
+
+unsafe extern "C" fn migrate(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> c_int {
+    (*id).channel = channel;
+    0
+}
+
+unsafe extern "C" fn accept(id: *mut rdma_cm_id, _: *mut rdma_conn_param) -> c_int {
+    fake(|it| it.ece.sent = it.ece.to_send);
+    raise(id, RDMA_CM_EVENT_ESTABLISHED)
+}
+
+unsafe extern "C" fn query_ece(_: *mut ibv_qp, out: *mut ibv_ece) -> c_int {
+    let Some((vendor_id, options)) = fake(|it| it.ece.own) else { return libc::EOPNOTSUPP };
+    *out = ibv_ece { vendor_id, options, comp_mask: 0 };
+    0
+}
+
+unsafe extern "C" fn set_ece(_: *mut ibv_qp, ece: *mut ibv_ece) -> c_int {
+    if fake(|it| it.ece.own).is_none_or(|(vendor, _)| vendor != (*ece).vendor_id) {
+        return libc::EINVAL;
+    }
+    fake(|it| it.ece.to_set = Some((*ece).options));
+    0
+}
+
+unsafe extern "C" fn set_local_ece(_: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int {
+    fake(|it| it.ece.to_send = Some(((*ece).vendor_id, (*ece).options)));
+    0
+}
+
+unsafe extern "C" fn get_remote_ece(_: *mut rdma_cm_id, out: *mut ibv_ece) -> c_int {
+    let (vendor_id, options) = fake(|it| it.ece.theirs);
+    *out = ibv_ece { vendor_id, options, comp_mask: 0 };
     0
 }

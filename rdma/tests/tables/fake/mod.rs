@@ -9,6 +9,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ptr::with_exposed_provenance_mut;
 
+pub use manager::Ece;
 pub use pose::{Pose, entry, gid};
 use rdma::sys::*;
 use rdma::*;
@@ -63,6 +64,7 @@ pub struct Fake {
     /// The access flags of each registration.
     pub registrations: Vec<u32>,
     pub connections: Vec<rdma_conn_param>,
+    pub ece: Ece,
     pub doorbells: usize,
     /// How many objects are alive.
     pub objects: usize,
