@@ -1,6 +1,6 @@
 //! The two kinds of flow control.
 //!
-//! *Slots* are posted receives: a frame needs one, so RNR cannot happen. They come back whether or
+//! *Slots* are posted receives: a frame needs one, so it never finds none. They come back whether or
 //! not the program reads, so replies and credits always get through. The *window* bounds the
 //! messages that the program has yet to take.
 

@@ -8,11 +8,10 @@ use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::buffers::Buffers;
+use super::adapter::Adapter;
 use super::channel::{Channel, Common};
 use super::errors::{closed, invalid};
 use super::joining::random;
-use super::settings::MIN_DEPTH;
 use super::wire::FRAME_LEN;
 use super::{Incoming, Listener, Peer, PeerId, Settings};
 use crate::{Buffer, CompletionQueue, Context, Deadline, Error, ProtectionDomain, Result};
@@ -22,8 +21,6 @@ const COMPLETIONS: u64 = u64::MAX;
 const LISTENER: u64 = u64::MAX - 1;
 /// The most clients that wait for the program to look at them. More are turned away.
 const MAX_INCOMING: usize = 4096;
-/// With more connections than this, the memory of deep queues counts for more than their speed.
-const CROWD: usize = 64;
 /// Memory that nobody has wanted for this long is freed.
 const TRIM_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -39,7 +36,10 @@ pub enum Event {
 }
 
 /// Many connections on one thread, with one completion queue, one pool of receives and one
-/// protection domain. Only [`wait`](Self::wait) blocks.
+/// protection domain for each device. Only [`wait`](Self::wait) blocks.
+///
+/// It connects from the device that it was made on. Clients are served on whichever device they come
+/// to, which on a wildcard address can be any: see [`Peer::domain`].
 ///
 /// ```no_run
 /// # use rdma::{Deadline, transport::{Endpoint, Event, Peer}};
@@ -75,7 +75,8 @@ pub struct Endpoint {
     pub(super) vacant: Vec<usize>,
     pub(super) capacity: usize,
     pub(super) common: Common,
-    pub(super) completions: CompletionQueue,
+    /// One for each of the adapters in `common`.
+    pub(super) completions: Vec<CompletionQueue>,
     listener: Option<Listener>,
     pub(super) incoming: VecDeque<Incoming>,
     /// The coarse clock when descriptors and timers were last looked at, unless we slept since.
@@ -88,7 +89,8 @@ impl Settings {
     ///
     /// # Errors
     ///
-    /// Fails if a setting is out of range, or the device's completion queues are too small.
+    /// `InvalidInput` if a setting is out of range, or the device's completion queues are too small;
+    /// `Unsupported` on a device without reliable connections, such as EFA.
     pub fn endpoint(&self, context: &Context, capacity: usize) -> Result<Endpoint> {
         self.check()?;
         let domain = self.domain.clone().map_or_else(|| context.protection_domain(), Ok)?;
@@ -96,24 +98,11 @@ impl Settings {
         if name != theirs {
             return Err(invalid(format!("the settings' domain is on {theirs}, not on {name}")));
         }
-        let (context, limits) = (domain.context(), context.attributes());
-        let most = (limits.max_completions() / (2 * MIN_DEPTH)) as usize;
-        if !(1..=most).contains(&capacity) {
-            let message =
-                format!("an endpoint on {name} holds 1 to {most} connections, not {capacity}");
-            return Err(invalid(message));
-        }
-        let depth = (limits.max_completions() / (2 * capacity as u32))
-            .min(self.queue_depth.unwrap_or(if capacity > CROWD { 64 } else { 128 }))
-            .min(limits.max_queue_depth());
-        let completions = context.completion_queue(2 * depth * capacity as u32)?;
-        let probe = || domain.region().remote_read().read_target().allocate(2);
+        let (adapter, completions) = Adapter::new(domain, self, capacity)?;
         let common = Common {
             settings: self.clone(),
-            depth,
+            adapters: vec![adapter],
             lendable: self.pool_len / FRAME_LEN,
-            probe: context.device().is_iwarp().then(probe).transpose()?,
-            buffers: Buffers::new(domain),
             serial: random(),
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(watch_error)?,
             next_timer: Deadline::NEVER,
@@ -127,13 +116,13 @@ impl Settings {
             vacant: Vec::new(),
             capacity,
             common,
-            completions,
+            completions: vec![completions],
             listener: None,
             incoming: VecDeque::new(),
             tick: None,
             next_trim: Instant::now(),
         };
-        endpoint.watch(&endpoint.completions, COMPLETIONS)?;
+        endpoint.watch(&endpoint.completions[0], COMPLETIONS)?;
         Ok(endpoint)
     }
 }
@@ -155,6 +144,21 @@ impl Endpoint {
     fn watch(&self, source: impl AsFd, known_as: u64) -> Result<()> {
         let data = epoll::EventData::new_u64(known_as);
         epoll::add(&self.common.epoll, source, data, epoll::EventFlags::IN).map_err(watch_error)
+    }
+
+    /// The index of the adapter that a client came to, which is set up for the first to do so.
+    pub(super) fn adapter_of(&mut self, client: &Incoming) -> Result<usize> {
+        let Common { adapters, settings, .. } = &self.common;
+        if let Some(index) = adapters.iter().position(|it| it.device_name() == client.device_name())
+        {
+            return Ok(index);
+        }
+        let domain = client.context()?.protection_domain()?;
+        let (adapter, completions) = Adapter::new(domain, settings, self.capacity)?;
+        self.watch(&completions, COMPLETIONS)?;
+        self.common.adapters.push(adapter);
+        self.completions.push(completions);
+        Ok(self.completions.len() - 1)
     }
 
     /// Reports clients at this address as [`Event::Incoming`], and returns the address bound.
@@ -183,9 +187,14 @@ impl Endpoint {
         self.incoming.clear();
     }
 
-    /// The domain of all its connections.
+    /// The domain of all its connections on its own device. For any other, see [`Peer::domain`].
     pub fn domain(&self) -> &ProtectionDomain {
-        &self.common.buffers.domain
+        &self.common.adapters[0].buffers.domain
+    }
+
+    /// `id` must be a connection that has not been removed.
+    pub(super) fn domain_of(&self, id: PeerId) -> &ProtectionDomain {
+        &self.common.adapters[self.channel(id).adapter].buffers.domain
     }
 
     /// Lends a registered buffer with `len` bytes in view, to fill and send without a copy. It holds
@@ -195,7 +204,7 @@ impl Endpoint {
     ///
     /// Fails for more than 1 GiB, and if the memory cannot be registered.
     pub fn buffer(&mut self, len: usize) -> Result<Buffer> {
-        self.common.buffers.take(len)
+        self.common.adapters[0].buffers.take(len)
     }
 
     /// The operations of one connection.
@@ -277,10 +286,12 @@ impl Endpoint {
     #[inline(always)]
     fn take_completions(&mut self) -> Result<bool> {
         let mut any = false;
-        for completion in self.completions.poll()? {
-            any = true;
-            if let Some(Some(channel)) = self.channels.get_mut(completion.label() as usize) {
-                channel.complete(completion, &mut self.common);
+        for queue in &mut self.completions {
+            for completion in queue.poll()? {
+                any = true;
+                if let Some(Some(channel)) = self.channels.get_mut(completion.label() as usize) {
+                    channel.complete(completion, &mut self.common);
+                }
             }
         }
         Ok(any)
@@ -372,7 +383,7 @@ impl Endpoint {
         }
         if now >= self.next_trim {
             self.next_trim = now + TRIM_INTERVAL;
-            self.common.buffers.trim();
+            self.common.adapters.iter_mut().for_each(|adapter| adapter.buffers.trim());
         }
     }
 

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::ToSocketAddrs;
 use std::time::Duration;
 
+use super::adapter::Adapter;
 use super::channel::{Channel, Common, Link, Session};
 use super::credit::MIN_SLOTS;
 use super::errors::{closed, invalid};
@@ -13,6 +14,8 @@ use crate::{Address, Deadline, Error, ErrorKind, Init, QueuePair, Rc, Result, cm
 
 /// How long a client that was accepted may take to confirm.
 const ACCEPT_PATIENCE: Duration = Duration::from_secs(30);
+/// The index of the adapter that the endpoint was made on.
+const OWN: usize = 0;
 /// A connection that has its endpoint to itself starts with this many slots.
 const SOLE_SLOTS: u16 = 32;
 
@@ -43,7 +46,7 @@ impl Endpoint {
     /// Makes a connection, and has `link` start its handshake. On failure nothing is left of it.
     fn begin<T>(
         &mut self,
-        (session, theirs): (Session, Option<Hello>),
+        (adapter, session, theirs): (usize, Session, Option<Hello>),
         give_up: Deadline,
         link: impl FnOnce(Begun<'_>) -> Result<T>,
     ) -> Result<(PeerId, T)> {
@@ -53,12 +56,14 @@ impl Endpoint {
             self.channels.len() - 1
         });
         let id = PeerId { index, serial: self.common.next_serial() };
-        let channel = self.channels[index].insert(Box::new(Channel::new(id, session, give_up)));
+        let channel =
+            self.channels[index].insert(Box::new(Channel::new(id, adapter, session, give_up)));
         let (common, slots) =
             (&mut self.common, if self.capacity == 1 { SOLE_SLOTS } else { MIN_SLOTS });
         let builder = common.settings.pairs.clone().label(index as u64);
-        let builder = builder.send_depth(common.depth).receive_depth(common.depth);
-        let begun = builder.build(&common.buffers.domain, &self.completions).and_then(|pair| {
+        let Adapter { buffers, depth, .. } = &common.adapters[adapter];
+        let builder = builder.send_depth(*depth).receive_depth(*depth);
+        let begun = builder.build(&buffers.domain, &self.completions[adapter]).and_then(|pair| {
             let mut pair = pair.init()?;
             theirs.map_or(Ok(()), |theirs| channel.meet(theirs, common))?;
             let hello = channel.prepare(&mut pair, slots, common)?;
@@ -104,7 +109,7 @@ impl Endpoint {
 
     fn dial(&mut self, session: Session, deadline: Deadline) -> Result<PeerId> {
         let dialled =
-            self.begin((session, None), deadline, |Begun { channel, common, pair, hello }| {
+            self.begin((OWN, session, None), deadline, |Begun { channel, common, pair, hello }| {
                 let connector = cm::Connector::new().private_data(&hello.to_bytes());
                 let handshake = connector.start_connect(pair, &channel.session.server[..])?;
                 channel.set_link(Link::Shaking(handshake), common)
@@ -112,13 +117,14 @@ impl Endpoint {
         dialled.map(|(id, ())| id)
     }
 
-    /// Says yes to a client, which may have come to any listener on this device. The outcome comes
+    /// Says yes to a client, which may have come to any listener, on any device. The outcome comes
     /// as news.
     ///
     /// # Errors
     ///
-    /// Fails, and turns the client down, if the endpoint is full or the client asks to
-    /// [`resume`](Self::resume).
+    /// `OutOfResources` if the endpoint is full; `InvalidInput` if the client asks to
+    /// [`resume`](Self::resume); `NoDevice` or `PermissionDenied` if it came to a device that cannot
+    /// be opened from here. The client is then turned down.
     pub fn accept(&mut self, client: Incoming) -> Result<PeerId> {
         if client.resumes().is_some() {
             client.refuse(Refusal::UnknownSession);
@@ -132,12 +138,14 @@ impl Endpoint {
             client.refuse(Refusal::Full);
             return Err(error);
         }
-        let admitted = self.begin((session, Some(client.hello)), ACCEPT_PATIENCE.into(), |begun| {
-            let Begun { channel, common, pair, hello } = begun;
-            channel.addresses = Some((client.local_addr(), client.peer_addr()));
-            let handshake = client.into_request().start_accept(pair, &hello.to_bytes())?;
-            channel.set_link(Link::Shaking(handshake), common)
-        });
+        let adapter = self.adapter_of(&client)?;
+        let admitted =
+            self.begin((adapter, session, Some(client.hello)), ACCEPT_PATIENCE.into(), |begun| {
+                let Begun { channel, common, pair, hello } = begun;
+                channel.addresses = Some((client.local_addr(), client.peer_addr()));
+                let handshake = client.into_request().start_accept(pair, &hello.to_bytes())?;
+                channel.set_link(Link::Shaking(handshake), common)
+            });
         admitted.map(|(id, ())| id)
     }
 
@@ -202,10 +210,14 @@ impl Endpoint {
     pub fn offer(&mut self) -> Result<(PeerId, Vec<u8>)> {
         self.require_direct()?;
         let session = Session { id: random(), ..Session::default() };
-        self.begin((session, None), Deadline::NEVER, |Begun { channel, common, pair, hello }| {
-            let offer = blob(hello, &pair.address());
-            channel.set_link(Link::Offered(pair), common).map(|()| offer)
-        })
+        self.begin(
+            (OWN, session, None),
+            Deadline::NEVER,
+            |Begun { channel, common, pair, hello }| {
+                let offer = blob(hello, &pair.address());
+                channel.set_link(Link::Offered(pair), common).map(|()| offer)
+            },
+        )
     }
 
     /// Takes up a peer's [`offer`](Self::offer), and gives the bytes to carry back to it. What is
@@ -222,7 +234,7 @@ impl Endpoint {
         }
         let session = Session { id: theirs.session, ..Session::default() };
         self.begin(
-            (session, Some(theirs)),
+            (OWN, session, Some(theirs)),
             Deadline::NEVER,
             |Begun { channel, common, pair, hello }| {
                 let answer = blob(hello, &pair.address());

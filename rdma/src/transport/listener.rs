@@ -7,7 +7,7 @@ use super::errors::timed_out;
 use super::waiting::{readable, sleep_on};
 use super::wire::{Hello, Refusal};
 use super::{Connection, Endpoint, PeerId, Settings};
-use crate::{Context, Deadline, ErrorKind, Result, cm};
+use crate::{Context, Deadline, ErrorKind, Feature, Result, cm};
 
 /// How long a client that was accepted keeps the next one waiting.
 const HEAD_START: Duration = Duration::from_millis(100);
@@ -20,7 +20,6 @@ const MAX_UNCONFIRMED: usize = 16;
 #[derive(Debug)]
 pub struct Listener {
     manager: cm::Listener,
-    context: Context,
     settings: Box<Settings>,
     /// The clients that `accept` has said yes to, oldest first.
     unconfirmed: VecDeque<Unconfirmed>,
@@ -50,17 +49,20 @@ impl Settings {
     ///
     /// # Errors
     ///
-    /// Fails as [`Listener::bind`] does, and if a setting is out of range.
+    /// `AddressInUse` if the port is taken; `InvalidInput` if a setting is out of range; `Unsupported`
+    /// on a device without reliable connections, such as EFA. It also fails if the address is not an
+    /// RDMA device's.
     pub fn listen(&self, context: &Context, address: impl ToSocketAddrs) -> Result<Listener> {
         self.check()?;
+        context.ensure(Feature::ReliableConnection)?;
         let manager = cm::Listener::bind(context, address)?;
-        let (context, settings) = (context.clone(), Box::new(self.clone()));
-        Ok(Listener { manager, context, settings, unconfirmed: VecDeque::new() })
+        Ok(Listener { manager, settings: Box::new(self.clone()), unconfirmed: VecDeque::new() })
     }
 }
 
 impl Listener {
-    /// Listens with the default [`Settings`]. Port 0 picks a free one.
+    /// Listens with the default [`Settings`]. Port 0 picks a free one. On a wildcard address it serves
+    /// the clients of every device, and on a loopback one those of this host.
     ///
     /// # Errors
     ///
@@ -176,11 +178,8 @@ impl Listener {
         while let Some(request) = self.manager.try_next()? {
             match Hello::parse(request.private_data()) {
                 Ok(hello) => {
-                    let (context, settings) = (self.context.clone(), self.settings.clone());
-                    return Ok(Some(Incoming {
-                        hello,
-                        rest: Box::new(Rest { request, context, settings }),
-                    }));
+                    let rest = Box::new(Rest { request, settings: self.settings.clone() });
+                    return Ok(Some(Incoming { hello, rest }));
                 }
                 Err(refusal) => drop(request.reject(&refusal.to_bytes())),
             }
@@ -211,7 +210,6 @@ pub struct Incoming {
 #[derive(Debug)]
 struct Rest {
     request: cm::Incoming,
-    context: Context,
     settings: Box<Settings>,
 }
 
@@ -247,13 +245,19 @@ impl Incoming {
         self.refuse(Refusal::Unwanted);
     }
 
-    /// A wildcard address hears clients on every device.
+    pub(super) fn device_name(&self) -> &str {
+        self.rest.request.device_name()
+    }
+
+    pub(super) fn context(&self) -> Result<Context> {
+        self.rest.request.context()
+    }
+
+    /// An endpoint for this client alone, on the device that it came to.
     pub(super) fn own_endpoint(&self) -> Result<Endpoint> {
-        let Rest { request, context, settings } = &*self.rest;
-        match request.device_name() {
-            name if name == context.device().name() => settings.endpoint(context, 1),
-            name => settings.endpoint(&Context::open(name)?, 1),
-        }
+        let mut settings = Settings::clone(&self.rest.settings);
+        settings.domain.take_if(|domain| domain.context().device().name() != self.device_name());
+        settings.endpoint(&self.context()?, 1)
     }
 
     pub(super) fn if_new(self) -> Option<Self> {

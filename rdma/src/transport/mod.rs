@@ -36,6 +36,7 @@
 
 #![forbid(unsafe_code)]
 
+mod adapter;
 mod buffers;
 mod calls;
 mod channel;

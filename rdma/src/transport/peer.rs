@@ -5,7 +5,9 @@ use std::ops::Range;
 use super::channel::{Channel, Common};
 use super::errors::closed;
 use super::{Body, CallId, Endpoint, Message, Request, Transfer, TransferId};
-use crate::{Deadline, Error, ErrorKind, Memory, QueuePair, Refused, Result};
+use crate::{
+    Buffer, Deadline, Error, ErrorKind, Memory, ProtectionDomain, QueuePair, Refused, Result,
+};
 
 /// While records are being batched, the adapter is asked after so many whether it has caught up.
 const RECORDS_PER_POLL: u32 = 32;
@@ -79,6 +81,23 @@ impl<'a> Peer<'a> {
     /// The longest message, request or reply that the peer takes, once it is connected.
     pub fn max_message(&self) -> usize {
         self.channel().theirs.max_message as usize
+    }
+
+    /// Where to register memory for this connection, and to export it to its peer. It is the
+    /// [endpoint's](Endpoint::domain), unless the peer is a client that came to another device.
+    pub fn domain(&self) -> &ProtectionDomain {
+        self.endpoint.domain_of(self.id)
+    }
+
+    /// Lends a buffer as [`Endpoint::buffer`] does, in this connection's [domain](Self::domain).
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for more than 1 GiB; `LockedMemoryLimit` or `OutOfResources` if the memory
+    /// cannot be registered.
+    pub fn buffer(&mut self, len: usize) -> Result<Buffer> {
+        let (channel, common) = self.parts();
+        common.adapters[channel.adapter].buffers.take(len)
     }
 
     /// The queue pair, while the connection stands, to read its attributes.

@@ -44,8 +44,9 @@ impl Settings {
             linger: Duration::from_secs(5),
             wait_mode: WaitMode::default(),
             domain: None,
-            // Credits rule RNR out, so a peer that causes it is broken.
-            pairs: QueuePairBuilder::new().rnr_retry(0),
+            // RNR is retried for ever, as by default. Credits see to it that a receive is posted, but
+            // an adapter also answers with RNR while it fetches a page of an on-demand region.
+            pairs: QueuePairBuilder::new(),
         }
     }
 
@@ -103,7 +104,8 @@ impl Settings {
     }
 
     /// Puts the connections in this domain, where they share buffers, and where each peer reaches
-    /// whatever is exported to any. By default every connection or endpoint has one of its own.
+    /// whatever is exported to any. By default every connection or endpoint has one of its own,
+    /// and so do the clients that come to a listener on another device than this domain's.
     #[must_use]
     pub fn domain(self, domain: &ProtectionDomain) -> Self {
         Self { domain: Some(domain.clone()), ..self }

@@ -88,7 +88,8 @@ impl Endpoint {
     /// Like `arm`, straight after a progress, for a caller that does not go by the news.
     pub(super) fn arm_device(&mut self) -> Result<bool> {
         self.tick = None;
-        Ok(!self.has_work() && self.completions.arm()?)
+        let is_idle = !self.has_work();
+        self.completions.iter_mut().try_fold(is_idle, |is_idle, queue| Ok(is_idle && queue.arm()?))
     }
 
     /// Whether something is left for the next progress, of which no descriptor will tell.

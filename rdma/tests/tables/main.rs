@@ -9,4 +9,5 @@ mod fake;
 mod formats;
 mod paths;
 mod quirks;
+mod routes;
 mod sequences;

@@ -1,34 +1,50 @@
 //! A client that writes the wire format by hand, and gets it wrong.
 
 use std::net::SocketAddr;
+use std::thread;
 use std::time::Duration;
 
 use rdma::transport::{Connection, Endpoint, Event, PeerId, Settings};
-use rdma::{CompletionQueue, Context, Error, ErrorKind, QueuePair, RemoteRegion, Request, cm};
-use rdma_testkit::{Outcome, PATIENCE};
+use rdma::{
+    CompletionQueue, Context, Error, ErrorKind, Feature, QueuePair, RemoteRegion, Request, cm,
+};
+use rdma_testkit::{Fixture, Outcome, PATIENCE, Test, test};
 
-use crate::scene::End;
+use crate::scene::{End, fails};
 
 scenes![each_violation_ends_only_its_own_connection, damaged_frames_never_harm_the_server];
+
+pub fn tests() -> Vec<Test> {
+    // iWARP has no RNR.
+    let tests =
+        [test!(a_peer_that_is_not_ready_is_tried_again), test!(a_peer_that_is_never_ready_is_lost)];
+    tests.map(|test| test.needs(Feature::DirectConnect)).into()
+}
 
 struct Raw {
     pair: QueuePair,
     manager: cm::Connection,
-    _completions: CompletionQueue,
+    completions: CompletionQueue,
 }
 
 impl Raw {
     fn connect(context: &Context, to: SocketAddr) -> Outcome<Self> {
+        Self::with_receives(context, to, 16)
+    }
+
+    fn with_receives(context: &Context, to: SocketAddr, count: usize) -> Outcome<Self> {
         let (domain, completions) = (context.protection_domain()?, context.completion_queue(256)?);
         let mut pair = domain.queue_pair(&completions)?;
-        for buffer in domain.region().allocate(16 * 8208)?.into_buffers(8208)? {
+        for buffer in
+            domain.region().allocate(16 * 8208)?.into_buffers(8208)?.into_iter().take(count)
+        {
             pair.post_receive(buffer, 0)?;
         }
         let mut hello = [&b"RDT\x01"[..], &words(&[1 << 20, 1 << 20, 4])].concat();
         hello.resize(52, 0);
         let (pair, manager) =
             cm::Connector::new().private_data(&hello).connect(pair, to, PATIENCE)?;
-        Ok(Self { pair, manager, _completions: completions })
+        Ok(Self { pair, manager, completions })
     }
 
     fn send(&mut self, frame: &[u8]) -> Outcome {
@@ -166,4 +182,40 @@ fn damaged_frames_never_harm_the_server(end: &mut End) -> Outcome {
         assert_eq!(*innocent.call("unharmed", PATIENCE)?, *b"unharmed", "seed {seed}");
     }
     Ok(innocent.close(PATIENCE)?)
+}
+
+/// A client that offers slots and has posted no receive, and its server, which has sent it a message.
+fn send_to_the_unready(fixture: &Fixture, settings: &Settings) -> Outcome<(Raw, Connection)> {
+    let mut listener = settings.listen(fixture.context(), (fixture.address()?, 0))?;
+    let address = listener.local_addr();
+    let server = thread::spawn(move || listener.accept(PATIENCE));
+    let mut raw = Raw::with_receives(fixture.context(), address, 0)?;
+    raw.send(&frame(&[]))?;
+    let mut server = server.join().unwrap()?;
+    server.nonblocking().try_send("in the end")?;
+    Ok((raw, server))
+}
+
+fn a_peer_that_is_never_ready_is_lost(fixture: &Fixture) -> Outcome {
+    let settings = Settings::new().keep_alive(Some(Duration::from_millis(100)));
+    let (_raw, mut server) = send_to_the_unready(fixture, &settings)?;
+    fails(server.receive(PATIENCE), ErrorKind::ConnectionLost, "no sign of life");
+    Ok(())
+}
+
+/// An adapter also answers with RNR while it fetches a page of an on-demand region.
+fn a_peer_that_is_not_ready_is_tried_again(fixture: &Fixture) -> Outcome {
+    let (mut raw, mut server) = send_to_the_unready(fixture, &Settings::new())?;
+    server.flush(PATIENCE)?;
+    fails(server.receive(Duration::from_millis(100)), ErrorKind::TimedOut, "a message");
+
+    let buffers = raw.pair.domain().region().allocate(4 * 8208)?.into_buffers(8208)?;
+    for buffer in buffers {
+        raw.pair.post_receive(buffer, 0)?;
+    }
+    let mut arrivals = (0..5).map(|_| raw.completions.wait(PATIENCE)?.into_buffer());
+    let is_it = |frame: &[u8]| frame.windows(10).any(|bytes| bytes == b"in the end");
+    assert!(arrivals.any(|frame| is_it(&frame.unwrap())));
+    server.nonblocking().abort();
+    Ok(())
 }

@@ -10,6 +10,7 @@ mod scene;
 mod asynchronous;
 mod calls;
 mod connections;
+mod devices;
 mod faults;
 mod hostile;
 mod memory;
@@ -19,7 +20,8 @@ mod transfers;
 
 use std::process::ExitCode;
 
-use rdma_testkit::Suite;
+use rdma::Feature;
+use rdma_testkit::{Suite, Test};
 
 fn scenes() -> Vec<scene::Scene> {
     [
@@ -43,16 +45,19 @@ fn main() -> ExitCode {
         eprintln!("error: {error}");
         return ExitCode::FAILURE;
     }
-    let suite = Suite::new(include_str!("skips.txt")).tests(scenes().into_iter().map(scene::test));
-    let suite = match scene::remote_server() {
-        Some(_) => suite,
-        None => suite.tests(connections::tests()).tests(faults::tests()).tests(memory::tests()),
-    };
-    #[cfg(feature = "tokio")]
-    let suite = match scene::remote_server() {
-        Some(_) => suite,
-        None => suite.tests(asynchronous::tests()),
-    };
+    let mut tests = Vec::from_iter(scenes().into_iter().map(scene::test));
+    if scene::remote_server().is_none() {
+        tests.extend(connections::tests());
+        tests.extend(devices::tests());
+        tests.extend(faults::tests());
+        tests.extend(hostile::tests());
+        tests.extend(memory::tests());
+        #[cfg(feature = "tokio")]
+        tests.extend(asynchronous::tests());
+    }
+    let needs =
+        |test: Test| test.needs(Feature::ReliableConnection).needs(Feature::ConnectionManager);
+    let suite = Suite::new(include_str!("skips.txt")).tests(tests.into_iter().map(needs));
     suite
         .peer("cramped server", memory::cramped_server)
         .peer("victim", faults::victim)

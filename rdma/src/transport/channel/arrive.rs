@@ -25,7 +25,7 @@ impl Channel {
             tag::SIGNALLED_FRAME => {
                 self.unconfirmed -= 1;
                 if let Some(frame) = completion.take_memory().pop_buffer() {
-                    common.buffers.recycle(frame);
+                    common.adapters[self.adapter].buffers.recycle(frame);
                 }
             }
             _ => self.complete_other(completion, common),
@@ -114,17 +114,17 @@ impl Channel {
                 self.check_message(content, common)?;
             } else {
                 let before = &messages[..messages.len() - records.len()];
-                self.inbox.push_records(before, &mut common.buffers)?;
+                self.inbox.push_records(before, &mut common.adapters[self.adapter].buffers)?;
                 self.take_record(record, common)?;
                 messages = rest;
             }
             records = rest;
         }
         if !messages.is_empty() && messages.len() == frame.len() - HEADER_LEN {
-            self.inbox.push_frame(frame, &mut common.buffers);
+            self.inbox.push_frame(frame, &mut common.adapters[self.adapter].buffers);
         } else {
-            self.inbox.push_records(messages, &mut common.buffers)?;
-            common.buffers.recycle(frame);
+            self.inbox.push_records(messages, &mut common.adapters[self.adapter].buffers)?;
+            common.adapters[self.adapter].buffers.recycle(frame);
         }
         Ok(())
     }
@@ -197,9 +197,11 @@ impl Channel {
             Purpose::Message => {}
         }
         match content {
-            Content::Here(bytes) => {
-                self.deliver_call(purpose, Message::copy_of(bytes, &mut common.buffers)?, common)
-            }
+            Content::Here(bytes) => self.deliver_call(
+                purpose,
+                Message::copy_of(bytes, &mut common.adapters[self.adapter].buffers)?,
+                common,
+            ),
             Content::Announced(len) => {
                 self.expected.push_back((purpose, len));
                 Ok(())
@@ -260,7 +262,7 @@ impl Channel {
         if self.failure.is_some() || self.closing >= Closing::Said {
             return Ok(());
         }
-        self.outbox.push(record, &mut common.buffers)
+        self.outbox.push(record, &mut common.adapters[self.adapter].buffers)
     }
 }
 

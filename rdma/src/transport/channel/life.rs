@@ -46,9 +46,15 @@ impl Link {
 }
 
 impl Channel {
-    pub(in super::super) fn new(id: PeerId, session: Session, give_up: Deadline) -> Self {
+    pub(in super::super) fn new(
+        id: PeerId,
+        adapter: usize,
+        session: Session,
+        give_up: Deadline,
+    ) -> Self {
         Self {
             id,
+            adapter,
             pair: None,
             has_stood: false,
             link: Link::Direct,
@@ -108,13 +114,15 @@ impl Channel {
             self.grow(common);
         }
         for _ in 0..self.credit.shortfall() {
-            let frame = common.buffers.frame()?;
+            let frame = common.adapters[self.adapter].buffers.frame()?;
             self.outstanding += 1;
             pair.post_receive(frame, tag::SLOT).map_err(|error| self.take_back(error))?;
             self.credit.note_posted();
         }
-        let (settings, probe) =
-            (&common.settings, common.probe.as_ref().map(|probe| probe.remote()));
+        let (settings, probe) = (
+            &common.settings,
+            common.adapters[self.adapter].probe.as_ref().map(|probe| probe.remote()),
+        );
         Ok(Hello {
             max_message: settings.max_message as u32,
             window: settings.window as u32,
@@ -123,7 +131,7 @@ impl Channel {
             resumes: self.session.resumes,
             session: self.session.id,
             taken: self.session.taken,
-            domain: domain_name(&common.buffers.domain),
+            domain: domain_name(&common.adapters[self.adapter].buffers.domain),
             probe: probe.map_or((0, 0), |probe| (probe.address(), probe.key())),
         })
     }
@@ -298,7 +306,7 @@ impl Channel {
     /// On iWARP a WRITE completes as it leaves, so only a READ will do.
     pub(super) fn stage_probe(&mut self, tag: u64, common: &Common) -> Result<()> {
         let (address, key) = self.theirs.probe;
-        match &common.probe {
+        match &common.adapters[self.adapter].probe {
             Some(probe) => {
                 let request = Request::read(probe.slice(1..2)?, RemoteRegion::new(address, 1, key));
                 self.on_pair(1, |pair| pair.stage(request.tag(tag)))

@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 pub(super) use self::life::Link;
-use super::buffers::Buffers;
+use super::adapter::Adapter;
 use super::calls::{Callee, Caller};
 use super::credit::Credit;
 use super::inbox::Inbox;
@@ -19,7 +19,7 @@ use super::outbox::Outbox;
 use super::transfer::Transfers;
 use super::wire::{Hello, Purpose};
 use super::{PeerId, Settings};
-use crate::{Deadline, Error, OpaqueRegion, QueuePair};
+use crate::{Deadline, Error, QueuePair};
 
 /// What a request was for: the low byte of its tag.
 pub(super) mod tag {
@@ -38,16 +38,13 @@ pub(super) mod tag {
 /// What an endpoint's connections share.
 pub(super) struct Common {
     pub(super) settings: Settings,
-    pub(super) buffers: Buffers,
-    /// Of every send and receive queue.
-    pub(super) depth: u32,
+    /// The endpoint's own device, then each other one that a client has come to.
+    pub(super) adapters: Vec<Adapter>,
     /// How many more slots may be lent to busy connections.
     pub(super) lendable: usize,
-    /// On iWARP, the byte that peers READ to probe us, then the one where our probes land.
-    pub(super) probe: Option<OpaqueRegion>,
     /// The last number given to a call, a transfer or a connection.
     pub(super) serial: u64,
-    /// Watches the completion queue, the listener and each connection's manager.
+    /// Watches the completion queues, the listener and each connection's manager.
     pub(super) epoll: OwnedFd,
     /// No connection has a timer that is due earlier.
     pub(super) next_timer: Deadline,
@@ -102,6 +99,8 @@ enum Closing {
 
 pub(super) struct Channel {
     pub(super) id: PeerId,
+    /// Which of the endpoint's adapters it is on.
+    pub(super) adapter: usize,
     /// Present from when the connection stands until it fails.
     pub(super) pair: Option<QueuePair>,
     has_stood: bool,

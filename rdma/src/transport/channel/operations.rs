@@ -97,7 +97,11 @@ impl Channel {
     fn put_bytes(&mut self, purpose: Purpose, bytes: &[u8], common: &mut Common) -> Result<u32> {
         self.check_len(bytes.len())?;
         if bytes.len() > EAGER_LIMIT {
-            return Ok(self.announce(purpose, common.buffers.copy_of(bytes)?.into(), common)?);
+            return Ok(self.announce(
+                purpose,
+                common.adapters[self.adapter].buffers.copy_of(bytes)?.into(),
+                common,
+            )?);
         }
         self.put(Record::Data(purpose, Content::Here(bytes)), common)?;
         Ok(Content::Here(bytes).cost())
@@ -114,8 +118,35 @@ impl Channel {
             Some(bytes) => self
                 .put_bytes(purpose, bytes, common)
                 .map_err(|error| refuse(error, owned.into_memory())),
+            None if common.adapters.len() > 1 => {
+                self.put_across(purpose, owned.into_memory(), common)
+            }
             None => self.announce(purpose, owned.into_memory(), common),
         }
+    }
+
+    /// Copies a buffer that belongs to another of the endpoint's devices, such as a message that one
+    /// client sent and that goes on to the next.
+    #[cold]
+    fn put_across(
+        &mut self,
+        purpose: Purpose,
+        mut payload: Memory,
+        common: &mut Common,
+    ) -> Result<u32, Refused<Memory>> {
+        let is_on =
+            |index: usize| payload.check_domain(&common.adapters[index].buffers.domain).is_ok();
+        if !is_on(self.adapter) && (0..common.adapters.len()).any(is_on) {
+            if let Some(buffer) = payload.pop_buffer() {
+                let put = self.put_bytes(purpose, &buffer, common);
+                return put.map_err(|error| refuse(error, buffer.into()));
+            }
+            if let Some(buffer) = payload.pop_shared() {
+                let put = self.put_bytes(purpose, &buffer, common);
+                return put.map_err(|error| refuse(error, buffer.into()));
+            }
+        }
+        self.announce(purpose, payload, common)
     }
 
     #[inline(never)]
@@ -128,7 +159,7 @@ impl Channel {
         let content = Content::Announced(payload.len() as u32);
         let announced = self
             .check_len(payload.len())
-            .and_then(|()| payload.check_domain(&common.buffers.domain))
+            .and_then(|()| payload.check_domain(&common.adapters[self.adapter].buffers.domain))
             .and_then(|()| self.put(Record::Data(purpose, content), common));
         match announced {
             Err(error) => return Err(refuse(error, payload)),
@@ -177,7 +208,7 @@ impl Channel {
             let is_last = chunks.len() == 0;
             let taken = match is_last {
                 true => self.put(record, common),
-                false => self.outbox.push(record, &mut common.buffers),
+                false => self.outbox.push(record, &mut common.adapters[self.adapter].buffers),
             };
             match taken {
                 Ok(()) => self.note_sent(Content::Here(chunk).cost()),
@@ -196,7 +227,8 @@ impl Channel {
 
     #[inline(always)]
     pub(in super::super) fn receive(&mut self, common: &mut Common) -> Result<Option<Message>> {
-        let Some((message, cost)) = self.inbox.pop(&mut common.buffers)? else {
+        let Some((message, cost)) = self.inbox.pop(&mut common.adapters[self.adapter].buffers)?
+        else {
             return match self.peer_finished || self.ended {
                 true => self.end_of_messages().map_or(Ok(None), Err),
                 false => Ok(None),
@@ -298,14 +330,19 @@ impl Channel {
             self.check_len(notice.len())?;
         }
         let id = TransferId(common.next_serial() % (u64::MAX >> tag::BITS));
-        self.transfers.start(id, transfer, &common.buffers.domain, self.theirs.domain)?;
+        self.transfers.start(
+            id,
+            transfer,
+            &common.adapters[self.adapter].buffers.domain,
+            self.theirs.domain,
+        )?;
         self.transmit(common);
         Ok(id)
     }
 
     pub(super) fn advance_transfers(&mut self, common: &mut Common) -> Result<()> {
         // Frames keep a share of the queue, so that credits and replies get through.
-        let reserve = common.depth as usize / 8;
+        let reserve = common.adapters[self.adapter].depth as usize / 8;
         while let Some(room @ 1..) = self.send_room().checked_sub(reserve)
             && let Some((id, step)) = self.transfers.next_step(room)?
         {
@@ -324,7 +361,9 @@ impl Channel {
                     let content = Content::Here(notice);
                     let cost = content.cost();
                     let record = Record::Data(Purpose::Message, content);
-                    self.outbox.push(record, &mut common.buffers).map(|()| self.note_sent(cost))
+                    self.outbox
+                        .push(record, &mut common.adapters[self.adapter].buffers)
+                        .map(|()| self.note_sent(cost))
                 }
                 (false, false) => break,
             };

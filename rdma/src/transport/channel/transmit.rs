@@ -43,7 +43,7 @@ impl Channel {
                 self.fail(lost(error), common);
             }
         } else {
-            self.outbox.push(record, &mut common.buffers)?;
+            self.outbox.push(record, &mut common.adapters[self.adapter].buffers)?;
             if !ahead || self.outbox.has_ripe_frame() {
                 self.transmit(common);
             }
@@ -141,7 +141,7 @@ impl Channel {
     #[inline]
     fn post_slots(&mut self, count: u16, common: &mut Common) -> Result<()> {
         for _ in 0..usize::from(count).min(self.receive_room()) {
-            let frame = common.buffers.frame()?;
+            let frame = common.adapters[self.adapter].buffers.frame()?;
             self.on_pair(1, |pair| pair.post_receive(frame, tag::SLOT))?;
             self.credit.note_posted();
         }
@@ -184,17 +184,18 @@ impl Channel {
         self.expected.len() > self.granted
             && self.receive_room() > 2
             && (self.granted <= 2
-                || (self.granted_len <= GRANT_LEN / 2 && self.granted <= common.depth as usize / 8))
+                || (self.granted_len <= GRANT_LEN / 2
+                    && self.granted <= common.adapters[self.adapter].depth as usize / 8))
     }
 
     fn grant(&mut self, common: &mut Common) -> Result<()> {
         let (after, before) = (self.credit.posted(), self.granted);
         while let Some(&(_, len)) = self.expected.get(self.granted)
             && self.receive_room() > 2
-            && self.granted < common.depth as usize / 4
+            && self.granted < common.adapters[self.adapter].depth as usize / 4
             && (self.granted < 4 || self.granted_len < GRANT_LEN)
         {
-            let buffer = common.buffers.take(len as usize)?;
+            let buffer = common.adapters[self.adapter].buffers.take(len as usize)?;
             self.on_pair(1, |pair| pair.post_receive(buffer, tag::LANDING))?;
             self.granted += 1;
             self.granted_len += len as usize;
@@ -214,7 +215,7 @@ impl Channel {
         }
         let request = self.frame_request(&frame[..], self.burst > 0, common);
         self.on_pair(1, |pair| pair.stage(request))?;
-        common.buffers.recycle(frame);
+        common.adapters[self.adapter].buffers.recycle(frame);
         Ok(())
     }
 
@@ -241,7 +242,11 @@ impl Channel {
             record.emit(&mut bytes[HEADER_LEN..len]);
         }
         if len > self.max_inline() {
-            let request = self.frame_request(common.buffers.copy_of(&bytes[..len])?, true, common);
+            let request = self.frame_request(
+                common.adapters[self.adapter].buffers.copy_of(&bytes[..len])?,
+                true,
+                common,
+            );
             return self.on_pair(1, |pair| pair.stage(request).and_then(|_| pair.submit()));
         }
         // The second of a burst is signalled: its completion tells when the sender has caught up.
@@ -262,7 +267,9 @@ impl Channel {
         common: &Common,
     ) -> Request<'a, crate::op::Send> {
         self.unsignalled += 1;
-        if signalled || self.unsignalled >= SIGNAL_INTERVAL.min(common.depth / 4) {
+        if signalled
+            || self.unsignalled >= SIGNAL_INTERVAL.min(common.adapters[self.adapter].depth / 4)
+        {
             (self.unsignalled, self.unconfirmed) = (0, self.unconfirmed + 1);
             Request::send(frame).tag(tag::SIGNALLED_FRAME)
         } else {
@@ -274,7 +281,8 @@ impl Channel {
     #[cold]
     pub(super) fn grow(&mut self, common: &mut Common) {
         let target = usize::from(self.credit.target);
-        let more = target.min((common.depth as usize / 2).saturating_sub(target));
+        let more =
+            target.min((common.adapters[self.adapter].depth as usize / 2).saturating_sub(target));
         let lent = more.min(common.lendable);
         common.lendable -= lent;
         self.credit.target += lent as u16;

@@ -119,7 +119,7 @@ impl Connection {
     ///
     /// Returns the messages that the server's program never took, counted from 0 at the start of the
     /// session. Send them again, or don't: the count goes on from the first of them. Open calls and
-    /// transfers fail, and exports last.
+    /// transfers fail, and exports last, unless the client now comes to another of the server's devices.
     ///
     /// # Errors
     ///

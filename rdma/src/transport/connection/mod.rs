@@ -210,12 +210,12 @@ impl Connection {
     ///
     /// Fails as that does.
     pub fn buffer(&mut self, len: usize) -> Result<Buffer> {
-        self.endpoint.buffer(len)
+        self.nonblocking().buffer(len)
     }
 
     /// Where to register memory for this connection, and to export it to its peer.
     pub fn domain(&self) -> &ProtectionDomain {
-        self.endpoint.domain()
+        self.endpoint.domain_of(self.id)
     }
 
     /// This end's address, unless the connection was made from an offer.

@@ -289,12 +289,12 @@ impl AsyncConnection {
     ///
     /// Fails as that does.
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
-        self.endpoint(|endpoint| endpoint.buffer(len))
+        self.peer(|peer| peer.buffer(len))
     }
 
     /// Where to register memory for this connection, and to export it to its peer.
     pub fn domain(&self) -> ProtectionDomain {
-        self.endpoint(|endpoint| endpoint.domain().clone())
+        self.peer(|peer| peer.domain().clone())
     }
 
     /// This end's address, unless the connection was made from an offer.

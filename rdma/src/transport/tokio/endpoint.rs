@@ -17,7 +17,7 @@ use crate::{Context, Deadline, Error, ProtectionDomain, Result};
 
 /// An [`Endpoint`] that a task of the current tokio runtime drives. Clones share it.
 ///
-/// Its connections share a domain, a pool and a lock. The task ends when this and they are gone.
+/// Its connections share a lock, and on each device a domain and a pool. The task ends when this and they are gone.
 ///
 /// A server with many clients wants this rather than an [`AsyncListener`], which gives each client a
 /// completion queue and a task. Call [`Endpoint::listen`] before handing the endpoint over. A
@@ -108,7 +108,8 @@ impl AsyncEndpoint {
         Ok((AsyncConnection::new(self.0.clone(), id), answer))
     }
 
-    /// The domain of all its connections.
+    /// The domain of all its connections on its own device. For any other, see
+    /// [`AsyncConnection::domain`].
     pub fn domain(&self) -> ProtectionDomain {
         self.0.with(|state| state.endpoint.domain().clone())
     }

@@ -1,0 +1,96 @@
+//! One endpoint with clients on two devices: the one under test, and the embedded one.
+
+use std::thread;
+
+use rdma::transport::{
+    Connection, Descriptor, Endpoint, Event, Export, Listener, Message, PeerId, Plan, Settings,
+    Transfer,
+};
+use rdma::{Access, Context};
+use rdma_testkit::{Fixture, Outcome, PATIENCE, Test, test};
+
+use crate::faults::is_embedded;
+use crate::scene::{next, pattern};
+use crate::transfers::contents;
+
+pub fn tests() -> Vec<Test> {
+    let tests = [
+        test!(an_endpoint_passes_messages_between_devices),
+        test!(a_listener_with_a_domain_serves_another_device),
+    ];
+    tests
+        .map(|test| test.needs_that("a device beside the embedded one", |it| !is_embedded(it)))
+        .into()
+}
+
+/// Long enough to be sent from where it lies.
+const LEN: usize = 100_000;
+
+fn receive(endpoint: &mut Endpoint, id: PeerId) -> Outcome<Message> {
+    loop {
+        if let Some(message) = endpoint.peer(id)?.try_receive()? {
+            return Ok(message);
+        }
+        endpoint.wait(PATIENCE)?;
+    }
+}
+
+/// Sends its own bytes, expects the other client's, and reads the server's table.
+fn visit(mut connection: Connection, own: u64) -> Outcome {
+    connection.send(&pattern(own, LEN), PATIENCE)?;
+    assert!(*next(&mut connection)? == pattern(1 - own, LEN));
+    let table = Descriptor::from_bytes(&next(&mut connection)?)?;
+    let copy = connection.domain().region().read_target().allocate(LEN)?;
+    connection.transfer(Transfer::read(&copy, &table, &Plan::whole(LEN)?), PATIENCE)?;
+    assert!(contents(&copy)? == pattern(2, LEN));
+    Ok(connection.send("done", PATIENCE)?)
+}
+
+fn an_endpoint_passes_messages_between_devices(fixture: &Fixture) -> Outcome {
+    let contexts = [Context::open("soft")?, fixture.context().clone()];
+    let mut endpoint = Endpoint::new(&contexts[0], 2)?;
+    let mut listener = Listener::bind(&contexts[1], (fixture.address()?, 0))?;
+    let addresses = [endpoint.listen("127.0.0.1:0")?, listener.local_addr()];
+    let clients = [0, 1].map(|index| {
+        let (context, address) = (contexts[index].clone(), addresses[index]);
+        let connect = move || Connection::connect(&context, address, PATIENCE).unwrap();
+        thread::spawn(move || visit(connect(), index as u64).unwrap())
+    });
+    let Event::Incoming(first) = endpoint.wait(PATIENCE)? else { return Err("no client".into()) };
+    let ids = [endpoint.accept(first)?, endpoint.accept(listener.next(PATIENCE)?)?];
+
+    let table = endpoint.domain().region().opaque().allocate(LEN)?;
+    table.write(0, &pattern(2, LEN))?;
+    let messages = [receive(&mut endpoint, ids[1])?, receive(&mut endpoint, ids[0])?];
+    let mut exports = Vec::new();
+    for ((id, message), context) in ids.into_iter().zip(messages).zip(&contexts) {
+        let mut peer = endpoint.peer(id)?;
+        assert_eq!(peer.domain().context().as_raw(), context.as_raw());
+        rdma::Memory::from(peer.buffer(LEN)?).check_domain(peer.domain())?;
+        let export = Export::new(&table, .., Access::READ, [peer.domain()])?;
+        peer.try_send(message)?;
+        peer.try_send(&export.descriptor().to_bytes())?;
+        exports.push(export);
+    }
+    for id in ids {
+        assert_eq!(*receive(&mut endpoint, id)?, *b"done");
+        endpoint.remove(id);
+    }
+    drop(endpoint);
+    clients.into_iter().for_each(|client| client.join().unwrap());
+    Ok(())
+}
+
+fn a_listener_with_a_domain_serves_another_device(fixture: &Fixture) -> Outcome {
+    let elsewhere = Context::open("soft")?.protection_domain()?;
+    let settings = Settings::new().domain(&elsewhere);
+    let mut listener = settings.listen(fixture.context(), (fixture.address()?, 0))?;
+    let (context, address) = (fixture.context().clone(), listener.local_addr());
+    let client = thread::spawn(move || {
+        Connection::connect(&context, address, PATIENCE)?.send("hello", PATIENCE)
+    });
+    let mut server = listener.accept(PATIENCE)?;
+    assert_eq!(server.domain().context().as_raw(), fixture.context().as_raw());
+    assert_eq!(*next(&mut server)?, *b"hello");
+    Ok(client.join().unwrap()?)
+}
