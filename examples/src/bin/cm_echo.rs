@@ -7,28 +7,29 @@
 
 use std::time::Duration;
 
-use rdma::{Context, Deadline, ErrorKind, Operation, ProtectionDomain, Request, Result, cm};
+use rdma::{Context, Deadline, ErrorKind, Operation, Request, Result, cm};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let domain = Context::open_default_or_soft()?.protection_domain()?;
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [role, address] if role == "listen" => {
-            let mut listener = cm::Listener::bind(domain.context(), address)?;
+            let mut listener = cm::Listener::bind(&Context::open_for_or_soft(address)?, address)?;
             println!("listening on {}", listener.local_addr());
             loop {
-                if let Err(error) = serve(&domain, listener.next(Deadline::NEVER)?) {
+                if let Err(error) = serve(listener.next(Deadline::NEVER)?) {
                     eprintln!("{error}");
                 }
             }
         }
-        [role, address, message] if role == "connect" => Ok(call(&domain, address, message)?),
+        [role, address, message] if role == "connect" => Ok(call(address, message)?),
         _ => Err("usage: cm_echo listen HOST:PORT | connect HOST:PORT MESSAGE".into()),
     }
 }
 
-fn serve(domain: &ProtectionDomain, request: cm::Incoming) -> Result<()> {
+fn serve(request: cm::Incoming) -> Result<()> {
+    // On a wildcard address, a client can come to any device.
+    let domain = request.context()?.protection_domain()?;
     let mut completions = domain.context().completion_queue(256)?;
     let mut pair = domain.queue_pair(&completions)?;
     for buffer in domain.region().allocate(16 * 4096)?.into_buffers(4096)? {
@@ -52,7 +53,8 @@ fn serve(domain: &ProtectionDomain, request: cm::Incoming) -> Result<()> {
     Ok(())
 }
 
-fn call(domain: &ProtectionDomain, address: &str, message: &str) -> Result<()> {
+fn call(address: &str, message: &str) -> Result<()> {
+    let domain = Context::open_for_or_soft(address)?.protection_domain()?;
     let mut completions = domain.context().completion_queue(256)?;
     let mut pair = domain.queue_pair(&completions)?;
     let reply = pair.post_receive(domain.buffer(4096)?, 0)?;

@@ -10,7 +10,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::time::Duration;
 
-use rdma::{Context, Deadline, ProtectionDomain, RemoteRegion, Request, cm};
+use rdma::{Context, Deadline, Feature, RemoteRegion, Request, cm};
 
 type Result = std::result::Result<(), Box<dyn std::error::Error>>;
 
@@ -19,25 +19,29 @@ const BLOCK: usize = 4096;
 const CHUNK: usize = 256 << 10;
 
 fn main() -> Result {
-    let domain = Context::open_default_or_soft()?.protection_domain()?;
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
-        [role, address, file] if role == "listen" => serve(&domain, address, file),
-        [role, address, file] if role == "connect" => pull(&domain, address, file),
+        [role, address, file] if role == "listen" => serve(address, file),
+        [role, address, file] if role == "connect" => pull(address, file),
         _ => Err("usage: direct_pull listen|connect HOST:PORT FILE".into()),
     }
 }
 
-fn serve(domain: &ProtectionDomain, address: &str, source: &str) -> Result {
-    let contents = domain.region().remote_read().adopt(fs::read(source)?)?;
-    let mut listener = cm::Listener::bind(domain.context(), address)?;
+fn serve(address: &str, source: &str) -> Result {
+    let contents = fs::read(source)?;
+    let mut listener = cm::Listener::bind(&Context::open_for_or_soft(address)?, address)?;
     println!("listening on {}", listener.local_addr());
-    let pair = domain.queue_pair(&domain.context().completion_queue(256)?)?;
     let request = listener.next(Deadline::NEVER)?;
+    // On a wildcard address, the client can come to any device.
+    let domain = request.context()?.protection_domain()?;
+    let contents = domain.region().remote_read().adopt(contents)?;
+    let pair = domain.queue_pair(&domain.context().completion_queue(256)?)?;
     let (_pair, mut connection) = request.accept(pair, &contents.remote().to_bytes(), PATIENCE)?;
     Ok(connection.wait_closed(Deadline::NEVER)?)
 }
 
-fn pull(domain: &ProtectionDomain, address: &str, destination: &str) -> Result {
+fn pull(address: &str, destination: &str) -> Result {
+    let domain = Context::open_for_or_soft(address)?.protection_domain()?;
+    domain.context().ensure(Feature::ReadIntoAnyMemory)?;
     let file = File::options()
         .write(true)
         .create(true)

@@ -19,18 +19,17 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const CHUNK: usize = 512 << 10;
 
 fn main() -> Outcome {
-    let (context, settings) =
-        (Context::open_default_or_soft()?, Settings::new().max_message(CHUNK));
+    let settings = Settings::new().max_message(CHUNK);
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [role, address, path] if role == "receive" => {
-            let mut listener = settings.listen(&context, address)?;
+            let mut listener = settings.listen(&Context::open_for_or_soft(address)?, address)?;
             let file = File::create_new(path).map_err(|error| format!("{path}: {error}"))?;
             println!("listening on {}", listener.local_addr());
             receive(listener.accept(Deadline::NEVER)?, file)
         }
         [role, address, path] if role == "send" => {
             let file = File::open(path).map_err(|error| format!("{path}: {error}"))?;
-            send(settings.connect(&context, address, PATIENCE)?, file)
+            send(settings.connect(&Context::open_for_or_soft(address)?, address, PATIENCE)?, file)
         }
         _ => Err("usage: file_copy send|receive HOST:PORT FILE".into()),
     }

@@ -6,14 +6,15 @@ use rdma::{Context, Deadline};
 const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let context = Context::open_default_or_soft()?;
     let mut connection = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [role, address] if role == "listen" => {
-            let mut listener = Listener::bind(&context, address)?;
+            let mut listener = Listener::bind(&Context::open_for_or_soft(address)?, address)?;
             println!("listening on {}", listener.local_addr());
             listener.accept(Deadline::NEVER)?
         }
-        [role, address] if role == "connect" => Connection::connect(&context, address, PATIENCE)?,
+        [role, address] if role == "connect" => {
+            Connection::connect(&Context::open_for_or_soft(address)?, address, PATIENCE)?
+        }
         _ => return Err("usage: hello listen|connect HOST:PORT".into()),
     };
     connection.send(&format!("hello from process {}", std::process::id()), PATIENCE)?;

@@ -18,11 +18,13 @@ type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Outcome {
-    let context = Context::open_default_or_soft()?;
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
-        [role, address] if role == "serve" => serve(AsyncListener::bind(&context, address)?).await,
+        [role, address] if role == "serve" => {
+            serve(AsyncListener::bind(&Context::open_for_or_soft(address)?, address)?).await
+        }
         [role, address, paths @ ..] if role == "get" => {
-            get(AsyncStream::connect(&context, address).await?, paths).await
+            get(AsyncStream::connect(&Context::open_for_or_soft(address)?, address).await?, paths)
+                .await
         }
         _ => Err("usage: http2 serve HOST:PORT | get HOST:PORT /PATH...".into()),
     }

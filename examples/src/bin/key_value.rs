@@ -9,6 +9,7 @@
 //! A key lives in one of the slots of its bucket. A READ can overlap a put, so each slot bears a
 //! checksum, and a reader that finds it wrong reads again.
 
+use std::collections::hash_map::{Entry, HashMap};
 use std::time::Duration;
 
 use rdma::transport::{
@@ -25,11 +26,12 @@ const BUCKET: usize = 8 * SLOT;
 const BUCKETS: usize = 1024;
 
 fn main() -> Outcome {
-    let context = Context::open_default_or_soft()?;
-    let connect = |address| Connection::connect(&context, address, PATIENCE);
+    let connect =
+        |address| Connection::connect(&Context::open_for_or_soft(address)?, address, PATIENCE);
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["serve", address] => {
+            let context = Context::open_for_or_soft(address)?;
             serve(Settings::new().max_message(SLOT).endpoint(&context, 64)?, address)
         }
         ["put", address, key, value] => {
@@ -98,9 +100,15 @@ fn put(table: &OpaqueRegion, entry: &[u8]) -> Outcome {
 
 fn serve(mut endpoint: Endpoint, address: &str) -> Outcome {
     let table = endpoint.domain().region().opaque().allocate(BUCKETS * BUCKET)?;
-    // One registration serves every client, and none of them can write.
-    let exported = Export::new(&table, .., Access::READ, [endpoint.domain()])?;
-    let answer = |mut peer: Peer<'_>| {
+    // One registration serves every client of a device, and none of them can write.
+    let mut exports = HashMap::new();
+    let mut answer = |mut peer: Peer<'_>| {
+        let exported = match exports.entry(peer.domain().context().device().name().to_owned()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                new.insert(Export::new(&table, .., Access::READ, [peer.domain()])?)
+            }
+        };
         while let Some(request) = peer.try_receive_request()? {
             let reply = match &request[..] {
                 [] => exported.descriptor().to_bytes(),
@@ -118,7 +126,9 @@ fn serve(mut endpoint: Endpoint, address: &str) -> Outcome {
             Event::Incoming(client) => {
                 drop(endpoint.accept(client).inspect_err(|error| eprintln!("{error}")))
             }
-            Event::Ready(id) if endpoint.peer(id).and_then(answer).is_err() => endpoint.remove(id),
+            Event::Ready(id) if endpoint.peer(id).and_then(&mut answer).is_err() => {
+                endpoint.remove(id)
+            }
             _ => {}
         }
     }

@@ -8,7 +8,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use rdma::{Context, Operation, QueuePairBuilder, Request, Ud, cm};
+use rdma::{Context, Feature, Operation, QueuePairBuilder, Request, Ud, cm};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const MEMBERS: usize = 3;
@@ -18,7 +18,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         return Err("usage: multicast LOCAL_IP GROUP_IP".into());
     };
     let (local, group): (IpAddr, IpAddr) = (local.parse()?, group.parse()?);
-    let context = Context::open_default_or_soft()?;
+    let context = Context::open_for_or_soft((local, 0))?;
+    context.ensure(Feature::Multicast)?;
     let domain = context.protection_domain()?;
     let mut completions = context.completion_queue(1024)?;
 

@@ -10,7 +10,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use rdma::{Context, RemoteRegion, Request};
+use rdma::{Context, Feature, RemoteRegion, Request};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -18,19 +18,21 @@ const COUNTER: std::ops::Range<usize> = 0..8;
 const NOTE: std::ops::Range<usize> = 8..13;
 
 fn main() -> Result {
-    let context = Context::open_default_or_soft()?;
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
-        [role, address] if role == "listen" => serve(&context, address),
-        [role, address] if role == "connect" => visit(&context, address),
+        [role, address] if role == "listen" => serve(address),
+        [role, address] if role == "connect" => visit(address),
         _ => Err("usage: one_sided listen|connect HOST:PORT".into()),
     }
 }
 
-fn serve(context: &Context, address: &str) -> Result {
+fn serve(address: &str) -> Result {
+    Context::open_for_or_soft(address)?.ensure(Feature::DirectConnect)?;
     let listener = TcpListener::bind(address)?;
     println!("listening on {}", listener.local_addr()?);
     let (mut stream, _) = listener.accept()?;
 
+    // On a wildcard address, the client can come to any device's interface.
+    let context = Context::open_for_or_soft(stream.local_addr()?)?;
     let domain = context.protection_domain()?;
     let memory = domain.region().remote_read().remote_write().remote_atomic().allocate(4096)?;
     let pair = domain.queue_pair(&context.completion_queue(256)?)?;
@@ -47,7 +49,9 @@ fn serve(context: &Context, address: &str) -> Result {
     Ok(())
 }
 
-fn visit(context: &Context, address: &str) -> Result {
+fn visit(address: &str) -> Result {
+    let context = Context::open_for_or_soft(address)?;
+    context.ensure(Feature::DirectConnect)?;
     let mut stream = TcpStream::connect(address)?;
     let domain = context.protection_domain()?;
     let mut completions = context.completion_queue(256)?;

@@ -12,8 +12,8 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rdma::{
-    CompletionQueue, Context, Deadline, ErrorKind, OpaqueSlice, ProtectionDomain, QueuePair,
-    QueuePairBuilder, RemoteRegion, Request, cm,
+    CompletionQueue, Context, Deadline, ErrorKind, OpaqueSlice, QueuePair, QueuePairBuilder,
+    RemoteRegion, Request, cm,
 };
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
@@ -25,21 +25,22 @@ const LOG_LEN: usize = 1 << 20;
 const FIRST_ENTRY: usize = 8;
 
 fn main() -> Result {
-    let domain = Context::open_default_or_soft()?.protection_domain()?;
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
-        [role, address] if role == "listen" => follow(&domain, address),
-        [role, followers @ ..] if role == "connect" => lead(&domain, followers),
+        [role, address] if role == "listen" => follow(address),
+        [role, followers @ ..] if role == "connect" && !followers.is_empty() => lead(followers),
         _ => Err("usage: replicated_log listen ADDRESS | connect ADDRESS...".into()),
     }
 }
 
 /// Prints each entry once it is committed.
-fn follow(domain: &ProtectionDomain, address: &str) -> Result {
-    let log = domain.region().remote_write().allocate(LOG_LEN)?;
-    let completions = domain.context().completion_queue(256)?;
-    let mut listener = cm::Listener::bind(domain.context(), address)?;
+fn follow(address: &str) -> Result {
+    let mut listener = cm::Listener::bind(&Context::open_for_or_soft(address)?, address)?;
     println!("listening on {}", listener.local_addr());
     let leader = listener.next(Deadline::NEVER)?;
+    // On a wildcard address, the leader can come to any device.
+    let domain = leader.context()?.protection_domain()?;
+    let log = domain.region().remote_write().allocate(LOG_LEN)?;
+    let completions = domain.context().completion_queue(256)?;
     let (_pair, mut connection) =
         leader.accept(domain.queue_pair(&completions)?, &log.remote().to_bytes(), PATIENCE)?;
 
@@ -71,12 +72,14 @@ struct Follower {
 }
 
 /// Appends each line of standard input, and commits it once a majority holds it.
-fn lead(domain: &ProtectionDomain, addresses: &[String]) -> Result {
+fn lead(addresses: &[String]) -> Result {
+    // One completion queue serves them all, so one device must reach them all.
+    let domain = Context::open_for_or_soft(&addresses[0])?.protection_domain()?;
     let log = domain.region().opaque().allocate(LOG_LEN)?;
     let mut completions = domain.context().completion_queue(256 * addresses.len() as u32)?;
     let mut followers = Vec::new();
     for (label, address) in (0..).zip(addresses) {
-        let pair = QueuePairBuilder::new().label(label).build(domain, &completions)?.init()?;
+        let pair = QueuePairBuilder::new().label(label).build(&domain, &completions)?.init()?;
         let (pair, connection) = cm::connect(pair, address, PATIENCE)?;
         let log = RemoteRegion::from_bytes(connection.private_data())?;
         followers.push(Follower { pair, connection, log });

@@ -8,21 +8,27 @@
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
-use rdma::{Context, Operation, Request};
+use rdma::{Context, Feature, Operation, Request};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let (stream, greeting) = match &arguments[..] {
-        [role, address] if role == "listen" => {
-            let listener = TcpListener::bind(address)?;
-            println!("listening on {}", listener.local_addr()?);
-            (listener.accept()?.0, "hello, client")
-        }
-        [role, address] if role == "connect" => (TcpStream::connect(address)?, "hello, server"),
+    let (listens, address) = match &arguments[..] {
+        [role, address] if role == "listen" || role == "connect" => (role == "listen", address),
         _ => return Err("usage: send_receive listen|connect HOST:PORT".into()),
     };
+    let mut context = Context::open_for_or_soft(address)?;
+    context.ensure(Feature::DirectConnect)?;
+    let (stream, greeting) = if listens {
+        let listener = TcpListener::bind(address)?;
+        println!("listening on {}", listener.local_addr()?);
+        let (stream, _) = listener.accept()?;
+        // On a wildcard address, the client can come to any device's interface.
+        context = Context::open_for_or_soft(stream.local_addr()?)?;
+        (stream, "hello, client")
+    } else {
+        (TcpStream::connect(address)?, "hello, server")
+    };
 
-    let context = Context::open_default_or_soft()?;
     let domain = context.protection_domain()?;
     let mut completions = context.completion_queue(256)?;
     let mut pair = domain.queue_pair(&completions)?;

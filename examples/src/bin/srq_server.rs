@@ -1,67 +1,99 @@
-//! An echo server whose clients all share one pool of receives, one completion queue and one
-//! thread. `cm_echo connect` is its client.
+//! An echo server with one thread, whose clients on each device share one pool of receives and one
+//! completion queue. `cm_echo connect` is its client.
 //!
 //! ```text
 //! srq_server listen 127.0.0.1:7471
 //! ```
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::time::Duration;
 
-use rdma::{Context, Operation, QueuePairBuilder, Rc, Request, SharedReceiveQueue, cm};
+use rdma::{
+    BufferPool, CompletionQueue, Context, ErrorKind, Operation, QueuePair, QueuePairBuilder, Rc,
+    Request, Result, SharedReceiveQueue, cm,
+};
 
 const RECEIVES: u32 = 256;
 const SENDS_PER_CLIENT: u32 = 16;
 const MOST_CLIENTS: u32 = 200;
+const GLANCE: Duration = Duration::from_millis(10);
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let [_, _, address] = &std::env::args().collect::<Vec<_>>()[..] else {
         return Err("usage: srq_server listen HOST:PORT".into());
     };
-    let context = Context::open_default_or_soft()?;
-    let domain = context.protection_domain()?;
-    let mut completions = context.completion_queue(RECEIVES + MOST_CLIENTS * SENDS_PER_CLIENT)?;
-    let mut shared = SharedReceiveQueue::<Rc>::builder(RECEIVES).build(&domain, &completions)?;
-    let pool = domain.region().pool(RECEIVES as usize, 4096, 64)?;
+    let context = Context::open_for_or_soft(address)?;
     let mut listener = cm::Listener::bind(&context, address)?;
+    let mut servers = HashMap::from([(context.device().name().to_owned(), Server::new(&context)?)]);
     println!("listening on {}", listener.local_addr());
 
-    let (mut clients, mut next_label) = (HashMap::new(), 0);
     loop {
-        // However a buffer's journey ended, dropping it brought it back to the pool.
-        while let Some(buffer) = pool.take() {
-            shared.post_receive(buffer, 0)?;
-        }
         if let Some(request) = listener.try_next()? {
-            next_label += 1;
-            let builder = QueuePairBuilder::new().send_depth(SENDS_PER_CLIENT).label(next_label);
-            let accepted = builder
-                .build_on_shared(&shared, &completions)
-                .and_then(|pair| request.accept(pair.init()?, b"", Duration::from_secs(1)));
-            match accepted {
-                Ok(client) => drop(clients.insert(next_label, client)),
-                Err(error) => eprintln!("{error}"),
+            // On a wildcard address, a client can come to any device.
+            let server = match servers.entry(request.device_name().to_owned()) {
+                Entry::Occupied(known) => Ok(known.into_mut()),
+                Entry::Vacant(new) => {
+                    request.context().and_then(|it| Server::new(&it)).map(|it| new.insert(it))
+                }
+            };
+            if let Err(error) = server.and_then(|server| server.accept(request)) {
+                eprintln!("{error}");
             }
         }
-        match completions.wait(Duration::from_millis(10)) {
+        servers.values_mut().try_for_each(Server::echo)?;
+    }
+}
+
+/// The clients of one device.
+struct Server {
+    clients: HashMap<u64, (QueuePair, cm::Connection)>,
+    next_label: u64,
+    shared: SharedReceiveQueue<Rc>,
+    completions: CompletionQueue,
+    pool: BufferPool,
+}
+
+impl Server {
+    fn new(context: &Context) -> Result<Self> {
+        let domain = context.protection_domain()?;
+        let completions = context.completion_queue(RECEIVES + MOST_CLIENTS * SENDS_PER_CLIENT)?;
+        let shared = SharedReceiveQueue::builder(RECEIVES).build(&domain, &completions)?;
+        let pool = domain.region().pool(RECEIVES as usize, 4096, 64)?;
+        Ok(Self { clients: HashMap::new(), next_label: 0, shared, completions, pool })
+    }
+
+    fn accept(&mut self, request: cm::Incoming) -> Result<()> {
+        self.next_label += 1;
+        let builder = QueuePairBuilder::new().send_depth(SENDS_PER_CLIENT).label(self.next_label);
+        let pair = builder.build_on_shared(&self.shared, &self.completions)?.init()?;
+        self.clients.insert(self.next_label, request.accept(pair, b"", Duration::from_secs(1))?);
+        Ok(())
+    }
+
+    /// Handles one completion, or if none comes, forgets the clients that have left.
+    fn echo(&mut self) -> Result<()> {
+        // However a buffer's journey ended, dropping it brought it back to the pool.
+        while let Some(buffer) = self.pool.take() {
+            self.shared.post_receive(buffer, 0)?;
+        }
+        match self.completions.wait(GLANCE) {
             Ok(done) if done.is_ok() && done.operation() == Operation::Receive => {
                 // A receive's label says whose message it is.
                 let label = done.label();
-                let echo = clients
-                    .get_mut(&label)
-                    .map(|(pair, _)| pair.post(Request::send(done.into_memory())));
-                if let Some(Err(error)) = echo {
+                if let Some((pair, _)) = self.clients.get_mut(&label)
+                    && let Err(error) = pair.post(Request::send(done.into_memory()))
+                {
                     eprintln!("dropping client {label}: {error}");
-                    clients.remove(&label);
+                    self.clients.remove(&label);
                 }
             }
             Ok(_) => {}
-            Err(error) if error.kind() == rdma::ErrorKind::TimedOut => {
-                clients.retain(|_, (_, connection)| {
-                    connection.is_closed().is_ok_and(|closed| !closed)
-                });
+            Err(error) if error.kind() == ErrorKind::TimedOut => {
+                self.clients.retain(|_, (_, it)| it.is_closed().is_ok_and(|closed| !closed));
             }
-            Err(error) => return Err(error.into()),
+            Err(error) => return Err(error),
         }
+        Ok(())
     }
 }

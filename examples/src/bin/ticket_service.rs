@@ -23,16 +23,15 @@ const DRAWS: usize = 10;
 
 #[tokio::main(worker_threads = 2)]
 async fn main() -> Result {
-    let context = Context::open_default_or_soft()?;
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
-        [role, address] if role == "listen" => serve(&context, address).await,
-        [role, address, size] if role == "connect" => crowd(&context, address, size.parse()?).await,
+        [role, address] if role == "listen" => serve(address).await,
+        [role, address, size] if role == "connect" => crowd(address, size.parse()?).await,
         _ => Err("usage: ticket_service listen ADDRESS | connect ADDRESS CLIENTS".into()),
     }
 }
 
-async fn serve(context: &Context, address: &str) -> Result {
-    let mut endpoint = Endpoint::new(context, MOST_CLIENTS)?;
+async fn serve(address: &str) -> Result {
+    let mut endpoint = Endpoint::new(&Context::open_for_or_soft(address)?, MOST_CLIENTS)?;
     println!("listening on {}", endpoint.listen(address)?);
     let endpoint = AsyncEndpoint::new(endpoint)?;
     let next_number = Arc::new(AtomicU64::new(0));
@@ -59,8 +58,8 @@ async fn answer(client: &AsyncConnection, next_number: &AtomicU64) -> rdma::Resu
 }
 
 /// Prints the numbers that each client drew, a line for each.
-async fn crowd(context: &Context, address: &str, size: usize) -> Result {
-    let endpoint = AsyncEndpoint::new(Endpoint::new(context, size)?)?;
+async fn crowd(address: &str, size: usize) -> Result {
+    let endpoint = AsyncEndpoint::new(Endpoint::new(&Context::open_for_or_soft(address)?, size)?)?;
     let mut clients = JoinSet::new();
     for _ in 0..size {
         clients.spawn(timeout(PATIENCE, draw(endpoint.clone(), address.to_owned())));

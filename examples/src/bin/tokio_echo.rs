@@ -14,21 +14,19 @@ use rdma::{
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let domain = Context::open_default_or_soft()?.protection_domain()?;
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [role, address] if role == "listen" => {
-            let mut listener = cm::Listener::bind(domain.context(), address)?;
+            let mut listener = cm::Listener::bind(&Context::open_for_or_soft(address)?, address)?;
             println!("listening on {}", listener.local_addr());
             loop {
-                let (domain, request) = (domain.clone(), listener.next_async().await?);
+                let request = listener.next_async().await?;
                 tokio::spawn(async {
-                    serve(domain, request).await.inspect_err(|error| eprintln!("{error}"))
+                    serve(request).await.inspect_err(|error| eprintln!("{error}"))
                 });
             }
         }
         [role, address, message] if role == "connect" => {
-            Ok(tokio::time::timeout(Duration::from_secs(10), call(domain, address, message))
-                .await??)
+            Ok(tokio::time::timeout(Duration::from_secs(10), call(address, message)).await??)
         }
         _ => Err("usage: tokio_echo listen HOST:PORT | connect HOST:PORT MESSAGE".into()),
     }
@@ -44,7 +42,9 @@ fn prepare(
     Ok((pair, receive, AsyncCompletionQueue::new(completions)?))
 }
 
-async fn serve(domain: ProtectionDomain, request: cm::Incoming) -> Result<()> {
+async fn serve(request: cm::Incoming) -> Result<()> {
+    // On a wildcard address, a client can come to any device.
+    let domain = request.context()?.protection_domain()?;
     let (pair, _, completions) = prepare(&domain)?;
     let (mut pair, mut connection) = request.accept_async(pair, b"").await?;
     loop {
@@ -60,7 +60,8 @@ async fn serve(domain: ProtectionDomain, request: cm::Incoming) -> Result<()> {
     }
 }
 
-async fn call(domain: ProtectionDomain, address: &str, message: &str) -> Result<()> {
+async fn call(address: &str, message: &str) -> Result<()> {
+    let domain = Context::open_for_or_soft(address)?.protection_domain()?;
     let (pair, reply, completions) = prepare(&domain)?;
     let (mut pair, _connection) = cm::Connector::new().connect_async(pair, address).await?;
     pair.post(Request::send(domain.buffer_from(message.as_bytes())?))?;

@@ -177,17 +177,52 @@ fn ticket_service(fixture: &Fixture) -> Outcome {
     Ok(())
 }
 
+/// Only EFA is such a device.
+fn without_connections_each_fails_at_once(fixture: &Fixture) -> Outcome {
+    let (at, file) = ("127.0.0.1:0", env!("CARGO_BIN_EXE_hello"));
+    let runs: [(&str, &[&[&str]]); 13] = [
+        (env!("CARGO_BIN_EXE_cm_echo"), &[&["listen", at], &["connect", at, "hi"]]),
+        (env!("CARGO_BIN_EXE_direct_pull"), &[&["listen", at, file], &["connect", at, ""]]),
+        (env!("CARGO_BIN_EXE_file_copy"), &[&["receive", at, ""], &["send", at, file]]),
+        (env!("CARGO_BIN_EXE_hello"), &[&["listen", at], &["connect", at]]),
+        (env!("CARGO_BIN_EXE_http2"), &[&["serve", at], &["get", at]]),
+        (env!("CARGO_BIN_EXE_key_value"), &[&["serve", at], &["get", at, "key"]]),
+        (env!("CARGO_BIN_EXE_multicast"), &[&["127.0.0.1", "239.77.1.2"]]),
+        (env!("CARGO_BIN_EXE_one_sided"), &[&["listen", at], &["connect", at]]),
+        (env!("CARGO_BIN_EXE_replicated_log"), &[&["listen", at], &["connect", at]]),
+        (env!("CARGO_BIN_EXE_send_receive"), &[&["listen", at], &["connect", at]]),
+        (env!("CARGO_BIN_EXE_srq_server"), &[&["listen", at]]),
+        (env!("CARGO_BIN_EXE_ticket_service"), &[&["listen", at], &["connect", at, "1"]]),
+        (env!("CARGO_BIN_EXE_tokio_echo"), &[&["listen", at], &["connect", at, "hi"]]),
+    ];
+    for (program, roles) in runs {
+        for arguments in roles {
+            let output = command(fixture, program).args(*arguments).output()?;
+            let said = String::from_utf8(output.stderr)?;
+            assert!(
+                !output.status.success() && said.contains("EFA"),
+                "{program} {arguments:?}: {said}"
+            );
+        }
+    }
+    Ok(())
+}
+
 fn main() -> ExitCode {
     let tests = [
         test!(send_receive).needs(Feature::DirectConnect),
         test!(one_sided).needs(Feature::DirectConnect).needs(Feature::Atomics),
-        test!(cm_echo),
-        test!(tokio_echo),
-        test!(srq_server).needs(Feature::SharedReceiveQueue),
-        test!(multicast).needs(Feature::Multicast),
-        test!(direct_pull).needs(Feature::ReadIntoAnyMemory),
-        test!(replicated_log),
-        test!(ticket_service),
+        test!(cm_echo).needs(Feature::ConnectionManager),
+        test!(tokio_echo).needs(Feature::ConnectionManager),
+        test!(srq_server).needs(Feature::ConnectionManager).needs(Feature::SharedReceiveQueue),
+        test!(multicast).needs(Feature::ConnectionManager).needs(Feature::Multicast),
+        test!(direct_pull).needs(Feature::ConnectionManager).needs(Feature::ReadIntoAnyMemory),
+        test!(replicated_log).needs(Feature::ConnectionManager),
+        test!(ticket_service).needs(Feature::ConnectionManager),
+        test!(without_connections_each_fails_at_once)
+            .needs_that("a device with only datagrams", |context| {
+                !context.supports(Feature::ReliableConnection)
+            }),
     ];
     Suite::new(include_str!("skips.txt")).tests(tests).run()
 }
