@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use std::{env, fs, mem, ptr, thread};
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions, WaitStatus};
 
@@ -91,6 +92,8 @@ fn command(options: &Options, folder: &Path, sysfs: &Sysfs, host: &Host) -> Resu
     command.env("LD_PRELOAD", preloaded.collect::<Vec<OsString>>().join(" ".as_ref()));
     command.env("SYSFS_PATH", sysfs.root()).env(protocol::FOLDER, folder);
     command.env(protocol::INTERFACES, interfaces.collect::<Vec<_>>().join(" "));
+    let model = options.model.to_possible_value().expect("no model is hidden");
+    command.env("RDMA_RUN_MODEL", model.get_name());
     // With several devices the program's own choice is what is being tried.
     let first = &host.devices[0];
     match host.devices.len() {

@@ -6,11 +6,12 @@ use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::rc::Rc;
 
+use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::thread::{CapabilitySet, capabilities};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::call::Result;
+use crate::call::{Error, Result};
 
 #[derive(Debug)]
 pub struct Process {
@@ -51,8 +52,7 @@ impl Process {
 
     /// The inode behind a descriptor, by which the model knows its pipes.
     pub fn inode_of(&self, fd: i32) -> Result<u64> {
-        let status = fs::metadata(self.path_of(fd));
-        Ok(status.map_err(|_| refusal!(BADF, "descriptor {fd} is not open"))?.ino())
+        Ok(fs::metadata(self.path_of(fd)).map_err(|_| Error::Plain(Errno::BADF))?.ino())
     }
 
     /// Charges whole pages to the locked-memory limit, as `ib_umem_get` does.

@@ -1,13 +1,18 @@
 //! The checked-in lists of the tests that each device skips.
 
 use std::collections::BTreeSet;
+use std::env;
 
 /// The devices that have a list. Others, such as real adapters, may skip what they must.
-const DEVICES: [&str; 3] = ["soft", "rxe", "siw"];
+const DEVICES: [&str; 8] = ["soft", "rxe", "siw", "mlx5-ib", "mlx5-roce", "efa", "bnxt", "irdma"];
 
-/// The list that a device of this name, such as `rxe0`, is held to.
+/// The list that a device of this name, such as `rxe0`, is held to. A model's device has the name
+/// of a real adapter's, so it is known by the variable that `rdma-run` sets.
 pub(crate) fn list_for(device: &str) -> Option<&'static str> {
-    DEVICES.into_iter().find(|list| device.starts_with(list))
+    let (software, models) = DEVICES.split_at(3);
+    let model = env::var("RDMA_RUN_MODEL").ok();
+    let list = software.iter().find(|list| device.starts_with(**list));
+    list.or_else(|| models.iter().find(|list| Some(**list) == model.as_deref())).copied()
 }
 
 /// Fails unless the `[list]` section of `text` names exactly the skipped tests.
@@ -28,8 +33,10 @@ fn section(text: &str, list: &str) -> Result<BTreeSet<String>, String> {
     let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default().trim());
     for line in lines.filter(|line| !line.is_empty()) {
         match line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
-            Some(heading) if DEVICES.contains(&heading) => current = Some(heading),
-            None if current == Some(list) => drop(names.insert(line.to_owned())),
+            Some(heading) if heading.split(' ').all(|device| DEVICES.contains(&device)) => {
+                current = Some(heading.split(' ').any(|device| device == list));
+            }
+            None if current == Some(true) => drop(names.insert(line.to_owned())),
             None if current.is_some() => {}
             _ => return Err(format!("the skip lists have {line:?} for one of {DEVICES:?} in []")),
         }
@@ -41,7 +48,7 @@ fn section(text: &str, list: &str) -> Result<BTreeSet<String>, String> {
 mod tests {
     use super::*;
 
-    const LISTS: &str = "# why\n[rxe]\na # because\n\n[siw]\na\nb\n";
+    const LISTS: &str = "# why\n[rxe]\na # because\n\n[siw efa]\na\nb\n";
 
     fn compare_with(text: &str, list: &str, skipped: &[&str]) -> Result<(), String> {
         compare(text, list, &skipped.iter().map(ToString::to_string).collect())
@@ -52,6 +59,7 @@ mod tests {
         assert_eq!(compare_with(LISTS, "soft", &[]), Ok(()));
         assert_eq!(compare_with(LISTS, "rxe", &["a"]), Ok(()));
         assert_eq!(compare_with(LISTS, "siw", &["b", "a"]), Ok(()));
+        assert_eq!(compare_with(LISTS, "efa", &["b", "a"]), Ok(()));
     }
 
     #[test]

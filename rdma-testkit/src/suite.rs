@@ -17,8 +17,8 @@ pub struct Suite {
 }
 
 impl Suite {
-    /// `skips` names the tests that each device skips, one to a line, under the headings `[soft]`,
-    /// `[rxe]` and `[siw]`. `#` starts a comment.
+    /// `skips` names the tests that each device skips, one to a line, under headings such as
+    /// `[rxe]` or `[bnxt irdma]`. `#` starts a comment.
     pub fn new(skips: &'static str) -> Self {
         Self { skips, tests: Vec::new(), roles: BTreeMap::new() }
     }
