@@ -3,7 +3,10 @@
 use std::io;
 use std::ptr::NonNull;
 
-use crate::{ibv_context, ibv_device, ibv_mr, ibv_qp, rdma_event_channel};
+use crate::{
+    ibv_ah, ibv_context, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_device, ibv_mr, ibv_qp,
+    rdma_event_channel,
+};
 
 /// Where a device sits in the machine.
 #[derive(Clone, Debug, Default)]
@@ -31,6 +34,20 @@ pub struct RegionMemory {
     pub free: unsafe fn(NonNull<u8>),
 }
 
+/// How EFA tells who sent a datagram, which has no network header there.
+///
+/// In place of a LID, a completion bears the number of an address handle that leads to the sender.
+/// If there is no such handle, it can bear the sender's GID.
+#[derive(Clone, Copy, Debug)]
+pub struct Senders {
+    /// Like `ibv_create_cq_ex`, for a queue whose completions can bear a GID.
+    pub create_cq: unsafe fn(*mut ibv_context, *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex,
+    /// The GID in the successful receive that such a queue is at, if it bears one.
+    pub read_gid: unsafe fn(*mut ibv_cq_ex) -> Option<[u8; 16]>,
+    /// The number of an address handle.
+    pub handle_number: unsafe fn(*mut ibv_ah) -> Option<u16>,
+}
+
 /// Counters by name.
 type Counters = Vec<(String, u64)>;
 
@@ -53,6 +70,8 @@ pub struct Extensions {
     pub link_name: Option<unsafe fn(*mut ibv_qp) -> &'static str>,
     /// Where to allocate remotely accessible regions.
     pub region_memory: Option<RegionMemory>,
+    /// Who sent a datagram. It is for contexts of the `efa` driver alone.
+    pub senders: Option<Senders>,
 }
 
 impl Extensions {
@@ -65,5 +84,6 @@ impl Extensions {
         create_event_channel: None,
         link_name: None,
         region_memory: None,
+        senders: None,
     };
 }

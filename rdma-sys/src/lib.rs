@@ -14,6 +14,7 @@ compile_error!("rdma-core-sys has bindings for Linux on x86-64 and aarch64 only"
 mod bindings;
 #[doc(hidden)]
 pub mod dma;
+mod efa;
 mod extensions;
 mod inline;
 mod loader;
@@ -23,7 +24,7 @@ mod umad;
 
 pub use bindings::types::*;
 #[doc(hidden)]
-pub use extensions::{Extensions, Location, RegionMemory};
+pub use extensions::{Extensions, Location, RegionMemory, Senders};
 pub use inline::*;
 pub use loader::{LoadError, system};
 pub use table::Table;

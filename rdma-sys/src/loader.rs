@@ -7,7 +7,7 @@ use std::{fmt, mem};
 
 use libloading::Library;
 
-use crate::{Table, ibv_context, sysfs};
+use crate::{Table, efa, ibv_context, sysfs};
 
 /// A library could not be loaded.
 #[derive(Clone, Debug)]
@@ -43,6 +43,7 @@ pub fn system() -> Result<&'static Table, LoadError> {
         let mut table = Table::UNSUPPORTED;
         table.extensions.location = Some(sysfs::location);
         table.extensions.driver = Some(driver);
+        table.extensions.senders = Some(efa::SENDERS);
         table.extensions.port_counters = Some(sysfs::port_counters);
         load(&mut table, "libibverbs.so.1", |name| !name.starts_with("rdma_")).map_err(
             |cause| {

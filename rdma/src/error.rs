@@ -113,6 +113,11 @@ impl Error {
         error
     }
 
+    /// Whether this is of a post that the provider may have taken all the same.
+    pub(crate) fn may_have_posted(&self) -> bool {
+        self.kind() == ErrorKind::QueuePairFailed && self.raw_os_error().is_some()
+    }
+
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self

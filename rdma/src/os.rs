@@ -102,6 +102,12 @@ impl Readiness {
         create().map_err(|errno| Error::os("set up an event channel", errno))
     }
 
+    /// Makes it readable when `other` is, too.
+    pub(crate) fn watch(&self, other: BorrowedFd<'_>) -> Result<()> {
+        epoll::add(&self.both, other, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
+            .map_err(|errno| Error::os("set up an event channel", errno))
+    }
+
     pub(crate) fn raise(&self) {
         let _already_raised = rustix::io::write(&self.own, &1u64.to_ne_bytes());
     }

@@ -49,7 +49,8 @@ impl CompletionQueueBuilder {
         /// Whether completions bear the device's clock. Default: no.
         timestamps: bool;
         /// Which calls poll. By default the classic one, which takes a whole batch at once, unless
-        /// timestamps need the extended ones.
+        /// the extended ones are needed: for timestamps, to spare a thread domain a lock on mlx5, and
+        /// to tell who sent a datagram on EFA.
         interface: Interface;
         /// How the queue's waits pass the time.
         wait_mode: WaitMode;
@@ -94,8 +95,22 @@ impl CompletionQueueBuilder {
                 "timestamps need the extended interface"
             );
         }
-        let extended = timestamps || self.interface == Interface::Extended;
-        let options = Options { capacity, vector, timestamps, extended, single_threaded, label };
+        let (quirks, may_extend) = (context.quirks(), self.interface != Interface::Classic);
+        let extended = timestamps
+            || self.interface == Interface::Extended
+            || (may_extend && single_threaded && quirks.locks_classic_poll);
+        let senders = context.senders().filter(|_| may_extend);
+        let options = Options {
+            capacity,
+            vector,
+            timestamps,
+            extended,
+            single_threaded,
+            label,
+            lids: true,
+            senders,
+            notifies: true,
+        };
         let handle = Arc::new(Handle::new(context, options)?);
         let solicited_only = self.solicited_only && !context.quirks().no_solicited_wake;
         Ok(CompletionQueue::new(handle, self.wait_mode, solicited_only))

@@ -1,16 +1,25 @@
 //! The C objects behind a completion queue, which its work queues keep alive.
 
-use std::ffi::c_int;
+use std::collections::VecDeque;
 use std::mem;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use rdma_sys::*;
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
 
+use super::polling::Drained;
 use super::registry::Registry;
-use crate::os::{Object, Readiness, errno_of};
+use crate::os::{Object, Readiness, lock};
 use crate::{Context, Error, Feature, Result};
+
+/// How long a sleeper waits between polls, where the device cannot wake it.
+const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000 };
 
 #[derive(Clone, Copy)]
 pub(crate) struct Options {
@@ -21,6 +30,12 @@ pub(crate) struct Options {
     pub(super) extended: bool,
     pub(super) single_threaded: bool,
     pub(super) label: u64,
+    /// Whether the extended calls tell a datagram's LID and service level.
+    pub(super) lids: bool,
+    /// The entries of a queue that tells a datagram's GID in place of a header. It is extended.
+    pub(super) senders: Option<&'static Senders>,
+    /// Whether the device notifies the channel.
+    pub(super) notifies: bool,
 }
 
 pub(crate) struct Handle {
@@ -28,21 +43,37 @@ pub(crate) struct Handle {
     /// No other queue of the process ever has it.
     pub(crate) id: u64,
     pub(super) options: Options,
+    /// Whether a poll is `ibv_poll_cq` and nothing more.
+    pub(super) plain: AtomicBool,
+    /// Whether queue pairs may drain it from any thread, so that every poll locks `drained`.
+    pub(super) drainable: AtomicBool,
+    /// Completions that have left the device, and that the next polls give first.
+    pub(super) drained: Mutex<VecDeque<Drained>>,
     pub(super) registry: Registry,
     pub(super) readiness: Readiness,
+    /// Stands in for the channel, if the device does not notify that.
+    timer: Option<OwnedFd>,
     channel: Channel,
 }
 
 struct Channel {
+    /// Absent if it is leaked, with a queue that could not be destroyed.
     raw: Option<Object<ibv_comp_channel>>,
+    /// Its queue went with an unplugged device, so libibverbs still counts it as in use.
+    orphaned: bool,
     context: Context,
 }
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        let destroy = self.context.provider().ibv_destroy_comp_channel;
-        // SAFETY: the channel's one queue is destroyed, or the channel was taken.
-        if self.raw.take().is_none_or(|raw| unsafe { destroy(raw.get()) } != 0) {
+        // SAFETY: the channel's one queue is destroyed, or is never used again.
+        let destroyed = self.raw.take().is_some_and(|raw| unsafe {
+            if self.orphaned {
+                (*raw.get()).refcnt = 0;
+            }
+            (self.context.provider().ibv_destroy_comp_channel)(raw.get()) == 0
+        });
+        if !destroyed {
             mem::forget(self.context.clone());
         }
     }
@@ -51,9 +82,67 @@ impl Drop for Channel {
 impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: each work queue holds the handle, so none is left; every event was acknowledged.
-        if unsafe { (self.context().provider().ibv_destroy_cq)(self.raw.get()) } != 0 {
+        let result = unsafe { (self.context().provider().ibv_destroy_cq)(self.raw.get()) };
+        self.channel.orphaned = result != 0;
+        if !self.context().is_released(result) {
             self.channel.raw = None;
         }
+        lock(self.context().stale_numbers()).remove(&self.id);
+    }
+}
+
+impl Options {
+    /// What to try, best first, for as long as the provider answers `EOPNOTSUPP`.
+    fn and_fallbacks(self, context: &Context) -> Vec<Self> {
+        let mut all = vec![self];
+        // mlx4 keeps a completion's time where its LID and service level would be.
+        all.extend(self.timestamps.then_some(Self { lids: false, ..self }));
+        all.extend(self.senders.map(|_| Self { senders: None, ..self }));
+        if context.quirks().may_lack_notifications {
+            all.extend(all.clone().into_iter().map(|options| Self { notifies: false, ..options }));
+        }
+        all
+    }
+
+    fn create(&self, context: &Context, channel: *mut ibv_comp_channel) -> Result<Object<ibv_cq>> {
+        let Self { capacity, vector, single_threaded, .. } = *self;
+        let (provider, cq_context) =
+            (context.provider(), without_provenance_mut(self.label as usize));
+        let channel = if self.notifies { channel } else { null_mut() };
+        // Only the fields that are read: irdma refuses a queue for the source's path bits.
+        let mut fields = IBV_WC_EX_WITH_BYTE_LEN
+            | IBV_WC_EX_WITH_IMM
+            | IBV_WC_EX_WITH_QP_NUM
+            | IBV_WC_EX_WITH_SRC_QP;
+        fields |= if self.lids { IBV_WC_EX_WITH_SLID | IBV_WC_EX_WITH_SL } else { 0 };
+        fields |= if self.timestamps { IBV_WC_EX_WITH_COMPLETION_TIMESTAMP } else { 0 };
+        let mut attributes = ibv_cq_init_attr_ex {
+            cqe: capacity,
+            cq_context,
+            channel,
+            comp_vector: vector,
+            wc_flags: fields.into(),
+            comp_mask: if single_threaded { IBV_CQ_INIT_ATTR_MASK_FLAGS } else { 0 },
+            flags: if single_threaded { IBV_CREATE_CQ_ATTR_SINGLE_THREADED } else { 0 },
+            parent_domain: null_mut(),
+        };
+        // SAFETY: the context and the channel are alive. An extended queue begins as a plain one.
+        let raw = unsafe {
+            match self.senders {
+                Some(senders) => (senders.create_cq)(context.as_raw(), &mut attributes).cast(),
+                None if self.extended || single_threaded => {
+                    ibv_create_cq_ex(context.as_raw(), &mut attributes).cast()
+                }
+                None => (provider.ibv_create_cq)(
+                    context.as_raw(),
+                    capacity as i32,
+                    cq_context,
+                    channel,
+                    vector as i32,
+                ),
+            }
+        };
+        provider.created(raw, format_args!("make a completion queue of {capacity} entries"))
     }
 }
 
@@ -64,118 +153,43 @@ impl Handle {
         // SAFETY: the context is open.
         let raw_channel = unsafe { (provider.ibv_create_comp_channel)(context.as_raw()) };
         let raw = Some(provider.created(raw_channel, "make a completion channel")?);
-        let channel = Channel { raw, context: context.clone() };
+        let channel = Channel { raw, orphaned: false, context: context.clone() };
         // SAFETY: the channel is alive, and so is its descriptor.
         let readiness = Readiness::new(unsafe { BorrowedFd::borrow_raw((*raw_channel).fd) })?;
 
-        let Options { capacity, vector, timestamps, extended, single_threaded, label } = options;
-        let cq_context = without_provenance_mut(label as usize);
-        let raw = if extended || single_threaded {
-            let clock = if timestamps { IBV_WC_EX_WITH_COMPLETION_TIMESTAMP } else { 0 };
-            let mut attributes = ibv_cq_init_attr_ex {
-                cqe: capacity,
-                cq_context,
-                channel: raw_channel,
-                comp_vector: vector,
-                wc_flags: (IBV_WC_STANDARD_FLAGS | clock).into(),
-                comp_mask: if single_threaded { IBV_CQ_INIT_ATTR_MASK_FLAGS } else { 0 },
-                flags: if single_threaded { IBV_CREATE_CQ_ATTR_SINGLE_THREADED } else { 0 },
-                parent_domain: null_mut(),
-            };
-            // SAFETY: the context and the channel are alive. An extended queue begins as a plain one.
-            unsafe { ibv_create_cq_ex(context.as_raw(), &mut attributes) }.cast()
-        } else {
-            // SAFETY: the context and the channel are alive.
-            unsafe {
-                (provider.ibv_create_cq)(
-                    context.as_raw(),
-                    capacity as i32,
-                    cq_context,
-                    raw_channel,
-                    vector as i32,
-                )
+        let mut made = Err(Error::invalid("nothing to try"));
+        for options in options.and_fallbacks(context) {
+            let timer = (!options.notifies).then(|| new_timer(&readiness)).transpose()?;
+            made = options.create(context, raw_channel).map(|raw| (raw, options, timer));
+            if !made.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EOPNOTSUPP)) {
+                break;
             }
-        };
-        let needed = match (single_threaded, timestamps) {
-            (true, _) => Feature::ThreadDomains,
-            (_, true) => Feature::Timestamps,
+        }
+        let needed = match options {
+            Options { single_threaded: true, .. } => Feature::ThreadDomains,
+            Options { timestamps: true, .. } => Feature::Timestamps,
             _ => Feature::ExtendedPoll,
         };
-        let raw =
-            provider.created(raw, format_args!("make a completion queue of {capacity} entries"));
-        let raw = raw.map_err(|error| error.or_locked_memory().or_lacking(needed))?;
-        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { raw, id, options, registry: Registry::default(), readiness, channel })
+        let (raw, mut options, timer) =
+            made.map_err(|error| error.or_locked_memory().or_lacking(needed))?;
+        options.extended |= options.senders.is_some();
+        let drainable = context.quirks().looks_up_ids;
+        Ok(Self {
+            raw,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            options,
+            plain: AtomicBool::new(!options.extended && !drainable),
+            drainable: AtomicBool::new(drainable),
+            drained: Mutex::default(),
+            registry: Registry::default(),
+            readiness,
+            timer,
+            channel,
+        })
     }
 
     pub(crate) fn context(&self) -> &Context {
         &self.channel.context
-    }
-
-    /// Moves completions from the device into `completions`, and their times into `timestamps`.
-    ///
-    /// # Safety
-    ///
-    /// Only the queue's one [`CompletionQueue`](crate::CompletionQueue) may poll.
-    #[inline]
-    pub(super) unsafe fn poll<const N: usize>(
-        &self,
-        completions: &mut [ibv_wc; N],
-        timestamps: &mut [u64; N],
-    ) -> Result<usize> {
-        // SAFETY: the queue is alive and of the kind that the options say, and the array holds `N`.
-        let result = unsafe {
-            match self.options.extended {
-                false => ibv_poll_cq(self.raw.get(), N as c_int, completions.as_mut_ptr()),
-                true => self.poll_extended(completions, timestamps),
-            }
-        };
-        usize::try_from(result).map(|count| count.min(N)).map_err(|_| self.poll_error(result))
-    }
-
-    #[cold]
-    fn poll_error(&self, result: c_int) -> Error {
-        self.context().provider().error(errno_of(result), "poll the completion queue")
-    }
-
-    /// Gives the result that `ibv_poll_cq` would.
-    ///
-    /// # Safety
-    ///
-    /// The queue must be an extended one, and not be polled by anything else.
-    #[inline(never)]
-    unsafe fn poll_extended(&self, completions: &mut [ibv_wc], timestamps: &mut [u64]) -> c_int {
-        let queue = self.raw.get().cast::<ibv_cq_ex>();
-        let most = if self.context().quirks().overruns_next_poll { 1 } else { completions.len() };
-        // SAFETY: the calls come in the order that the verbs prescribe, and each field that is read
-        // was asked for at creation.
-        unsafe {
-            match ibv_start_poll(queue, &mut ibv_poll_cq_attr::default()) {
-                0 => {}
-                libc::ENOENT => return 0,
-                error => return -error.saturating_abs(),
-            }
-            let mut count = 0;
-            loop {
-                let completion = &mut completions[count];
-                *completion =
-                    ibv_wc { wr_id: (*queue).wr_id, status: (*queue).status, ..Default::default() };
-                completion.qp_num = ibv_wc_read_qp_num(queue);
-                if completion.status == IBV_WC_SUCCESS {
-                    read_success(queue, completion);
-                    timestamps[count] =
-                        if self.options.timestamps { ibv_wc_read_completion_ts(queue) } else { 0 };
-                } else {
-                    (completion.vendor_err, timestamps[count]) = (ibv_wc_read_vendor_err(queue), 0);
-                }
-                count += 1;
-                if count == most || ibv_next_poll(queue) != 0 {
-                    break;
-                }
-            }
-            ibv_end_poll(queue);
-            count as c_int
-        }
     }
 
     /// Clears the descriptor, and has the next completion make it readable again.
@@ -184,6 +198,11 @@ impl Handle {
         let channel = self.channel.raw.as_ref().map_or(null_mut(), Object::get);
         let (mut queue, mut label) = (null_mut(), null_mut());
         self.readiness.lower();
+        if let Some(timer) = &self.timer {
+            let once = Itimerspec { it_interval: Timespec::default(), it_value: POLL_INTERVAL };
+            let set = timerfd_settime(timer, TimerfdTimerFlags::empty(), &once);
+            return set.map(drop).map_err(|errno| Error::os("set the polling timer", errno));
+        }
         // SAFETY: the channel is alive and does not block, and serves this queue alone.
         let result = unsafe {
             while (provider.ibv_get_cq_event)(channel, &mut queue, &mut label) == 0 {
@@ -195,20 +214,8 @@ impl Handle {
     }
 }
 
-/// # Safety
-///
-/// `queue` must be at a successful completion, and have the standard fields.
-unsafe fn read_success(queue: *mut ibv_cq_ex, completion: &mut ibv_wc) {
-    // SAFETY: the caller's contract.
-    unsafe {
-        completion.opcode = ibv_wc_read_opcode(queue);
-        if completion.opcode & IBV_WC_RECV != 0 {
-            completion.byte_len = ibv_wc_read_byte_len(queue);
-            completion.wc_flags = ibv_wc_read_wc_flags(queue);
-            completion.anon1.imm_data = ibv_wc_read_imm_data(queue);
-            completion.src_qp = ibv_wc_read_src_qp(queue);
-            completion.slid = ibv_wc_read_slid(queue) as u16;
-            completion.sl = ibv_wc_read_sl(queue);
-        }
-    }
+fn new_timer(readiness: &Readiness) -> Result<OwnedFd> {
+    let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)
+        .map_err(|errno| Error::os("make a polling timer", errno))?;
+    readiness.watch(timer.as_fd()).map(|()| timer)
 }

@@ -3,6 +3,7 @@
 mod builder;
 mod handle;
 mod origin;
+mod polling;
 mod queue;
 mod registry;
 mod report;
@@ -13,6 +14,7 @@ mod wait;
 pub use builder::CompletionQueueBuilder;
 pub(crate) use handle::Handle;
 pub use origin::Origin;
+pub(crate) use polling::Paused;
 pub use queue::{CompletionQueue, Completions};
 pub(crate) use registry::{Lease, NumberLease};
 pub use report::{Completion, Operation};

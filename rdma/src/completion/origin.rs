@@ -24,8 +24,12 @@ pub(crate) struct Route {
 }
 
 impl Origin {
-    pub(super) fn new(completion: &ibv_wc, header: [u8; DATAGRAM_HEADER_LEN]) -> Self {
-        let header = (completion.wc_flags & IBV_WC_GRH != 0).then_some(header);
+    /// `sender` is zero, unless the device names the sender in place of a header.
+    pub(super) fn new(completion: &ibv_wc, header: [u8; DATAGRAM_HEADER_LEN], sender: Gid) -> Self {
+        let header = match completion.wc_flags & IBV_WC_GRH {
+            0 => (!sender.is_zero()).then(|| header_from(sender)),
+            _ => Some(header),
+        };
         Self {
             header,
             number: completion.src_qp,
@@ -44,6 +48,7 @@ impl Origin {
         /// The sender's GID. Within an InfiniBand subnet there may be none.
         gid: Option<Gid> = this.route().map(|route| route.source);
         /// The 40 bytes before the payload: a GRH, an IPv6 header, or an IPv4 header in the last 20.
+        /// EFA has none, and the library makes a GRH with only the source in it.
         header: Option<&[u8; DATAGRAM_HEADER_LEN]> = this.header.as_ref();
     }
 
@@ -71,6 +76,13 @@ impl Origin {
             kind: if header[6] == UDP { GidKind::RoceV2 } else { GidKind::InfiniBand },
         })
     }
+}
+
+fn header_from(source: Gid) -> [u8; DATAGRAM_HEADER_LEN] {
+    let mut header = [0; DATAGRAM_HEADER_LEN];
+    header[0] = 6 << 4;
+    header[8..24].copy_from_slice(&source.octets());
+    header
 }
 
 fn checksum_holds(header: &[u8]) -> bool {

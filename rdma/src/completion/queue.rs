@@ -9,9 +9,12 @@ use crate::{Context, Result, Ticket};
 
 /// Where requests end and their memory comes back. Many queue pairs can share one.
 ///
-/// It may be polled on another thread than the one that posts, and takes no lock of its own.
-/// Requests of a dropped queue pair still come back here, as [cancelled](crate::Status::Cancelled)
-/// if they had not completed.
+/// It may be polled on another thread than the one that posts. Requests of a dropped queue pair still
+/// come back here, as [cancelled](crate::Status::Cancelled) if they had not completed. Most adapters
+/// forget that a request had, unless it was polled before the drop.
+///
+/// A poll takes no lock of its own, except where a queue pair must drain the queue before it goes: on
+/// an adapter, once a shared receive queue reports here, and always on a few drivers.
 ///
 /// For an event loop, it is a descriptor: see [`arm`](Self::arm).
 pub struct CompletionQueue {
@@ -28,7 +31,7 @@ impl CompletionQueue {
     /// Takes a batch of completions from the device, without waiting.
     ///
     /// Each request has its own, unsignalled ones too, and those of one queue come in order (on
-    /// iWARP, in any). What the iterator leaves is kept for the next call.
+    /// siw and EFA, in any). What the iterator leaves is kept for the next call.
     ///
     /// # Errors
     ///
@@ -69,6 +72,7 @@ impl CompletionQueue {
     /// Prepares to sleep on the descriptor, which then becomes readable at the next completion.
     ///
     /// Returns `false` if completions are already waiting: poll, and arm again. No wake-up is lost.
+    /// Where an EFA has no notifications, the descriptor becomes readable after half a millisecond.
     ///
     /// # Errors
     ///

@@ -137,6 +137,8 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
+        // The queue pair has told their windows that it has stopped.
+        let _binds = self.ring.take_binds(|_| true);
         // Each completion that the device still holds names a request in the ring.
         let reserved = self.ring.depth.min(self.ring.occupants().len() as u32);
         self.queue.registry.announce(|state| {

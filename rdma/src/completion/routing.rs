@@ -6,15 +6,13 @@ use std::sync::Arc;
 
 use rdma_sys::*;
 
+use super::polling::{BATCH, Batch};
 use super::registry::Departure;
 use super::report::{Extra, Outcome};
 use super::status::CANCELLED;
 use super::{Completion, Handle, Operation, Origin};
 use crate::work::{DATAGRAM_HEADER_LEN, Order, Ring, Run, Slot, WorkId};
-use crate::{Result, Ticket};
-
-/// The most completions that one poll takes from the device.
-const BATCH: usize = 32;
+use crate::{Gid, Result, Ticket};
 
 struct Route {
     ring: Arc<Ring>,
@@ -30,8 +28,7 @@ pub(super) struct Router {
     /// `batch[position..filled]` is still to be routed.
     position: usize,
     filled: usize,
-    batch: [ibv_wc; BATCH],
-    timestamps: [u64; BATCH],
+    batch: Batch,
     /// How often the device, or a departure, has given completions.
     pub(super) batches: u64,
     /// By index. One is replaced only between runs.
@@ -54,8 +51,7 @@ impl Router {
             queue: handle.id,
             position: 0,
             filled: 0,
-            batch: [ibv_wc::default(); BATCH],
-            timestamps: [0; BATCH],
+            batch: Batch::default(),
             batches: 0,
             routes: Vec::new(),
             labels: HashMap::new(),
@@ -128,13 +124,14 @@ impl Router {
             return false;
         }
         let at = self.position % BATCH;
-        let (id, status) = (WorkId(self.batch[at].wr_id), self.batch[at].status);
+        let (id, status) =
+            (WorkId(self.batch.completions[at].wr_id), self.batch.completions[at].status);
         let Some(Some(route)) = self.routes.get_mut(id.index()) else {
             return self.route_unknown(id);
         };
         let Some(last) = route.ring.find(id) else { return self.route_unknown(id) };
         let ring = &*route.ring;
-        self.outcome.reset(ring.label.unwrap_or(0), self.timestamps[at]);
+        self.outcome.reset(ring.label.unwrap_or(0), self.batch.timestamps[at]);
 
         let first = if ring.order == Order::Cumulative { route.oldest } else { last };
         // A run is a row, so one that wraps around is two. Unsignalled requests before a failure
@@ -156,7 +153,7 @@ impl Router {
         if status == IBV_WC_WR_FLUSH_ERR || (status != IBV_WC_SUCCESS && !ends_before_id) {
             return self.describe_failure(at);
         }
-        if ring.order == Order::Independent { self.describe_receive(at) } else { true }
+        ring.is_plain() || self.describe(at)
     }
 
     /// Unless its ring is new to us, the completion is stale.
@@ -169,29 +166,36 @@ impl Router {
                 return self.route_next();
             }
             self.position += 1;
-            let Some(next) = self.batch[..self.filled].get(self.position) else { return false };
+            let Some(next) = self.batch.completions[..self.filled].get(self.position) else {
+                return false;
+            };
             id = WorkId(next.wr_id);
         }
     }
 
     #[cold]
     fn describe_failure(&mut self, at: usize) -> bool {
-        let completion = &self.batch[at];
+        let completion = &self.batch.completions[at];
         let path = ring_of(&self.routes, completion).and_then(|ring| ring.path.get().copied());
         self.outcome.status = completion.status;
         self.outcome.extra = Extra::Failure { vendor_code: completion.vendor_err, path };
-        self.describe_receive(at)
+        self.describe(at)
     }
 
-    /// If the run is a receive, tells it what arrived. Like its siblings it ends `route_next`.
+    /// Tells a receive what arrived, and a window how its bind ended. It returns true, so that
+    /// `route_next` can end in a jump to it.
     #[inline(never)]
-    fn describe_receive(&mut self, at: usize) -> bool {
-        let completion = &self.batch[at % BATCH];
+    fn describe(&mut self, at: usize) -> bool {
+        let completion = &self.batch.completions[at % BATCH];
         let entry = self.run.peek().filter(|entry| entry.operation == Operation::Receive);
-        let Some((entry, ring)) = entry.zip(ring_of(&self.routes, completion)) else { return true };
+        let Some(ring) = ring_of(&self.routes, completion) else { return true };
+        let Some(entry) = entry else {
+            ring.end_binds(WorkId(completion.wr_id), completion.status == IBV_WC_SUCCESS);
+            return true;
+        };
         let mut filled = 0;
         if completion.status == IBV_WC_SUCCESS {
-            read_receive(completion, ring, &mut self.outcome);
+            read_receive(completion, &self.batch.senders[at % BATCH], ring, &mut self.outcome);
             match completion.opcode {
                 IBV_WC_RECV_RDMA_WITH_IMM => entry.operation = Operation::WriteNotice,
                 _ => filled = self.outcome.received,
@@ -239,7 +243,7 @@ impl Router {
     #[inline]
     fn poll_device(&mut self) -> Result<bool> {
         // SAFETY: a queue has one router.
-        self.filled = unsafe { self.handle.poll(&mut self.batch, &mut self.timestamps) }?;
+        self.filled = unsafe { self.handle.poll(&mut self.batch) }?;
         self.position = 0;
         self.batches += u64::from(self.filled != 0);
         Ok(self.filled != 0)
@@ -309,7 +313,7 @@ fn ring_of<'a>(routes: &'a [Option<Route>], completion: &ibv_wc) -> Option<&'a R
 }
 
 #[inline]
-fn read_receive(completion: &ibv_wc, ring: &Ring, outcome: &mut Outcome) {
+fn read_receive(completion: &ibv_wc, sender: &Gid, ring: &Ring, outcome: &mut Outcome) {
     // SAFETY: both members of the union are plain 32-bit words.
     outcome.word = unsafe { completion.anon1.imm_data };
     (outcome.flags, outcome.received) = (completion.wc_flags, completion.byte_len);
@@ -317,7 +321,7 @@ fn read_receive(completion: &ibv_wc, ring: &Ring, outcome: &mut Outcome) {
         let mut header = [0; DATAGRAM_HEADER_LEN];
         let offset = ring.position(WorkId(completion.wr_id)) * DATAGRAM_HEADER_LEN;
         if headers.read(offset, &mut header).is_ok() {
-            outcome.extra = Extra::Datagram(Origin::new(completion, header));
+            outcome.extra = Extra::Datagram(Origin::new(completion, header, *sender));
         }
         outcome.received = outcome.received.saturating_sub(DATAGRAM_HEADER_LEN as u32);
     }

@@ -1,6 +1,6 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::{env, mem};
 
 use rdma_sys::{ibv_context, ibv_device_attr_ex};
@@ -9,7 +9,7 @@ use super::event::Events;
 use super::list::SOFT;
 use super::{Provider, Quirks};
 use crate::os::Object;
-use crate::{Device, DeviceAttributes, Error, ErrorKind, Port, PortState, Result};
+use crate::{Device, DeviceAttributes, Error, ErrorKind, Gid, Port, PortState, Result};
 
 /// An open device. Clones share it, and it closes when the last thing made from it is gone.
 ///
@@ -21,6 +21,8 @@ struct Shared {
     attributes: DeviceAttributes,
     quirks: Quirks,
     events: Events,
+    stale_numbers: Mutex<HashMap<u64, u32>>,
+    peers: Mutex<HashMap<u16, Gid>>,
     handle: Handle,
 }
 
@@ -110,7 +112,8 @@ impl Context {
         let driver = provider.extensions.driver.and_then(|driver| unsafe { driver(raw) });
         let driver = driver.as_deref().or(handle.device.is_embedded().then_some(SOFT));
         let quirks = Quirks::of(driver, handle.device.is_iwarp());
-        Ok(Self(Arc::new(Shared { attributes, quirks, events: Events::new(fd)?, handle })))
+        let (events, (stale_numbers, peers)) = (Events::new(fd)?, Default::default());
+        Ok(Self(Arc::new(Shared { attributes, quirks, events, stale_numbers, peers, handle })))
     }
 
     getters! { this:
@@ -149,6 +152,17 @@ impl Context {
     #[inline]
     pub(crate) fn quirks(&self) -> &Quirks {
         &self.0.quirks
+    }
+
+    /// By a completion queue's id, the number of a destroyed queue pair whose completions it may
+    /// hide. Where the provider looks up ids, this is locked while any queue pair comes or goes.
+    pub(crate) fn stale_numbers(&self) -> &Mutex<HashMap<u64, u32>> {
+        &self.0.stale_numbers
+    }
+
+    /// Where a datagram has no header: by its number, the GID that an address handle leads to.
+    pub(crate) fn peers(&self) -> &Mutex<HashMap<u16, Gid>> {
+        &self.0.peers
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

@@ -1,4 +1,5 @@
 use std::collections::{HashSet, VecDeque};
+use std::ffi::c_int;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
@@ -6,11 +7,15 @@ use std::time::Duration;
 
 use rdma_sys::*;
 
-use crate::os::{Readiness, block_on, lock, sleep_on};
+use crate::os::{Readiness, block_on, errno_of, lock, sleep_on};
 use crate::{Context, Deadline, Error, Result};
 
 /// The most events that are kept for a program that does not read them. The oldest go first.
 const KEPT_EVENTS: usize = 1024;
+/// How long a queue pair that is being destroyed or reset waits for its last receive.
+const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_millis(250);
+/// How long Linux may take to destroy the objects of a device that it is removing.
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 coded_enum! {
     /// What an [`Event`] reports.
@@ -51,7 +56,7 @@ coded_enum! {
         SharedQueueFailed = IBV_EVENT_SRQ_ERR => "shared receive queue failed",
         /// A completion queue failed.
         CompletionQueueFailed = IBV_EVENT_CQ_ERR => "completion queue failed",
-        /// The whole device failed.
+        /// The whole device failed, or was unplugged. Drop its queues to get their memory back.
         DeviceFailed = IBV_EVENT_DEVICE_FATAL => "device failed",
     }
 }
@@ -126,6 +131,9 @@ struct Seen {
     unread: VecDeque<Event>,
     /// The queue pairs that have reached their last receive.
     drained: HashSet<u32>,
+    /// Whether the device has ever reported a last receive, once one was due.
+    reports_last_receive: Option<bool>,
+    device_failed: bool,
 }
 
 impl Events {
@@ -173,7 +181,9 @@ impl Context {
         let event = unsafe { Event::read(&raw) };
         if event.kind == EventKind::LastReceiveReached {
             seen.drained.extend(event.queue_pair_number);
+            seen.reports_last_receive = Some(true);
         }
+        seen.device_failed |= event.kind == EventKind::DeviceFailed;
         // SAFETY: the provider just gave this event.
         unsafe { (self.provider().ibv_ack_async_event)(&mut raw) };
         Ok(Some(event))
@@ -181,23 +191,73 @@ impl Context {
 
     /// Waits for a queue pair's [`EventKind::LastReceiveReached`], whichever thread reads it.
     pub(crate) fn wait_for_last_receive(&self, number: u32, deadline: Deadline) -> Result<()> {
+        let what = "the queue pair's last receive, which siw never reports";
+        self.wait_until(deadline, what, |seen| seen.drained.contains(&number))
+    }
+
+    /// Gives a failed queue pair a moment to reach its last receive. A device that has let that
+    /// pass, and has never reported one, is not waited for again.
+    pub(crate) fn allow_for_last_receive(&self, number: u32) {
+        let is_silent = lock(&self.events().seen).reports_last_receive == Some(false);
+        if !is_silent && self.wait_for_last_receive(number, LAST_RECEIVE_TIMEOUT.into()).is_err() {
+            lock(&self.events().seen).reports_last_receive.get_or_insert(false);
+        }
+    }
+
+    /// Whether a call that destroys an object left it gone: it succeeded, or the device is unplugged.
+    pub(crate) fn is_released(&self, result: c_int) -> bool {
+        result == 0 || (errno_of(result).raw_os_error() == Some(libc::EIO) && self.is_unplugged())
+    }
+
+    /// Judges a call that destroys an object.
+    pub(crate) fn check_release(&self, result: c_int, action: &str) -> Result<()> {
+        match self.provider().check(result, action) {
+            Err(error) if error.raw_os_error() == Some(libc::EIO) && self.is_unplugged() => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// Whether [`EventKind::DeviceFailed`] has been read.
+    pub(crate) fn has_failed(&self) -> bool {
+        lock(&self.events().seen).device_failed
+    }
+
+    /// Linux removes a device by failing every command with `EIO`, then destroying the context's
+    /// objects, newest first. The oldest is the event file, which reports `DeviceFailed` as it goes.
+    /// Until then the adapter may still be at work.
+    fn is_unplugged(&self) -> bool {
+        // SAFETY: the context is open.
+        let result =
+            unsafe { self.provider().query_device(self.as_raw(), &mut Default::default()) };
+        result != 0
+            && errno_of(result).raw_os_error() == Some(libc::EIO)
+            && self.wait_until(REMOVAL_TIMEOUT.into(), "removal", |seen| seen.device_failed).is_ok()
+    }
+
+    /// Reads events, and keeps them for the program, until what has been seen satisfies `enough`.
+    fn wait_until(
+        &self,
+        deadline: Deadline,
+        waiting_for: &str,
+        enough: impl Fn(&Seen) -> bool,
+    ) -> Result<()> {
         loop {
             let mut seen = lock(&self.events().seen);
-            while let Some(event) = self.fetch_event(&mut seen)? {
+            while !enough(&seen)
+                && let Some(event) = self.fetch_event(&mut seen)?
+            {
                 if seen.unread.len() == KEPT_EVENTS {
                     seen.unread.pop_front();
                 }
                 seen.unread.push_back(event);
                 self.events().readiness.raise();
             }
-            if seen.drained.contains(&number) {
+            if enough(&seen) {
                 return Ok(());
             }
             drop(seen);
             if deadline.has_passed() {
-                return Err(Error::timed_out(
-                    "the queue pair's last receive, which siw never reports",
-                ));
+                return Err(Error::timed_out(waiting_for));
             }
             // SAFETY: the context is open, and so is its descriptor.
             let fd = unsafe { BorrowedFd::borrow_raw((*self.as_raw()).async_fd) };

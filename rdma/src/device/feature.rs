@@ -30,7 +30,7 @@ macro_rules! features {
 }
 
 features! {
-    /// Connecting from an [`Address`](crate::Address), and reusing a queue pair after a reset.
+    /// Connecting from an [`Address`](crate::Address), and again after a reset.
     DirectConnect => "connecting without the connection manager",
     /// The [`cm`](crate::cm) module, which needs librdmacm and the `rdma_ucm` kernel module.
     ConnectionManager => "the connection manager",
@@ -86,6 +86,10 @@ impl Context {
                     self.probe::<Ud>(Interface::Extended).is_ok()
                 }
                 Feature::ExtendedPost => self.probe::<Rc>(Interface::Extended).is_ok(),
+                // Linux's bnxt_re sets the flag, and its provider cannot make a window.
+                Feature::MemoryWindows => {
+                    self.protection_domain().and_then(|domain| domain.memory_window()).is_ok()
+                }
                 Feature::ExtendedPoll => extended().build(self).is_ok(),
                 Feature::Timestamps => extended().timestamps(true).build(self).is_ok(),
                 Feature::ThreadDomains => self
@@ -148,6 +152,19 @@ impl Context {
     pub(crate) fn copies_receives_in_poll(&self) -> bool {
         let turned_off = || env::var_os("MLX5_SCATTER_TO_CQE").is_some_and(|value| value == "0");
         self.quirks().copies_receives && !(self.quirks().reads_scatter_variable && turned_off())
+    }
+
+    #[cold]
+    pub(crate) fn cannot_receive_into_dmabuf(&self) -> Error {
+        let error = Error::invalid(format!(
+            "the provider of {} may have the processor store small messages, and that cannot reach \
+             a dmabuf; move the data by READ or WRITE",
+            self.device().name()
+        ));
+        match self.quirks().reads_scatter_variable {
+            true => error.with_advice("or start the program with MLX5_SCATTER_TO_CQE=0"),
+            false => error,
+        }
     }
 
     pub(crate) fn require(&self, feature: Feature) -> Result<()> {

@@ -191,7 +191,7 @@ impl Context {
                 unsafe { (self.provider().ibv_query_gid)(self.as_raw(), number, index, &mut gid) };
             self.provider().check(result, "read the GID table")?;
             let gid_type = match (port.link_layer(), attribute("types", index)) {
-                (LinkLayer::InfiniBand, _) => IBV_GID_TYPE_IB,
+                (LinkLayer::InfiniBand | LinkLayer::Efa, _) => IBV_GID_TYPE_IB,
                 (_, Some(name)) if name.trim() == "RoCE v2" => IBV_GID_TYPE_ROCE_V2,
                 _ => IBV_GID_TYPE_ROCE_V1,
             };

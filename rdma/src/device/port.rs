@@ -4,6 +4,11 @@ use rdma_sys::*;
 
 use crate::{Context, Error, ErrorKind, Result};
 
+/// No port reports this code: EFA's say "unspecified", as old InfiniBand drivers do.
+const EFA: u32 = 0x100;
+/// The bit of a P_Key that marks a full member.
+const FULL_MEMBER: u16 = 0x8000;
+
 coded_enum! {
     /// What a port's cable carries.
     pub enum LinkLayer {
@@ -11,6 +16,8 @@ coded_enum! {
         InfiniBand = 0 | 1 => "InfiniBand",
         /// RoCE or iWARP.
         Ethernet = 2 => "Ethernet",
+        /// The network of AWS's Elastic Fabric Adapter, addressed by GID.
+        Efa = EFA => "EFA",
     }
 }
 
@@ -168,6 +175,7 @@ impl fmt::Debug for Mtu {
 #[derive(Clone, Debug)]
 pub struct Port {
     number: u8,
+    link_layer: LinkLayer,
     raw: PortAttributes,
 }
 
@@ -176,7 +184,7 @@ impl Port {
         /// The port's number, from 1.
         number: u8 = this.number;
         /// What the cable carries.
-        link_layer: LinkLayer = LinkLayer::from_code(this.raw.base.link_layer.into());
+        link_layer: LinkLayer = this.link_layer;
         /// The logical state.
         state: PortState = PortState::from_code(this.raw.base.state);
         /// The state of the physical link.
@@ -240,7 +248,8 @@ impl Context {
         // SAFETY: the context is open.
         let result = unsafe { self.provider().query_port(self.as_raw(), number, &mut raw) };
         self.provider().check(result, format_args!("query port {number}"))?;
-        Ok(Port { number, raw })
+        let code = if self.quirks().datagrams_only { EFA } else { raw.base.link_layer.into() };
+        Ok(Port { number, link_layer: LinkLayer::from_code(code), raw })
     }
 
     /// Asks for every port's present state.
@@ -258,14 +267,29 @@ impl Context {
     ///
     /// Fails if there is no such port.
     pub fn partition_keys(&self, port: u8) -> Result<Vec<u16>> {
-        let query = |index| {
-            let mut key = 0;
-            // SAFETY: the context is open.
-            let result =
-                unsafe { (self.provider().ibv_query_pkey)(self.as_raw(), port, index, &mut key) };
-            self.provider().check(result, "read the P_Key table").map(|()| u16::from_be(key))
-        };
-        (0..self.port(port)?.raw.base.pkey_tbl_len.into()).map(query).collect()
+        let indexes = 0..self.port(port)?.raw.base.pkey_tbl_len;
+        indexes.map(|index| self.partition_key(port, index)).collect()
+    }
+
+    fn partition_key(&self, port: u8, index: u16) -> Result<u16> {
+        let (query, mut key) = (self.provider().ibv_query_pkey, 0);
+        // SAFETY: the context is open.
+        let result = unsafe { query(self.as_raw(), port, index.into(), &mut key) };
+        self.provider().check(result, "read the P_Key table").map(|()| u16::from_be(key))
+    }
+
+    /// The index of the first partition that the port is a full member of, or else 0. Two limited
+    /// members cannot talk, and a subnet manager often makes every host one in the first.
+    pub(crate) fn default_partition(&self, port: &Port) -> Result<u16> {
+        if port.link_layer() == LinkLayer::InfiniBand {
+            for index in 0..port.raw.base.pkey_tbl_len {
+                // The bit alone is an empty entry.
+                if self.partition_key(port.number, index)? > FULL_MEMBER {
+                    return Ok(index);
+                }
+            }
+        }
+        Ok(0)
     }
 
     pub(super) fn check_port_number(&self, number: u8) -> Result<()> {

@@ -2,11 +2,11 @@ use std::ffi::c_int;
 use std::ops::Deref;
 use std::{fmt, io};
 
-use rdma_sys::{RegionMemory, Table};
+use rdma_sys::{RegionMemory, Senders, Table};
 use rustix::process::{Resource, getrlimit};
 
 use crate::os::{Object, errno_of};
-use crate::{Error, ErrorKind, Feature, Result};
+use crate::{Context, Error, ErrorKind, Feature, Result};
 
 /// A table of entry points, and the reading of their failures.
 #[derive(Clone, Copy)]
@@ -34,6 +34,13 @@ impl Provider {
             Some(message) => error.with_advice(message),
             None => error,
         }
+    }
+}
+
+impl Context {
+    /// The entries that tell who sent a datagram, where no header does.
+    pub(crate) fn senders(&self) -> Option<&'static Senders> {
+        self.provider().0.extensions.senders.as_ref().filter(|_| self.quirks().no_datagram_header)
     }
 }
 

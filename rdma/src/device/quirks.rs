@@ -8,6 +8,17 @@
 pub(crate) struct Quirks {
     /// It has UD and no connected transport (`efa/verbs.c`, `efa_create_qp`).
     pub(crate) datagrams_only: bool,
+    /// It refuses a request that is not signalled, or that is fenced or solicited (`efa/verbs.c`,
+    /// `efa_post_send_validate`).
+    pub(crate) signaled_only: bool,
+    /// A datagram has no network header, and its completion names the sender by an address handle
+    /// (`efa/verbs.c`, `efa_process_cqe`).
+    pub(crate) no_datagram_header: bool,
+    /// Some of its adapters cannot notify a completion channel (`efa/verbs.c`, `create_cq`).
+    pub(crate) may_lack_notifications: bool,
+    /// It grants inline data, and then gives the adapter the bytes' address as if they were
+    /// registered (`mana/wr.c`, `mana_ib_post_send_request`).
+    pub(crate) ignores_inline: bool,
     /// Its `ibv_wr_*` calls are correct, and faster than `ibv_post_send`. These are the drivers on
     /// which perftest uses them (`perftest_resources.c`, `verify_params_with_device_context`).
     pub(crate) fast_extended_post: bool,
@@ -34,6 +45,22 @@ pub(crate) struct Quirks {
     /// It steps past the queue's end if `ibv_end_poll` follows an `ibv_next_poll` that found nothing
     /// (`rxe/rxe.c`, `cq_next_poll`).
     pub(crate) overruns_next_poll: bool,
+    /// Only the extended calls poll a single-threaded queue without a lock (`mlx5/cq.c`, `poll_cq`).
+    pub(crate) locks_classic_poll: bool,
+    /// Destroying or resetting a queue pair loses the completions that it left unpolled (`mlx5/cq.c`,
+    /// `__mlx5_cq_clean`; `bnxt_re/verbs.c`, `bnxt_re_cleanup_cq`; and their like).
+    pub(crate) erases_completions: bool,
+    /// A completion stays when its queue pair is destroyed or reset, and when it is polled gets the id
+    /// of whatever request has taken its place (`efa/verbs.c`, `efa_poll_sub_cq`; `mana/cq.c`,
+    /// `mana_handle_cqe`; `erdma/erdma_verbs.c`, `__erdma_poll_one_cqe`; `cxgb4/cq.c`, `poll_cq`).
+    pub(crate) looks_up_ids: bool,
+    /// Before rdma-core 59, polling finds nothing while the completion queue has no queue pair
+    /// (`efa/verbs.c`, `efa_poll_sub_cqs`).
+    pub(crate) hides_completions: bool,
+    /// A queue pair is of no use after a reset. It cannot be initialized (`linux/hw/irdma/verbs.c`,
+    /// `irdma_modify_qp_roce`), or the provider's indexes are not as the adapter's (`efa/verbs.c`,
+    /// `efa_qp_init_indices`; `erdma/erdma_verbs.c`, `erdma_modify_qp`).
+    pub(crate) reset_is_final: bool,
     /// Polling copies a small message to the receive's address with the processor (`mlx5/qp.c`,
     /// `mlx5_copy_to_recv_wqe`; `hns/hns_roce_u_hw_v2.c`, `handle_recv_inl_data`).
     pub(crate) copies_receives: bool,
@@ -56,27 +83,29 @@ macro_rules! drivers {
 }
 
 drivers! {
-    "bnxt_re": broken_extended_post, broken_send_with_invalidate;
-    "cxgb4": ;
-    "efa": datagrams_only, fast_extended_post, no_solicited_wake;
-    "erdma": ;
-    "hns": fast_extended_post, copies_receives;
-    "ionic": ;
-    "irdma": needs_a_segment;
-    "mana": no_solicited_wake;
-    "mlx4": ;
-    "mlx5": fast_extended_post, copies_receives, reads_scatter_variable;
+    "bnxt_re": broken_extended_post, broken_send_with_invalidate, erases_completions;
+    "cxgb4": erases_completions, looks_up_ids;
+    "efa": datagrams_only, signaled_only, no_datagram_header, may_lack_notifications,
+        fast_extended_post, no_solicited_wake, looks_up_ids, hides_completions, reset_is_final;
+    "erdma": looks_up_ids, reset_is_final;
+    "hns": fast_extended_post, erases_completions, copies_receives;
+    "ionic": erases_completions;
+    "irdma": needs_a_segment, erases_completions, reset_is_final;
+    "mana": ignores_inline, no_solicited_wake, looks_up_ids;
+    "mlx4": erases_completions;
+    "mlx5": fast_extended_post, locks_classic_poll, erases_completions, copies_receives,
+        reads_scatter_variable;
     "rxe": partial_extended_post, overruns_next_poll, retries_for_ever;
     "siw": needs_a_segment, refuses_fenced_read, completes_out_of_order, no_solicited_wake,
         access_outlasts_key;
     "soft": ;
-    "other": copies_receives;
-    "other iWARP": copies_receives, needs_a_segment, refuses_fenced_read, completes_out_of_order,
-        no_solicited_wake, access_outlasts_key;
+    "other": erases_completions, looks_up_ids, copies_receives;
+    "other iWARP": erases_completions, looks_up_ids, copies_receives, needs_a_segment,
+        refuses_fenced_read, completes_out_of_order, no_solicited_wake, access_outlasts_key;
 }
 
 impl Quirks {
-    /// The driver's row. One that has none is taken to have each quirk that could corrupt memory.
+    /// The driver's row. One that has none gets every precaution that costs only time.
     pub(super) fn of(driver: Option<&str>, is_iwarp: bool) -> Self {
         let row = |wanted| DRIVERS.iter().find(|&&(name, _)| name == wanted);
         let other = if is_iwarp { "other iWARP" } else { "other" };

@@ -129,7 +129,8 @@ impl<R> RegionBuilder<R> {
     /// Registers `len` bytes of a dmabuf, such as GPU memory, from `offset`. Requests and peers
     /// address the first byte as `iova`. The region has no host view.
     ///
-    /// On mlx5 a receive can use it only if `MLX5_SCATTER_TO_CQE` is `0`.
+    /// On mlx5 a receive can use it only if `MLX5_SCATTER_TO_CQE` is `0`, and on hns and on drivers
+    /// that this library does not know, never.
     ///
     /// # Errors
     ///
@@ -164,9 +165,10 @@ impl<R> RegionBuilder<R> {
     /// # Safety
     ///
     /// The adapter may read and write the `len` bytes at `start` until `owner` is dropped, so no
-    /// Rust reference may cover them while a request or a peer can use them. On iWARP a peer's
-    /// write can outlast the registration: unmap such memory rather than reuse it. On mlx5, a
-    /// receive into memory that the processor cannot write needs `MLX5_SCATTER_TO_CQE=0`.
+    /// Rust reference may cover them while a request or a peer can use them. On siw a peer's
+    /// write can outlast the registration: unmap such memory rather than reuse it. A receive must not
+    /// use memory that the processor cannot write on hns, nor on mlx5 without
+    /// `MLX5_SCATTER_TO_CQE=0`.
     pub unsafe fn foreign(
         &self,
         start: *mut u8,

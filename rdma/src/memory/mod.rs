@@ -4,6 +4,7 @@
 //! can be a slice. *Opaque* memory may be written by something else at any time, so it never is.
 
 mod backing;
+mod bindings;
 mod buffer;
 mod builder;
 mod opaque;
@@ -30,7 +31,7 @@ pub use segment::{Memory, Target};
 pub use shared::SharedBuffer;
 pub use slice::OpaqueSlice;
 pub use window::MemoryWindow;
-pub(crate) use window::Window;
+pub(crate) use window::{QueuedBind, Window};
 
 use crate::{Error, Result};
 

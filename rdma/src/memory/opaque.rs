@@ -134,7 +134,7 @@ impl OpaqueRegion {
     /// Ends every peer's access, and makes the memory private. Its keys change; its bytes do not.
     ///
     /// The memory is registered anew first, so it counts twice against the locked-memory limit for a
-    /// moment. On iWARP and in the embedded device's shared memory, where a transfer can outlast its
+    /// moment. On siw and in the embedded device's shared memory, where a transfer can outlast its
     /// key, the bytes also move to fresh pages.
     ///
     /// # Errors

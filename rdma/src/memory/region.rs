@@ -96,7 +96,7 @@ impl Registration {
         let Some(raw) = self.raw.take() else { return Ok(()) };
         // SAFETY: the registration is alive, and is never used again.
         let result = unsafe { (self.domain.provider().ibv_dereg_mr)(raw.get()) };
-        let result = self.domain.provider().check(result, "deregister memory");
+        let result = self.domain.context().check_release(result, "deregister memory");
         result.inspect_err(|_| mem::forget((self.domain.clone(), self.backing.clone())))
     }
 

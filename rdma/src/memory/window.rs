@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use rdma_sys::*;
 
-use super::region::Region;
+use super::bindings::Bindings;
 use crate::os::{Object, lock};
 use crate::{
     Access, Error, ErrorKind, Feature, Memory, OpaqueSlice, ProtectionDomain, RemoteRegion, Result,
@@ -14,7 +14,8 @@ use crate::{
 ///
 /// [`bind`](crate::QueuePair::bind) opens a slice to one queue pair's peer. The key dies by
 /// [`Request::invalidate`](crate::Request::invalidate), by the peer's SEND with invalidate, or with
-/// the window or the queue pair. Only then can the window be bound again.
+/// the window or the queue pair. Only then can the window be bound again. A bind keeps its window
+/// alive until its completion is polled.
 ///
 /// On rxe a transfer can outlast the key, so the memory stays opaque. rxe also lets the key reach
 /// the whole region, and not only the slice.
@@ -30,10 +31,20 @@ struct State {
     /// Absent once a queue pair has taken the window with it. The next bind makes another.
     raw: Option<Object<ibv_mw>>,
     key: u32,
-    /// A region cannot be deregistered under a bound window.
-    region: Option<Arc<Region>>,
-    /// The queue pair that it was last bound through.
-    holder: usize,
+    bindings: Bindings,
+}
+
+/// A bind request's hold on its window, from the post until the request is over.
+pub(crate) struct QueuedBind {
+    window: Arc<Window>,
+    serial: u64,
+}
+
+impl QueuedBind {
+    /// The device has reported the request.
+    pub(crate) fn end(self, succeeded: bool) {
+        self.window.update(|bindings| bindings.end(self.serial, succeeded));
+    }
 }
 
 impl ProtectionDomain {
@@ -73,13 +84,13 @@ impl Window {
     }
 
     /// Has `post` post a bind request, whose pointers are valid during that call, and which
-    /// is to hold the given memory.
+    /// is to hold the given memory and the window.
     pub(crate) fn bind<T>(
-        &self,
+        self: &Arc<Self>,
         (domain, holder): (&ProtectionDomain, usize),
         slice: &OpaqueSlice,
         access: Access,
-        post: impl FnOnce(ibv_send_wr, Memory) -> Result<T>,
+        post: impl FnOnce(ibv_send_wr, Memory, QueuedBind) -> Result<T>,
     ) -> Result<(RemoteRegion, T)> {
         if self.domain != *domain {
             return Err(Error::new(
@@ -111,41 +122,59 @@ impl Window {
             length: remote.len() as u64,
             mw_access_flags: access.flags(),
         };
-        // The window's invalidation may still be in the queue, ahead of this request.
-        let earlier = state.region.as_ref().filter(|earlier| !Arc::ptr_eq(earlier, region));
+        let earlier = state.bindings.latest_region().filter(|it| !Arc::ptr_eq(it, region));
         let earlier = earlier.map(|earlier| OpaqueSlice::new(earlier, 0..0)).transpose()?;
-        let posted = post(request, earlier.map_or_else(Memory::default, Memory::from))?;
-        // SAFETY: the lock keeps the window alive. The next bind names it by the key in this field,
-        // which the verbs leave to the caller to keep up to date.
-        unsafe { (*mw).rkey = remote.key() };
-        (state.key, state.holder) = (remote.key(), holder);
-        let _earlier = state.region.replace(region.clone());
-        drop(state);
-        Ok((remote, posted))
+        let hold = QueuedBind { window: self.clone(), serial: state.bindings.next_serial() };
+        let posted = post(request, earlier.map_or_else(Memory::default, Memory::from), hold);
+        if posted.as_ref().err().is_none_or(Error::may_have_posted) {
+            // SAFETY: the lock keeps the window alive. The next bind names it by the key in this
+            // field, which the verbs leave to the caller to keep up to date.
+            unsafe { (*mw).rkey = remote.key() };
+            state.key = remote.key();
+            state.bindings.push(region.clone(), holder);
+        }
+        Ok((remote, posted?))
     }
 
-    /// A queue pair cannot be destroyed under a window that is bound through it.
+    /// Whether a bind through the queue pair `holder` has not been reported yet.
+    pub(crate) fn is_queued_on(&self, holder: usize) -> bool {
+        lock(&self.state).bindings.is_queued_on(holder)
+    }
+
+    /// Ends the key if it may be bound through `holder`, which must start no more binds. A queue pair
+    /// cannot be destroyed under such a window, and its next peer must not inherit the key.
     pub(crate) fn release_from(&self, holder: usize) {
+        self.update(|bindings| {
+            bindings.orphan(holder);
+            Bindings::default()
+        });
+    }
+
+    /// `change` returns the bindings that are over. No region is dropped under the lock, since that
+    /// can run its owner's destructor.
+    fn update(&self, change: impl FnOnce(&mut Bindings) -> Bindings) {
         let mut state = lock(&self.state);
-        if state.holder == holder {
-            let released = mem::take(&mut *state);
-            drop(state);
-            self.deallocate(released);
+        let _over = change(&mut state.bindings);
+        let ended = state.bindings.must_end().then(|| (state.raw.take(), state.bindings.take()));
+        drop(state);
+        if let Some((raw, bindings)) = ended {
+            self.deallocate(raw, bindings);
         }
     }
 
-    fn deallocate(&self, state: State) {
-        // SAFETY: the window is alive, and was taken out of its state for good.
-        if state.raw.is_some_and(|raw| unsafe { ibv_dealloc_mw(raw.get()) } != 0) {
-            mem::forget((self.domain.clone(), state.region));
+    fn deallocate(&self, raw: Option<Object<ibv_mw>>, bindings: Bindings) {
+        // SAFETY: the window is alive, no queue has a bind of it to start, and it is not used again.
+        let result = raw.map_or(0, |raw| unsafe { ibv_dealloc_mw(raw.get()) });
+        if !self.domain.context().is_released(result) {
+            mem::forget((self.domain.clone(), bindings));
         }
     }
 }
 
 impl Drop for Window {
     fn drop(&mut self) {
-        let state = mem::take(&mut *lock(&self.state));
-        self.deallocate(state);
+        let State { raw, bindings, .. } = mem::take(&mut *lock(&self.state));
+        self.deallocate(raw, bindings);
     }
 }
 

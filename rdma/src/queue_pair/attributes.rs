@@ -22,7 +22,7 @@ coded_enum! {
     }
 }
 
-/// A queue pair's attributes, as the device reported them. iWARP devices report few.
+/// A queue pair's attributes, as the device reported them. iWARP devices and EFA report few.
 #[derive(Clone)]
 pub struct QueuePairAttributes(ibv_qp_attr);
 
@@ -87,12 +87,20 @@ impl<T, S> QueuePair<T, S> {
     /// Fails if the device does not answer.
     pub fn query(&self) -> Result<QueuePairAttributes> {
         // Every attribute up to the last that this type reports.
-        const MASK: i32 = (IBV_QP_DEST_QPN << 1) as i32 - 1;
+        const ALL: u32 = (IBV_QP_DEST_QPN << 1) - 1;
+        // EFA refuses a query for what only a connection has.
+        const DATAGRAM: u32 = IBV_QP_STATE
+            | IBV_QP_PKEY_INDEX
+            | IBV_QP_PORT
+            | IBV_QP_QKEY
+            | IBV_QP_SQ_PSN
+            | IBV_QP_CAP;
+        let mask = if self.domain().context().quirks().datagrams_only { DATAGRAM } else { ALL };
         let (mut attributes, mut initial) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
         let query = self.domain().provider().ibv_query_qp;
         // SAFETY: the queue pair is alive.
         self.core.handle().call("query the queue pair", |raw| unsafe {
-            query(raw, &mut attributes, MASK, &mut initial)
+            query(raw, &mut attributes, mask as i32, &mut initial)
         })?;
         Ok(QueuePairAttributes(attributes))
     }

@@ -29,6 +29,7 @@ pub(crate) struct Options {
     pub(super) send_segments: u32,
     pub(super) receive_segments: u32,
     pub(super) max_inline: Option<u32>,
+    pub(super) memory_windows: Option<bool>,
     pub(super) interface: Interface,
     pub(super) label: u64,
     pub(super) port: Option<u8>,
@@ -67,6 +68,9 @@ impl Options {
         }
         if self.interface == Interface::Extended {
             context.require(Feature::ExtendedPost)?;
+        }
+        if self.memory_windows == Some(true) {
+            context.require(Feature::MemoryWindows)?;
         }
         require!(self.send_depth > 0, "`send_depth` must be at least 1");
         require!(
@@ -143,8 +147,12 @@ impl<T: Transport> QueuePairBuilder<T> {
         send_segments: u32;
         /// The most pieces in a receive's scatter list. Default: 1.
         receive_segments: u32;
-        /// The longest slice that must go inline. Default: 64 bytes if the device can, else none.
+        /// The longest slice that must go inline. Default: as much as the device gives, up to 64 bytes.
         max_inline: u32;
+        /// Whether it must be able to bind and invalidate memory windows, or need not. On mlx5 that
+        /// makes each entry of the send queue several times as large. Default: it can, if the device
+        /// has windows and that costs neither depth nor inline data.
+        memory_windows: bool;
         /// Which calls post. Default: the extended ones on mlx5, hns and EFA, where they are faster,
         /// and the classic ones elsewhere.
         interface: Interface;
@@ -154,7 +162,8 @@ impl<T: Transport> QueuePairBuilder<T> {
         port: u8;
         /// The one GID to use. Default: offer several, and agree with the peer on the best.
         gid_index: u8;
-        /// The index in the port's [P_Key table](Context::partition_keys). Default: 0.
+        /// The index in the port's [P_Key table](Context::partition_keys). Default: on InfiniBand
+        /// the first partition of which the port is a full member, or else 0.
         partition_index: u16;
         /// The largest MTU to use. Default: the smaller active MTU of the two ports.
         mtu: Mtu;
@@ -240,7 +249,7 @@ impl<T: Transport> QueuePairBuilder<T> {
         completions: &CompletionQueue,
     ) -> Result<()> {
         let placement = Placement::new(domain, completions.handle(), completions.handle());
-        super::create::create_handle::<T>(&self.options, &placement).map(drop)
+        super::negotiate::create_handle::<T>(&self.options, &placement).map(drop)
     }
 }
 

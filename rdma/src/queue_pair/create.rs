@@ -1,18 +1,17 @@
-//! Making the C queue pair, and the rings that go with it.
+//! Making a queue pair, with the rings that go with it.
 
-use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Arc;
 
-use rdma_sys::*;
+use rdma_sys::IBV_QPT_UD;
 
 use super::builder::Options;
+use super::negotiate::create_handle;
 use super::thread_domain::Parent;
 use super::{Core, Handle, Local, SharedHandle};
 use crate::completion::{self, Lease, NumberLease};
+use crate::memory::MAX_MESSAGE_LEN;
 use crate::work::{Order, ReceiveTarget, Receiver, SendLimits, Sender};
-use crate::{Context, Error, Feature, Interface, ProtectionDomain, Result, Transport};
-
-const DEFAULT_INLINE: u32 = 64;
+use crate::{ProtectionDomain, Result, Transport};
 
 /// All that a queue pair is made in, and keeps alive.
 #[derive(Clone)]
@@ -72,6 +71,10 @@ pub(super) fn create<T: Transport>(options: &Options, placement: Placement) -> R
         break (Arc::new(handle), limits);
     };
     limits.max_datagram = (T::RAW == IBV_QPT_UD).then(|| local.mtu(options).bytes());
+    limits.max_message = match local.port.max_message_len() {
+        0 => MAX_MESSAGE_LEN,
+        most => most.min(MAX_MESSAGE_LEN),
+    };
     let (sender, receiver) = open_queues(&handle, options, limits)?;
     Ok(Box::new(Core { sender, receiver, options: options.clone(), local, initiator_depth: 0 }))
 }
@@ -83,7 +86,8 @@ pub(super) fn open_queues(
     limits: SendLimits,
 ) -> Result<(Sender, Receiver)> {
     let Placement { sends, receives, shared, .. } = &handle.placement;
-    let order = if handle.domain.context().quirks().completes_out_of_order {
+    let quirks = handle.domain.context().quirks();
+    let order = if quirks.completes_out_of_order || quirks.signaled_only {
         Order::Independent
     } else {
         Order::Cumulative
@@ -105,127 +109,4 @@ pub(super) fn open_queues(
     )?;
     handle.hold_rings([send_lease, receive_lease]);
     Ok((Sender::new(handle.clone(), send_producer, limits), receiver))
-}
-
-/// Tries what the options prefer, then what they settle for.
-pub(super) fn create_handle<T: Transport>(
-    options: &Options,
-    placement: &Placement,
-) -> Result<(Handle, SendLimits)> {
-    let quirks = placement.domain.context().quirks();
-    let interfaces: &[bool] = match options.interface {
-        Interface::Auto if quirks.fast_extended_post => &[true, false],
-        Interface::Auto | Interface::Classic => &[false],
-        Interface::Extended => &[true],
-    };
-    let inline_sizes = options.max_inline.map_or(vec![DEFAULT_INLINE, 0], |asked| vec![asked]);
-    let mut outcome = Err(Error::invalid("nothing to try"));
-    for &extended in interfaces {
-        for &inline in &inline_sizes {
-            outcome = try_create::<T>(options, placement, extended, inline);
-            match &outcome {
-                Err(error)
-                    if matches!(
-                        error.raw_os_error(),
-                        Some(libc::EINVAL | libc::EOPNOTSUPP | libc::ENOSYS)
-                    ) => {}
-                _ => return outcome,
-            }
-        }
-    }
-    outcome.map_err(|error| match (options.interface, T::RAW) {
-        _ if error.raw_os_error() == Some(libc::EINVAL) => error.with_advice(
-            "`max_inline` may be too large, or the depths and segments too many in combination",
-        ),
-        (Interface::Extended, _) => error.or_lacking(Feature::ExtendedPost),
-        (_, IBV_QPT_UC) => error.or_lacking(Feature::UnreliableConnection),
-        (_, IBV_QPT_UD) => error.or_lacking(Feature::UnreliableDatagram),
-        _ => error,
-    })
-}
-
-fn try_create<T: Transport>(
-    options: &Options,
-    placement: &Placement,
-    extended: bool,
-    inline: u32,
-) -> Result<(Handle, SendLimits)> {
-    let (context, provider) = (placement.domain.context(), placement.domain.provider());
-    let own_receives = u32::from(placement.shared.is_none());
-    let mut attributes = ibv_qp_init_attr_ex {
-        qp_context: without_provenance_mut(options.label as usize),
-        send_cq: placement.sends.raw.get(),
-        recv_cq: placement.receives.raw.get(),
-        srq: placement.shared.as_ref().map_or(null_mut(), |shared| shared.raw.get()),
-        cap: ibv_qp_cap {
-            max_send_wr: options.send_depth,
-            max_recv_wr: own_receives * options.receive_depth.max(1),
-            max_send_sge: options.send_segments,
-            max_recv_sge: own_receives
-                * (options.receive_segments + u32::from(T::RAW == IBV_QPT_UD)),
-            max_inline_data: inline,
-        },
-        qp_type: T::RAW,
-        comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-        pd: placement.parent.as_ref().map_or(placement.domain.as_raw(), |parent| parent.as_raw()),
-        send_ops_flags: operations::<T>(context).into(),
-        ..Default::default()
-    };
-    // SAFETY: the placement keeps each object alive. The extended attributes begin as the plain ones.
-    let raw = unsafe {
-        match extended {
-            true => ibv_create_qp_ex(context.as_raw(), &mut attributes),
-            false => (provider.ibv_create_qp)(attributes.pd, (&raw mut attributes).cast()),
-        }
-    };
-    let action = format!(
-        "make a queue pair of depths {} and {}, with {inline} bytes inline",
-        options.send_depth, options.receive_depth
-    );
-    let raw = provider.created(raw, action).map_err(Error::or_locked_memory)?;
-    // SAFETY: the queue pair was just made there.
-    let handle = unsafe { Handle::adopt(raw, placement.clone()) };
-    // SAFETY: the queue pair is alive.
-    if extended && unsafe { (provider.ibv_qp_to_qp_ex)(handle.as_raw()) }.is_null() {
-        return Err(provider
-            .error(std::io::Error::from_raw_os_error(libc::EOPNOTSUPP), "extend the queue pair"));
-    }
-    // Providers round up, each in its own way; a program that asked gets just what it asked for.
-    let max_inline = inline.min(attributes.cap.max_inline_data);
-    require!(
-        options.max_inline.is_none() || max_inline == inline,
-        "`max_inline` is {inline}, but the device gives {max_inline}"
-    );
-    Ok((
-        handle,
-        SendLimits {
-            max_inline,
-            max_segments: options.send_segments,
-            max_datagram: None,
-            extended,
-        },
-    ))
-}
-
-/// Every operation that a request can reach the extended calls with.
-fn operations<T: Transport>(context: &Context) -> u32 {
-    let (connected, reliable) = (T::RAW != IBV_QPT_UD, T::RAW == IBV_QPT_RC);
-    let has = |feature| context.advertises(feature);
-    let operations = [
-        (IBV_QP_EX_WITH_SEND, true),
-        (IBV_QP_EX_WITH_SEND_WITH_IMM, has(Feature::ImmediateData)),
-        (IBV_QP_EX_WITH_RDMA_WRITE, connected),
-        (IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM, connected && has(Feature::ImmediateData)),
-        (
-            IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV,
-            connected && has(Feature::MemoryWindows) && !context.quirks().partial_extended_post,
-        ),
-        (IBV_QP_EX_WITH_RDMA_READ, reliable),
-        (IBV_QP_EX_WITH_SEND_WITH_INV, reliable && has(Feature::SendWithInvalidate)),
-        (
-            IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
-            reliable && has(Feature::Atomics),
-        ),
-    ];
-    operations.into_iter().filter(|&(_, wanted)| wanted).fold(0, |all, (flags, _)| all | flags)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rdma_sys::{ibv_ah, ibv_ah_attr};
 
 use super::Core;
-use crate::os::Object;
+use crate::os::{Object, lock};
 use crate::{
     Address, CanReceive, Error, ErrorKind, Feature, Gid, GidKind, Origin, ProtectionDomain,
     QueuePair, Result, Ud,
@@ -35,7 +35,8 @@ struct Route {
 impl Drop for Route {
     fn drop(&mut self) {
         // SAFETY: each send queue that was given the handle holds it until the request is over.
-        if unsafe { (self.domain.provider().ibv_destroy_ah)(self.raw.get()) } != 0 {
+        let result = unsafe { (self.domain.provider().ibv_destroy_ah)(self.raw.get()) };
+        if !self.domain.context().is_released(result) {
             mem::forget(self.domain.clone());
         }
     }
@@ -54,6 +55,11 @@ impl AddressHandle {
         let raw = domain
             .provider()
             .created(raw, format_args!("make a route to {gid} or LID {}", route.dlid))?;
+        let senders = domain.context().senders();
+        // SAFETY: the handle is alive.
+        if let Some(number) = senders.and_then(|it| unsafe { (it.handle_number)(raw.get()) }) {
+            lock(domain.context().peers()).insert(number, gid);
+        }
         Ok(Self { route: Arc::new(Route { raw, gid, domain: domain.clone() }), number, queue_key })
     }
 
@@ -95,6 +101,11 @@ impl Core {
 
     pub(super) fn reply_to(&self, origin: &Origin) -> Result<AddressHandle> {
         let (domain, header) = (&self.handle().domain, origin.route());
+        if header.is_none() && origin.lid() == 0 {
+            let message = "the device did not say who sent the datagram; have the peer send its \
+                           `Address`, or use a completion queue with the default options";
+            return Err(Error::new(ErrorKind::NoPath, message));
+        }
         let mut gids = None;
         if let Some(header) = &header {
             // Answer from the address that was written to, unless that is a group's.
@@ -137,7 +148,9 @@ macro_rules! datagram_methods {
         ///
         /// # Errors
         ///
-        /// Fails if the port has no GID to answer from.
+        /// `NoPath` if the port has no GID to answer from, or the device did not say who sent it. An
+        /// older EFA says so only of a peer that has an address handle already, and mlx4 tells no LID
+        /// on a completion queue with timestamps.
         pub fn reply_to(&self, origin: &crate::Origin) -> crate::Result<crate::AddressHandle> {
             let $this = self;
             $core.reply_to(origin)

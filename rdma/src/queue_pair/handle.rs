@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::ops::Deref;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::{fmt, mem};
 
 use rdma_sys::*;
 
 use super::create::Placement;
+use super::pause::Pause;
 use crate::completion::{Lease, NumberLease, Path};
 use crate::memory::Window;
 use crate::os::{Object, lock};
@@ -19,6 +20,8 @@ pub(super) const DESTROYED: &str = "a scope destroyed this queue pair to get its
 pub(crate) struct Handle {
     pub(crate) number: u32,
     pub(super) placement: Placement,
+    /// Whether polling may copy messages to its receives, as the provider decided when it made it.
+    pub(crate) copies_receives: OnceLock<bool>,
     state: Mutex<State>,
 }
 
@@ -39,6 +42,8 @@ struct Session {
     windows: HashMap<usize, Weak<Window>>,
     destinations: Vec<AddressHandle>,
     link: Option<Arc<cm::Link>>,
+    /// Whether it has been ready to receive.
+    was_ready: bool,
 }
 
 /// A multicast group that the queue pair is attached to.
@@ -46,7 +51,7 @@ struct Group {
     gid: Gid,
     lid: u16,
     /// What keeps the host in the group.
-    _membership: Box<dyn Send>,
+    membership: Box<dyn Send>,
 }
 
 impl Deref for Handle {
@@ -61,10 +66,15 @@ impl Handle {
     /// # Safety
     ///
     /// `raw` must be a live queue pair, made in `placement`, that nothing else will destroy.
-    pub(super) unsafe fn adopt(raw: Object<ibv_qp>, placement: Placement) -> Self {
+    pub(super) unsafe fn adopt(
+        raw: Object<ibv_qp>,
+        placement: Placement,
+        copies_receives: bool,
+    ) -> Self {
         // SAFETY: the queue pair is alive.
         let number = unsafe { (*raw.get()).qp_num };
-        Self { number, placement, state: Mutex::new(State { raw: Some(raw), ..State::default() }) }
+        let state = Mutex::new(State { raw: Some(raw), ..State::default() });
+        Self { number, placement, copies_receives: copies_receives.into(), state }
     }
 
     pub(crate) fn as_raw(&self) -> *mut ibv_qp {
@@ -141,6 +151,12 @@ impl Handle {
         for lease in &lock(&self.state).session.rings {
             lease.ring.path.get_or_init(|| path);
         }
+        self.note_ready();
+    }
+
+    /// From now on it can take messages.
+    pub(super) fn note_ready(&self) {
+        lock(&self.state).session.was_ready = true;
     }
 
     pub(crate) fn attach(&self, gid: Gid, lid: u16, membership: Box<dyn Send>) -> Result<()> {
@@ -149,7 +165,7 @@ impl Handle {
         self.call(format_args!("join the multicast group {gid}"), |raw| unsafe {
             attach(raw, &gid.to_raw(), lid)
         })?;
-        lock(&self.state).groups.push(Group { gid, lid, _membership: membership });
+        lock(&self.state).groups.push(Group { gid, lid, membership });
         Ok(())
     }
 
@@ -167,16 +183,36 @@ impl Handle {
         Ok(())
     }
 
-    /// Lets go of the peer and of the windows, which would keep the queue pair from going.
-    fn disengage(&self) {
-        let mut state = lock(&self.state);
-        let (link, windows) = (state.session.link.clone(), mem::take(&mut state.session.windows));
+    /// Prepares to be destroyed or reset: lets go of the peer, and saves the completions that a shared
+    /// receive queue would lose. Returns the windows that can be released only afterwards.
+    fn wind_down(&self) -> Vec<Arc<Window>> {
+        let state = lock(&self.state);
+        let Session { link, windows, was_ready, .. } = &state.session;
+        let (link, was_ready) = (link.clone(), *was_ready);
+        let mut windows: Vec<_> = windows.values().filter_map(Weak::upgrade).collect();
         drop(state);
         link.inspect(|link| link.abandon());
+
+        let context = self.domain.context();
+        let loses_receives = self.shared.is_some() && context.quirks().erases_completions;
+        let may_receive = loses_receives && was_ready;
+        let may_bind = windows.iter().any(|window| window.is_queued_on(self.identity()));
+        let stopped = (may_receive || may_bind) && self.fail().is_ok();
+        if may_receive && stopped {
+            context.allow_for_last_receive(self.number);
+        }
+        if loses_receives && let Some(mut queue) = self.receives.pause() {
+            queue.drain();
+        }
+        // A bound window keeps the queue pair from going, but must outlast a bind that could start.
+        if stopped || !may_bind {
+            self.release(mem::take(&mut windows));
+        }
         windows
-            .values()
-            .filter_map(Weak::upgrade)
-            .for_each(|window| window.release_from(self.identity()));
+    }
+
+    fn release(&self, windows: Vec<Arc<Window>>) {
+        windows.iter().for_each(|window| window.release_from(self.identity()));
     }
 
     /// Moves to the reset state, which gives up the rings.
@@ -185,9 +221,13 @@ impl Handle {
     ///
     /// If this succeeds, the rings' producers must be closed before they are used again.
     pub(super) unsafe fn reset(&self) -> Result<()> {
-        self.disengage();
+        let windows = self.wind_down();
+        let mut pause = Pause::begin(self);
+        pause.iter_mut().for_each(Pause::drain_attached);
         let attributes = ibv_qp_attr { qp_state: IBV_QPS_RESET, ..Default::default() };
         self.modify(attributes, IBV_QP_STATE, "reset the queue pair")?;
+        pause.into_iter().for_each(|mut pause| pause.drain_attached());
+        self.release(windows);
         let _session = mem::take(&mut lock(&self.state).session);
         self.domain.context().forget_last_receive(self.number);
         Ok(())
@@ -199,10 +239,12 @@ impl Handle {
     ///
     /// The rings' producers must be closed or gone.
     pub(super) unsafe fn destroy(&self) -> Result<()> {
-        self.disengage();
+        let windows = self.wind_down();
         let state = mem::take(&mut *lock(&self.state));
         let Some(raw) = &state.raw else { return Ok(()) };
-        let provider = self.domain.provider();
+        let (context, provider) = (self.domain.context(), self.domain.provider());
+        let mut pause = Pause::begin(self);
+        pause.iter_mut().for_each(Pause::drain_attached);
         // SAFETY: the queue pair is alive, and was taken out of its state for good.
         let result = unsafe {
             for group in &state.groups {
@@ -210,9 +252,38 @@ impl Handle {
             }
             (provider.ibv_destroy_qp)(raw.get())
         };
-        let result = provider.check(result, "destroy the queue pair");
-        self.domain.context().forget_last_receive(self.number);
-        result.inspect_err(|_| mem::forget((state, self.placement.clone())))
+        let result = context.check_release(result, "destroy the queue pair");
+        pause.into_iter().for_each(|mut pause| pause.drain_after(self.number));
+        context.forget_last_receive(self.number);
+        match result {
+            Ok(()) => self.release(windows),
+            Err(_) => mem::forget((state, self.placement.clone())),
+        }
+        result
+    }
+
+    /// Like [`destroy`](Self::destroy), but stays a member of its multicast groups, for a
+    /// [successor](Self::succeed) to take over.
+    ///
+    /// # Safety
+    ///
+    /// As for `destroy`.
+    pub(super) unsafe fn retire(&self) -> Result<()> {
+        let hand_over = |group: &mut Group| Group {
+            membership: mem::replace(&mut group.membership, Box::new(())),
+            ..*group
+        };
+        let groups = lock(&self.state).groups.iter_mut().map(hand_over).collect();
+        // SAFETY: the caller's contract.
+        let result = unsafe { self.destroy() };
+        lock(&self.state).groups = groups;
+        result
+    }
+
+    /// Joins the multicast groups of a queue pair that has retired.
+    pub(super) fn succeed(&self, retired: &Self) -> Result<()> {
+        let groups = mem::take(&mut lock(&retired.state).groups);
+        groups.into_iter().try_for_each(|it| self.attach(it.gid, it.lid, it.membership))
     }
 }
 

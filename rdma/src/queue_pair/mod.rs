@@ -11,6 +11,8 @@ mod create;
 mod datagram;
 mod handle;
 mod markers;
+mod negotiate;
+mod pause;
 mod route;
 mod scope;
 mod shared;
@@ -83,7 +85,8 @@ impl<T, S> QueuePair<T, S> {
     }
 
     getters! { this:
-        /// The number that the device knows it by. It may be reused once this one is dropped.
+        /// The number that the device knows it by. It may be reused once this one is dropped, and a
+        /// [reset](Self::reset) may change it.
         number: u32 = this.core.handle().number;
         /// The number that its completions and events bear.
         label: u64 = this.core.options.label;
@@ -91,6 +94,8 @@ impl<T, S> QueuePair<T, S> {
         domain: &ProtectionDomain = &this.core.handle().domain;
         /// The longest slice that can be posted.
         max_inline: usize = this.core.sender.limits.max_inline as usize;
+        /// Whether it can bind and invalidate [memory windows](QueuePairBuilder::memory_windows).
+        has_memory_windows: bool = this.core.sender.limits.windows;
         /// Which calls it posts with: never [`Interface::Auto`].
         interface: Interface = if this.core.sender.limits.extended { Interface::Extended } else { Interface::Classic };
         /// What carries its traffic, where the device has a choice, as the embedded one has.

@@ -116,7 +116,9 @@ macro_rules! bind_method {
         ///
         /// # Errors
         ///
-        /// Fails if the queue is full, or the window or the region is of another domain.
+        /// `QueueFull` if the send queue has no room; `WrongDomain` if the window or the region is of
+        /// another domain; `Unsupported` if the queue pair was made without
+        /// [room for windows](crate::QueuePairBuilder::memory_windows).
         pub fn bind(
             &mut self,
             window: &crate::MemoryWindow,
@@ -201,15 +203,15 @@ pub(super) fn bind(
     access: crate::Access,
     tag: u64,
 ) -> crate::Result<(crate::RemoteRegion, crate::Ticket)> {
+    sender.require(crate::Feature::MemoryWindows)?;
     let handle = sender.handle.clone();
     let holder = handle.hold_window(&window.0);
-    window.0.bind((&handle.domain, holder), slice, access, |mut request, memory| {
+    window.0.bind((&handle.domain, holder), slice, access, |mut request, memory, bind| {
         request.send_flags = rdma_sys::IBV_SEND_SIGNALED;
-        // SAFETY: the window and the region are alive during this call, the provider keeps neither
-        // pointer, and the memory is opaque. The caller has submitted what was staged.
-        unsafe {
-            sender.post_raw(request, Entry { memory, tag, operation: crate::Operation::Bind })
-        }
+        let entry = Entry { memory, tag, operation: crate::Operation::Bind };
+        // SAFETY: the request holds the window, which holds the region, and the memory is opaque.
+        // The caller has submitted what was staged.
+        unsafe { sender.post_bind(request, entry, bind) }
     })
 }
 

@@ -111,7 +111,11 @@ impl Local {
     /// The way to `peer`, and the local GID that it uses, if any.
     pub(super) fn route_to(&self, peer: &Address, options: &Options) -> Result<(ibv_ah_attr, Gid)> {
         let link_layer = self.port.link_layer();
-        if let Some(theirs) = peer.link_layer.filter(|&theirs| theirs != link_layer) {
+        // The first release calls an EFA port InfiniBand.
+        let told = peer
+            .link_layer
+            .filter(|&it| (link_layer, it) != (LinkLayer::Efa, LinkLayer::InfiniBand));
+        if let Some(theirs) = told.filter(|&theirs| theirs != link_layer) {
             return Err(no_path(format!(
                 "this port is on {link_layer}, and the peer's on {theirs}"
             )));

@@ -12,11 +12,12 @@ use rdma_sys::*;
 
 use super::Core;
 use super::handle::DESTROYED;
+use crate::completion::Paused;
 use crate::memory::{MAX_MESSAGE_LEN, Registration};
 use crate::work::Entry;
 use crate::{
-    Completion, CompletionQueue, Connected, Deadline, Error, ErrorKind, Feature, Operation,
-    QueuePair, Rc, RemoteRegion, Result, Rts, Ticket,
+    Completion, CompletionQueue, Connected, Deadline, Error, Feature, Operation, QueuePair, Rc,
+    RemoteRegion, Result, Rts, Ticket,
 };
 
 /// Ties a value to one scope: the lifetime can neither grow nor shrink.
@@ -57,7 +58,8 @@ impl<T: Connected> QueuePair<T, Rts> {
     /// When `work` succeeds, the scope waits for what is still in flight. If requests remain
     /// because `work` failed or panicked, or the deadline passed, the scope **destroys the queue
     /// pair**, which then refuses every post. Should the device refuse even that, the process is
-    /// aborted: nothing else would keep the adapter off memory that is about to be reused.
+    /// aborted: nothing else would keep the adapter off memory that is about to be reused. An
+    /// unplugged device counts as having done it.
     ///
     /// ```no_run
     /// # use rdma::*;
@@ -175,6 +177,7 @@ impl<'scope, 'env, T> Scope<'scope, 'env, T> {
         remote: Option<RemoteRegion>,
     ) -> Result<Pending<'scope>> {
         let (len, sg_list) = (bytes.len(), &raw mut bytes.segment);
+        self.core.sender.check_len(len)?;
         let mut request = ibv_send_wr {
             sg_list,
             num_sge: (len > 0).into(),
@@ -202,10 +205,7 @@ impl<'scope, 'env, T> Scope<'scope, 'env, T> {
         bytes: Borrowed<'scope>,
         posted: Result<Ticket>,
     ) -> Result<Pending<'scope>> {
-        let ticket = posted.inspect_err(|error| {
-            self.lost_track |=
-                error.raw_os_error().is_some() && error.kind() == ErrorKind::QueuePairFailed
-        })?;
+        let ticket = posted.inspect_err(|error| self.lost_track |= error.may_have_posted())?;
         // Tickets wrap around, and an old completion must not pass for this one's.
         if self.in_flight.contains(&ticket) || self.queue_of(ticket).has_set_aside(ticket) {
             self.lost_track = true;
@@ -254,6 +254,16 @@ impl<T> Drop for Scope<'_, '_, T> {
             let why = "a queue pair that may write borrowed memory cannot be destroyed";
             let _nothing_else_to_do = writeln!(io::stderr(), "rdma: aborting: {why} ({error})");
             process::abort();
+        }
+        // The provider of an unplugged device has not forgotten the queue pair, and would copy a small
+        // message to the borrowed bytes whenever its completion was polled.
+        let context = self.core.handle().domain.context();
+        if context.quirks().copies_receives && context.has_failed() {
+            for queue in self.queues.iter().map(|queue| queue.handle()) {
+                // SAFETY: the scope borrows the completion queue.
+                unsafe { queue.allow_draining() };
+                queue.pause().iter_mut().for_each(Paused::drain);
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 use std::marker::PhantomData;
 use std::mem;
 use std::ptr::without_provenance_mut;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rdma_sys::*;
 
@@ -15,7 +15,8 @@ use crate::{CompletionQueue, Feature, ProtectionDomain, Rc, Result, Transport};
 /// Its receives all complete in one completion queue, each with the
 /// [label](crate::QueuePairBuilder::label) of the queue pair that the message came to. Its queue
 /// pairs, made by [`build_on_shared`](crate::QueuePairBuilder::build_on_shared), are in its domain,
-/// and keep it alive.
+/// and keep it alive. When one of them is dropped or reset, the messages that it had received still
+/// complete.
 pub struct SharedReceiveQueue<T = Rc> {
     receiver: Receiver,
     pub(super) handle: Arc<SharedHandle>,
@@ -24,6 +25,9 @@ pub struct SharedReceiveQueue<T = Rc> {
 
 pub(crate) struct SharedHandle {
     pub(crate) raw: Object<ibv_srq>,
+    /// Whether polling may copy messages to its receives: true once a queue pair does that, and false
+    /// once it has taken a dmabuf. Whichever comes first rules out the other.
+    pub(crate) copies_receives: OnceLock<bool>,
     lease: Option<Lease>,
     pub(super) completions: Arc<completion::Handle>,
     pub(crate) domain: ProtectionDomain,
@@ -32,7 +36,8 @@ pub(crate) struct SharedHandle {
 impl Drop for SharedHandle {
     fn drop(&mut self) {
         // SAFETY: the producer's owner and each queue pair hold the handle, so they are gone.
-        if unsafe { (self.domain.provider().ibv_destroy_srq)(self.raw.get()) } != 0 {
+        let result = unsafe { (self.domain.provider().ibv_destroy_srq)(self.raw.get()) };
+        if !self.domain.context().is_released(result) {
             mem::forget((self.lease.take(), self.domain.clone()));
         }
     }
@@ -104,8 +109,14 @@ impl<T: Transport> SharedReceiveQueueBuilder<T> {
         let raw =
             raw.map_err(|error| error.or_locked_memory().or_lacking(Feature::SharedReceiveQueue))?;
         let completions = completions.handle().clone();
-        let handle =
-            Arc::new(SharedHandle { raw, lease: Some(lease), completions, domain: domain.clone() });
+        if context.quirks().erases_completions {
+            // SAFETY: this call borrows the completion queue.
+            unsafe { completions.allow_draining() };
+        }
+        let copies_receives =
+            if context.copies_receives_in_poll() { OnceLock::from(true) } else { OnceLock::new() };
+        let (lease, domain) = (Some(lease), domain.clone());
+        let handle = Arc::new(SharedHandle { raw, copies_receives, lease, completions, domain });
         let receiver =
             Receiver::new(ReceiveTarget::Shared(handle.clone()), producer, segments, datagrams)?;
         Ok(SharedReceiveQueue { receiver, handle, transport: PhantomData })

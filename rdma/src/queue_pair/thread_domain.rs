@@ -77,11 +77,13 @@ impl Parent {
 
 impl Drop for Parent {
     fn drop(&mut self) {
-        let deallocate = self.domain.provider().ibv_dealloc_pd;
+        let (context, deallocate) = (self.domain.context(), self.domain.provider().ibv_dealloc_pd);
         // SAFETY: each queue pair holds the parent, so none is left.
         let freed = unsafe {
-            self.raw.as_ref().is_none_or(|raw| deallocate(raw.get()) == 0)
-                && ibv_dealloc_td(self.thread.get()) == 0
+            match self.raw.as_ref().map_or(0, |raw| deallocate(raw.get())) {
+                0 => context.is_released(ibv_dealloc_td(self.thread.get())),
+                failure => context.is_released(failure),
+            }
         };
         if !freed {
             mem::forget(self.domain.clone());

@@ -2,7 +2,7 @@
 
 use rdma_sys::*;
 
-use super::create::open_queues;
+use super::create::{create, open_queues};
 use super::{Core, Local};
 use crate::completion::{Endpoint, Path};
 use crate::{
@@ -20,10 +20,12 @@ impl Core {
             let atomics = self.handle().domain.context().advertises(Feature::Atomics);
             access |= IBV_ACCESS_REMOTE_READ | if atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
         }
+        let default_partition =
+            || self.handle().domain.context().default_partition(&self.local.port);
         let attributes = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
             port_num: self.local.port.number(),
-            pkey_index: self.options.partition_index.unwrap_or(0),
+            pkey_index: self.options.partition_index.map_or_else(default_partition, Ok)?,
             qkey: self.options.queue_key,
             qp_access_flags: access,
             ..Default::default()
@@ -169,18 +171,29 @@ impl Core {
     pub(super) fn activate(&mut self) -> Result<()> {
         let attributes = ibv_qp_attr { qp_state: IBV_QPS_RTR, ..Default::default() };
         self.handle().modify(attributes, IBV_QP_STATE, "make the queue pair ready to receive")?;
+        self.handle().note_ready();
         self.ready_to_send::<Ud>()
     }
 
-    fn reset(&mut self) -> Result<()> {
+    fn reset<T: Transport>(&mut self) -> Result<()> {
+        const UNFINISHED: &str = "the queue pair's reset did not finish; reset it again";
         let handle = self.handle().clone();
         if handle.domain.context().device().is_iwarp() {
             return Err(handle.domain.context().unsupported(Feature::DirectConnect));
         }
+        if handle.domain.context().quirks().reset_is_final {
+            self.close(UNFINISHED);
+            // SAFETY: the producers are closed.
+            unsafe { handle.retire() }?;
+            let successor = create::<T>(&self.options, handle.placement.clone())?;
+            successor.handle().succeed(&handle)?;
+            *self = *successor;
+            return Ok(());
+        }
         let local = Local::choose(handle.domain.context(), &self.options)?;
         // SAFETY: the producers are closed next.
         unsafe { handle.reset() }?;
-        self.close("the queue pair's reset did not finish; reset it again");
+        self.close(UNFINISHED);
         (self.sender, self.receiver) = open_queues(&handle, &self.options, self.sender.limits)?;
         self.local = local;
         Ok(())
@@ -216,12 +229,15 @@ impl<T: Transport, S> QueuePair<T, S> {
     /// Returns to the reset state, to be connected anew. Requests that have not completed come back
     /// as [cancelled](crate::Status::Cancelled).
     ///
+    /// irdma, erdma and EFA cannot use a queue pair again. There this makes a new one, which has
+    /// another number.
+    ///
     /// # Errors
     ///
-    /// Fails on iWARP, and if a completion queue has no room for the full depths beside those
-    /// requests: poll it, and reset again.
+    /// `Unsupported` on iWARP. `OutOfResources` if a completion queue has no room for the full depths
+    /// beside those requests: poll it, and reset again.
     pub fn reset(self) -> Result<QueuePair<T, Reset>, Refused<Self>> {
-        self.step(Core::reset)
+        self.step(Core::reset::<T>)
     }
 }
 
@@ -284,8 +300,8 @@ impl QueuePair<Ud, Init> {
 impl<T> QueuePair<T, Failed> {
     /// Waits until the queue pair takes no more from its shared receive queue, if it has one.
     ///
-    /// Do this, and poll, before dropping it: a receive that it was filling might otherwise come
-    /// back only when the shared queue is dropped.
+    /// On an adapter, dropping or resetting the queue pair does this by itself, for up to a quarter
+    /// of a second.
     ///
     /// # Errors
     ///

@@ -2,12 +2,13 @@
 
 use std::ffi::c_int;
 use std::ptr::{self, null_mut};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{mem, slice};
 
 use rdma_sys::*;
 
 use super::error::{READ_ONLY, UNCERTAIN, check_segment_count};
+use super::staging::no_segment;
 use super::{Entry, Producer, WorkId};
 use crate::os::errno_of;
 use crate::queue_pair::{Handle, SharedHandle};
@@ -15,6 +16,10 @@ use crate::{ErrorKind, Memory, Operation, PostError, ProtectionDomain, Result, T
 
 /// The bytes that come before a datagram's payload.
 pub(crate) const DATAGRAM_HEADER_LEN: usize = 40;
+
+/// The longest segment that a datagram's receive is given. No datagram is so long, and EFA's provider
+/// in rdma-core 44 keeps only the low 16 bits of a length.
+const MAX_DATAGRAM_SEGMENT: u32 = 0xffff;
 
 pub(crate) enum ReceiveTarget {
     QueuePair(Arc<Handle>),
@@ -26,6 +31,13 @@ impl ReceiveTarget {
         match self {
             Self::QueuePair(handle) => handle.as_raw().cast(),
             Self::Shared(handle) => handle.raw.get().cast(),
+        }
+    }
+
+    fn copies_receives(&self) -> &OnceLock<bool> {
+        match self {
+            Self::QueuePair(handle) => &handle.copies_receives,
+            Self::Shared(handle) => &handle.copies_receives,
         }
     }
 
@@ -48,7 +60,6 @@ pub(crate) struct Receiver {
     /// The first of the ring's headers, on a datagram queue.
     header: Option<ibv_sge>,
     max_segments: u32,
-    copies_in_poll: bool,
     /// The domain's id, or no domain's where a header must come first.
     domain_unless_datagrams: usize,
     domain: ProtectionDomain,
@@ -87,7 +98,6 @@ impl Receiver {
             list: Default::default(),
             header,
             max_segments,
-            copies_in_poll: domain.context().copies_receives_in_poll(),
             domain_unless_datagrams: if datagrams { usize::MAX } else { domain.id() },
             domain,
             target,
@@ -159,7 +169,7 @@ impl Receiver {
         let mut count = 0;
         memory.try_for_each(|segment| -> Result<()> {
             if !segment.suits_any_receive {
-                check_unusual_target(segment.writable, self.copies_in_poll)?;
+                check_unusual_target(segment.writable, &self.target)?;
             }
             segment.use_in(&self.domain)?;
             // Some adapters take a length of zero for 2 GiB.
@@ -177,7 +187,8 @@ impl Receiver {
     unsafe fn post_described(&mut self, entry: Entry) -> Result<Ticket, PostError> {
         // SAFETY: there is room.
         let id = unsafe { self.admit(entry) };
-        let (sg_list, num_sge) = (self.segments.as_mut_ptr(), self.segments.len() as i32);
+        let num_sge = self.segments.len() as i32;
+        let sg_list = if num_sge == 0 { no_segment() } else { self.segments.as_mut_ptr() };
         // SAFETY: the ring owns the memory, and this is its latest entry.
         unsafe { self.submit_one(id, sg_list, num_sge) }
     }
@@ -230,7 +241,7 @@ impl Receiver {
         }
         let mut next_segment = segments.as_mut_ptr();
         for request in &mut requests {
-            request.sg_list = next_segment;
+            request.sg_list = if request.num_sge == 0 { no_segment() } else { next_segment };
             next_segment = next_segment.wrapping_add(request.num_sge as usize);
         }
         let mut outcome = Ok(());
@@ -253,6 +264,9 @@ impl Receiver {
         let id = unsafe { self.producer.push(entry) };
         if self.header.is_some() {
             self.segments[0].addr += (self.producer.ring.position(id) * DATAGRAM_HEADER_LEN) as u64;
+            for segment in &mut self.segments[1..] {
+                segment.length = segment.length.min(MAX_DATAGRAM_SEGMENT);
+            }
         } else if self.segments.is_empty() && self.domain.context().quirks().needs_a_segment {
             self.segments.push(ibv_sge::default());
         }
@@ -316,12 +330,10 @@ impl Receiver {
 
 /// A dmabuf's address is the caller's choice, so a copy to it could land anywhere in the process.
 #[cold]
-fn check_unusual_target(writable: bool, copies_in_poll: bool) -> Result<()> {
+fn check_unusual_target(writable: bool, target: &ReceiveTarget) -> Result<()> {
     require!(writable, "{READ_ONLY}");
-    require!(
-        !copies_in_poll,
-        "mlx5 has the processor store small messages, and that cannot reach a dmabuf; \
-         start the program with MLX5_SCATTER_TO_CQE=0, or move the data by READ or WRITE"
-    );
+    if *target.copies_receives().get_or_init(|| false) {
+        return Err(target.domain().context().cannot_receive_into_dmabuf());
+    }
     Ok(())
 }

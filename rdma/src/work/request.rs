@@ -44,6 +44,9 @@ pub(super) const fn bit(feature: Feature) -> Features {
     1 << feature as u32
 }
 
+/// In a set of features: flags other than "signalled", which a device that refuses them does without.
+pub(super) const HINTS: Features = 1 << (Features::BITS - 1);
+
 /// All of a request but its bytes.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Header<'a> {
@@ -176,6 +179,7 @@ impl<'a, K> Request<'a, K> {
     pub fn fenced(self) -> Self {
         self.change(|header| {
             header.flags |= IBV_SEND_FENCE;
+            header.needs |= HINTS;
             if header.operation == Operation::Read {
                 header.needs |= bit(Feature::FencedRead);
             }
@@ -204,7 +208,10 @@ macro_rules! message_options {
             /// Wakes a peer that waits only for solicited completions.
             #[inline]
             pub fn solicited(self) -> Self {
-                self.change(|header| header.flags |= IBV_SEND_SOLICITED)
+                self.change(|header| {
+                    header.flags |= IBV_SEND_SOLICITED;
+                    header.needs |= HINTS;
+                })
             }
         }
     )*};

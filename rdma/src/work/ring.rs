@@ -10,13 +10,15 @@ use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Mutex, OnceLock};
 
 use crossbeam_utils::CachePadded;
 
 use super::WorkId;
 use crate::completion::Path;
+use crate::memory::QueuedBind;
+use crate::os::lock;
 use crate::{Memory, OpaqueRegion, Operation};
 
 const VACANT: u64 = 0;
@@ -117,13 +119,45 @@ pub(crate) struct Ring {
     pub(crate) headers: OnceLock<OpaqueRegion>,
     /// For explaining failures.
     pub(crate) path: OnceLock<Path>,
+    /// Whether a successful completion has nothing to tell: the ring holds no receives or binds.
+    /// A slot's id publishes it.
+    plain: AtomicBool,
+    /// The binds among the requests, oldest first, once there has been one.
+    binds: OnceLock<Mutex<Vec<(WorkId, QueuedBind)>>>,
 }
 
 impl Ring {
     pub(crate) fn new(first: WorkId, depth: u32, order: Order, label: Option<u64>) -> Self {
         let slots = (0..(2 * depth).next_power_of_two()).map(|_| Slot::vacant()).collect();
-        let (headers, path) = (OnceLock::new(), OnceLock::new());
-        Self { slots, retired: CachePadded::default(), first, depth, order, label, headers, path }
+        let (retired, headers, path, binds) = Default::default();
+        let plain = AtomicBool::new(order == Order::Cumulative);
+        Self { slots, retired, first, depth, order, label, headers, path, plain, binds }
+    }
+
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.plain.load(Ordering::Relaxed)
+    }
+
+    /// Keeps a bind's hold on its window until the request `id`, which is yet to be pushed, is over.
+    pub(super) fn hold_bind(&self, id: WorkId, bind: QueuedBind) {
+        self.plain.store(false, Ordering::Relaxed);
+        lock(self.binds.get_or_init(Mutex::default)).push((id, bind));
+    }
+
+    /// Takes out the binds whose ids are `wanted`.
+    pub(crate) fn take_binds(&self, wanted: impl Fn(WorkId) -> bool) -> Vec<(WorkId, QueuedBind)> {
+        let Some(binds) = self.binds.get() else { return Vec::new() };
+        lock(binds).extract_if(.., |&mut (id, _)| wanted(id)).collect()
+    }
+
+    /// Tells each window whose bind is over, now that the device has reported `id`.
+    #[inline(never)]
+    pub(crate) fn end_binds(&self, id: WorkId, succeeded: bool) {
+        let is_over = |bind| bind == id || (self.order == Order::Cumulative && id.since(bind) > 0);
+        for (bind_id, bind) in self.take_binds(is_over) {
+            bind.end(succeeded && bind_id == id);
+        }
     }
 
     pub(crate) fn slot_count(&self) -> usize {

@@ -4,12 +4,22 @@ use rdma_sys::{IBV_SEND_INLINE, ibv_send_wr, ibv_sge};
 
 use super::Payload;
 
+/// What a request with no segment points at, since irdma and erdma read the first all the same.
+#[inline]
+pub(super) fn no_segment() -> *mut ibv_sge {
+    static EMPTY: ibv_sge = ibv_sge { addr: 0, length: 0, lkey: 0 };
+    // No provider writes to a request's segments.
+    (&raw const EMPTY).cast_mut()
+}
+
 /// Requests that wait for one doorbell. The vectors may move until then, so nothing is linked yet.
 #[derive(Default)]
 pub(super) struct Staging {
     pub(super) requests: Vec<ibv_send_wr>,
     segments: Vec<ibv_sge>,
     inline: Vec<u8>,
+    /// Whether a request has no segment.
+    has_empty: bool,
 }
 
 /// Adds an item to fill in where it lies. Moving one whose fields were just stored stalls the processor.
@@ -35,6 +45,7 @@ impl Staging {
             self.push_segment(segment.view.addr, segment.view.length, segment.view.lkey);
         }
         let num_sge = (self.segments.len() - before) as i32;
+        self.has_empty |= num_sge == 0;
         let request = push_default(&mut self.requests);
         (request.num_sge, request.send_flags) = (num_sge, send_flags);
         request
@@ -82,7 +93,24 @@ impl Staging {
                 segment = segment.add((*request).num_sge as usize);
             }
         }
+        if self.has_empty {
+            self.link_empty(first);
+        }
         first
+    }
+
+    /// Otherwise each would point at the next request's segment, or past the last.
+    #[cold]
+    fn link_empty(&mut self, first: *mut ibv_send_wr) {
+        self.has_empty = false;
+        for index in 0..self.requests.len() {
+            // SAFETY: `first` is the first request, and the index is in range.
+            unsafe {
+                if (*first.add(index)).num_sge == 0 {
+                    (*first.add(index)).sg_list = no_segment();
+                }
+            }
+        }
     }
 
     #[inline]

@@ -11,6 +11,7 @@ use std::env;
 use std::process::Command;
 
 use rdma::*;
+use rdma_testkit::Outcome;
 use tempfile::tempfile;
 
 use crate::fake::{Pose, connected, fake, setup, take_all};
@@ -18,7 +19,7 @@ use crate::fake::{Pose, connected, fake, setup, take_all};
 const SCATTER: &str = "MLX5_SCATTER_TO_CQE";
 
 #[test]
-fn an_empty_read_names_an_empty_segment_on_iwarp_alone() -> Result<()> {
+fn an_empty_read_names_an_empty_segment_on_siw_and_not_on_mlx5() -> Result<()> {
     for (pose, expected) in [(Pose::iwarp(), &[(0, 0, 0)][..]), (Pose::roce_v2(), &[])] {
         let (domain, queue) = setup(pose);
         let mut pair = connected(QueuePairBuilder::new().build(&domain, &queue)?)?;
@@ -33,7 +34,7 @@ fn an_empty_read_names_an_empty_segment_on_iwarp_alone() -> Result<()> {
 /// mlx5 copies a small message to a segment's address as if that were the host's, and so does the
 /// table. A dmabuf's address is whatever the program says.
 #[test]
-fn a_dmabuf_is_no_way_into_host_memory_on_mlx5() -> Result<(), Box<dyn std::error::Error>> {
+fn a_dmabuf_is_no_way_into_host_memory_on_mlx5() -> Outcome {
     let (domain, mut queue) = setup(Pose::roce_v2());
     let mut pair = connected(QueuePairBuilder::new().build(&domain, &queue)?)?;
     let mut shared = SharedReceiveQueue::<Rc>::builder(1).build(&domain, &queue)?;
@@ -54,17 +55,124 @@ fn a_dmabuf_is_no_way_into_host_memory_on_mlx5() -> Result<(), Box<dyn std::erro
     }
     pair.post(Request::read(dmabuf.slice(..)?, victim.remote()))?;
 
-    let mut again = Command::new(env::current_exe()?);
-    let output = again.arg("a_dmabuf_is_no_way_into_host_memory").env(SCATTER, "0").output()?;
-    assert!(String::from_utf8(output.stdout)?.contains("ok. 1 passed"));
-    Ok(())
+    passes_without_scatter("a_dmabuf_is_no_way_into_host_memory")
 }
 
 #[test]
-fn other_adapters_receive_into_a_dmabuf() -> Result<(), Box<dyn std::error::Error>> {
+fn other_adapters_receive_into_a_dmabuf() -> Outcome {
     let (domain, queue) = setup(Pose::roce_v2().driven_by("irdma"));
     let mut pair = domain.queue_pair(&queue)?;
     pair.post_receive(domain.region().dmabuf(tempfile()?, 0, 8, 0x10_0000)?.slice(..)?, 0)?;
     assert!(fake(|it| it.holds(0x10_0000)));
+    Ok(())
+}
+
+/// The driver decides, whoever's name is on the card.
+#[test]
+fn a_dmabuf_takes_no_receive_unless_the_driver_is_known_not_to_copy() -> Outcome {
+    let mut rebranded = Pose::roce_v2();
+    rebranded.device.vendor_id = 0x119f;
+    for pose in
+        [rebranded.clone().driven_by("hns"), rebranded.clone().driven_by("newcomer"), rebranded]
+    {
+        let (domain, queue) = setup(pose);
+        let dmabuf = domain.region().dmabuf(tempfile()?, 0, 8, 0x10_0000)?;
+        let refused = domain.queue_pair(&queue)?.post_receive(dmabuf.slice(..)?, 0).unwrap_err();
+        assert!(refused.to_string().contains("cannot reach a dmabuf"), "{refused}");
+    }
+    Ok(())
+}
+
+/// mlx5 reads the variable as it makes each queue pair, and at no other time.
+#[test]
+fn the_scatter_variable_counts_as_it_was_when_the_queue_pair_was_made() -> Outcome {
+    if env::var_os(SCATTER).is_none_or(|value| value != "0") {
+        return passes_without_scatter("the_scatter_variable_counts");
+    }
+    let (domain, queue) = setup(Pose::roce_v2());
+    let dmabuf = domain.region().dmabuf(tempfile()?, 0, 8, 0x10_0000)?;
+    let shared = || SharedReceiveQueue::<Rc>::builder(1).build(&domain, &queue);
+    let (mut with_dmabuf, mut with_pair) = (shared()?, shared()?);
+    with_dmabuf.post_receive(dmabuf.slice(..)?, 0)?;
+
+    // SAFETY: this process runs this one test.
+    unsafe { env::set_var(SCATTER, "1") };
+    let refused = QueuePairBuilder::new().build_on_shared(&with_dmabuf, &queue).unwrap_err();
+    assert!(refused.to_string().contains(SCATTER), "{refused}");
+    let _copies = QueuePairBuilder::new().build_on_shared(&with_pair, &queue)?;
+    let own = domain.queue_pair(&queue)?;
+
+    // SAFETY: as above.
+    unsafe { env::set_var(SCATTER, "0") };
+    assert!(with_pair.post_receive(dmabuf.slice(..)?, 0).is_err());
+    assert!(own.reset()?.init()?.post_receive(dmabuf.slice(..)?, 0).is_err());
+    Ok(())
+}
+
+/// Runs one test again, alone in a process that starts with the variable at 0.
+fn passes_without_scatter(test: &str) -> Outcome {
+    let output = Command::new(env::current_exe()?).arg(test).env(SCATTER, "0").output()?;
+    let output = String::from_utf8(output.stdout)?;
+    assert!(output.contains("ok. 1 passed"), "{output}");
+    Ok(())
+}
+
+/// irdma reads a request's first segment though it has none.
+#[test]
+fn an_empty_request_points_at_an_empty_segment() -> Result<()> {
+    let (domain, queue) = setup(Pose::roce_v2().driven_by("irdma"));
+    let mut pair = connected(QueuePairBuilder::new().build(&domain, &queue)?)?;
+    let remote = RemoteRegion::new(4096, 64, 7);
+    pair.stage(Request::write(domain.buffer(8)?, remote))?;
+    pair.submit()?;
+    pair.stage(Request::write(&[], remote).immediate(1))?;
+    pair.stage(Request::send(domain.buffer(8)?).unsignaled())?;
+    pair.submit()?;
+    pair.flush(0)?;
+    let phantoms = fake(|it| it.phantom_segments.clone());
+    assert_eq!(Vec::from_iter(phantoms.iter().map(|it| (it.addr, it.length))), [(0, 0); 2]);
+
+    // Its older versions would use their copy of the last receive's segment.
+    pair.post_receive(Memory::default(), 0)?;
+    let segments = fake(|it| it.held.pop().unwrap().segments);
+    assert_eq!(Vec::from_iter(segments.iter().map(|it| (it.addr, it.length))), [(0, 0)]);
+    Ok(())
+}
+
+/// These providers give an old completion the id of whatever request has taken its place.
+#[test]
+fn an_old_completion_never_returns_a_buffer_that_is_still_posted() -> Result<()> {
+    let poses = ["mana", "newcomer"].map(|driver| Pose::roce_v2().driven_by(driver));
+    for pose in poses.into_iter().chain([Pose::efa()]) {
+        for resets in [true, false] {
+            let (domain, mut queue) = setup(pose.clone());
+            let new = || QueuePairBuilder::<Ud>::new().build(&domain, &queue);
+            let mut pair = new()?.init()?;
+            pair.post_receive(domain.buffer(8)?, 0)?;
+            fake(|it| it.finish_all());
+            pair.post_receive(domain.buffer(8)?, 1)?;
+            let next = if resets {
+                pair.reset()?
+            } else {
+                drop(pair);
+                new()?
+            };
+            let mut pair = next.init()?;
+            pair.post_receive(domain.buffer(8)?, 2)?;
+            let ended =
+                Vec::from_iter(take_all(&mut queue).iter().map(|it| (it.tag(), it.is_ok())));
+            assert_eq!(ended, [(0, true), (1, false)], "{:?}, resets: {resets}", pose.driver);
+        }
+    }
+    Ok(())
+}
+
+/// mana would have the adapter read the slice later, from its address and with no key.
+#[test]
+fn nothing_goes_inline_where_the_flag_is_ignored() -> Result<()> {
+    let (domain, queue) = setup(Pose::roce_v2().driven_by("mana"));
+    let mut pair = connected(QueuePairBuilder::new().build(&domain, &queue)?)?;
+    assert_eq!(pair.post(Request::send(b"x")).unwrap_err().kind(), ErrorKind::InlineTooLong);
+    assert!(QueuePairBuilder::<Rc>::new().max_inline(8).build(&domain, &queue).is_err());
     Ok(())
 }

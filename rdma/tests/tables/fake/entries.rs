@@ -23,7 +23,7 @@ pub fn table() -> &'static Table {
         (table.ibv_reg_dmabuf_mr, table.ibv_dereg_mr) = (register_dmabuf, deregister);
         (table.ibv_create_comp_channel, table.ibv_destroy_comp_channel) =
             (create_channel, destroy_channel);
-        (table.ibv_create_cq, table.ibv_destroy_cq) = (create_cq, destroy);
+        (table.ibv_create_cq, table.ibv_destroy_cq) = (create_cq, destroy_cq);
         (table.ibv_create_srq, table.ibv_destroy_srq) = (create_srq, destroy_srq);
         (table.ibv_create_qp, table.ibv_destroy_qp) = (create_qp, destroy_qp);
         (table.ibv_create_ah, table.ibv_destroy_ah) = (create_ah, destroy);
@@ -34,6 +34,8 @@ pub fn table() -> &'static Table {
             location
         });
         table.extensions.driver = Some(|_| fake(|it| it.pose.driver).map(Into::into));
+        table.ibv_query_qp = query_qp;
+        table.extensions.senders = Some(super::extended::SENDERS);
         super::manager::fill(&mut table);
         table
     });
@@ -56,7 +58,7 @@ pub unsafe fn descriptor() -> c_int {
     libc::eventfd(0, libc::EFD_CLOEXEC)
 }
 
-fn fail<T>(errno: c_int, result: T) -> T {
+pub fn fail<T>(errno: c_int, result: T) -> T {
     set_errno(errno);
     result
 }
@@ -90,6 +92,7 @@ unsafe extern "C" fn open_device(device: *mut ibv_device) -> *mut ibv_context {
     let sz = size_of::<verbs_context>();
     let whole =
         create(verbs_context { query_port: Some(query_port), sz, context, ..Default::default() });
+    super::extended::add_operations(&mut *whole);
     &raw mut (*whole).context
 }
 
@@ -110,6 +113,9 @@ extern "C" fn acknowledge_event(_: *mut ibv_async_event) {
 }
 
 unsafe extern "C" fn query_device(_: *mut ibv_context, out: *mut ibv_device_attr) -> c_int {
+    if fake(|it| it.unplugged) {
+        return libc::EIO;
+    }
     *out =
         fake(|it| ibv_device_attr { phys_port_cnt: it.pose.ports.len() as u8, ..it.pose.device });
     0
@@ -217,7 +223,7 @@ extern "C" fn register_dmabuf(
 unsafe extern "C" fn deregister(region: *mut ibv_mr) -> c_int {
     let uses = |held: &Held| held.segments.iter().any(|segment| segment.lkey == (*region).lkey);
     assert!(!fake(|it| it.held.iter().any(uses)), "memory was deregistered under a request");
-    destroy(region)
+    if fake(|it| it.unplugged) { libc::EIO } else { destroy(region) }
 }
 
 unsafe extern "C" fn create_channel(context: *mut ibv_context) -> *mut ibv_comp_channel {
@@ -229,30 +235,41 @@ unsafe extern "C" fn destroy_channel(channel: *mut ibv_comp_channel) -> c_int {
     destroy(channel)
 }
 
-extern "C" fn create_cq(
+pub extern "C" fn create_cq(
     context: *mut ibv_context,
     cqe: c_int,
     cq_context: *mut c_void,
-    _: *mut ibv_comp_channel,
+    channel: *mut ibv_comp_channel,
     _: c_int,
 ) -> *mut ibv_cq {
-    create(ibv_cq { context, cqe, cq_context, ..Default::default() })
+    if !channel.is_null() && fake(|it| it.pose.no_notifications) {
+        return fail(libc::EOPNOTSUPP, null_mut());
+    }
+    create(ibv_cq_ex { context, cqe, cq_context, channel, ..Default::default() }).cast()
+}
+
+unsafe extern "C" fn destroy_cq(queue: *mut ibv_cq) -> c_int {
+    destroy(queue.cast::<ibv_cq_ex>())
 }
 
 unsafe extern "C" fn poll(queue: *mut ibv_cq, room: c_int, out: *mut ibv_wc) -> c_int {
     fake(|it| {
         assert!(it.completions.len() <= (*queue).cqe as usize, "the completion queue overran");
-        let count = it.completions.len().min(room as usize);
-        it.completions
-            .drain(..count)
-            .zip(0..)
-            .for_each(|(completion, index)| *out.add(index) = completion);
-        count as c_int
+        it.classic_polls += 1;
+        for count in 0..room {
+            match it.next_completion() {
+                Ok(Some(completion)) => *out.add(count as usize) = completion,
+                Err(errno) if count == 0 => return -errno,
+                _ => return count,
+            }
+        }
+        room
     })
 }
 
-extern "C" fn request_notification(_: *mut ibv_cq, _: c_int) -> c_int {
-    0
+unsafe extern "C" fn request_notification(queue: *mut ibv_cq, solicited_only: c_int) -> c_int {
+    assert!(!(*queue).channel.is_null(), "a queue with no channel was armed");
+    if solicited_only != 0 && fake(|it| it.pose.is("efa")) { libc::EOPNOTSUPP } else { 0 }
 }
 
 unsafe extern "C" fn create_srq(
@@ -268,20 +285,25 @@ unsafe extern "C" fn create_srq(
 
 unsafe extern "C" fn destroy_srq(queue: *mut ibv_srq) -> c_int {
     fake(|it| it.held.retain(|held| held.queue != Queue::Shared));
-    destroy(queue)
+    if fake(|it| it.unplugged) { libc::EIO } else { destroy(queue) }
 }
 
 /// Takes the lowest free number, so that numbers are reused at once.
 unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attributes: *mut ibv_qp_init_attr) -> *mut ibv_qp {
-    let ibv_qp_init_attr { qp_context, srq, cap, .. } = *attributes;
+    let ibv_qp_init_attr { qp_context, srq, cap, qp_type, .. } = *attributes;
     if cap.max_inline_data > fake(|it| it.pose.max_inline) {
         return fail(libc::EINVAL, null_mut());
     }
-    let pair =
-        Pair { label: qp_context.addr() as u64, shares_receives: !srq.is_null(), failed: false };
+    if qp_type == IBV_QPT_UC && fake(|it| it.pose.is("bnxt_re")) {
+        // It does not even set errno.
+        return null_mut();
+    }
     let qp_num = fake(|it| (0x11..).find(|number| !it.pairs.contains_key(number)).unwrap());
+    let raw = create(ibv_qp { context: (*pd).context, qp_context, qp_num, ..Default::default() });
+    let (label, shares_receives) = (qp_context.addr() as u64, !srq.is_null());
+    let pair = Pair { raw, spent: false, label, shares_receives, failed: false };
     fake(|it| it.pairs.insert(qp_num, pair));
-    create(ibv_qp { context: (*pd).context, qp_context, qp_num, ..Default::default() })
+    raw
 }
 
 unsafe extern "C" fn modify_qp(
@@ -293,10 +315,13 @@ unsafe extern "C" fn modify_qp(
     fake(|it| {
         it.modifications.push((attributes, mask as u32));
         match attributes.qp_state {
+            _ if it.unplugged => return libc::EIO,
+            IBV_QPS_INIT if it.pose.is("irdma") && it.pairs[&number].spent => return libc::EINVAL,
             IBV_QPS_ERR => it.fail(number),
             IBV_QPS_RESET => {
                 it.abandon(number);
-                it.pairs.get_mut(&number).unwrap().failed = false;
+                let pair = it.pairs.get_mut(&number).unwrap();
+                (pair.failed, pair.spent) = (false, true);
             }
             _ => {}
         }
@@ -304,10 +329,27 @@ unsafe extern "C" fn modify_qp(
     })
 }
 
+unsafe extern "C" fn query_qp(
+    _: *mut ibv_qp,
+    out: *mut ibv_qp_attr,
+    mask: c_int,
+    _: *mut ibv_qp_init_attr,
+) -> c_int {
+    if mask as u32 & IBV_QP_AV != 0 && fake(|it| it.pose.is("efa")) {
+        return libc::EOPNOTSUPP;
+    }
+    *out = fake(|it| it.modifications.last().map(|step| step.0)).unwrap_or_default();
+    0
+}
+
 unsafe extern "C" fn destroy_qp(pair: *mut ibv_qp) -> c_int {
-    if fake(|it| it.cannot_destroy) {
+    if fake(|it| it.cannot_destroy || it.unplugged) {
         return libc::EIO;
     }
+    let is_its = |event: &ibv_async_event| {
+        event.event_type == IBV_EVENT_QP_LAST_WQE_REACHED && event.element.qp == pair
+    };
+    fake(|it| it.events.retain(|event| !is_its(event)));
     fake(|it| it.abandon((*pair).qp_num));
     fake(|it| it.pairs.remove(&(*pair).qp_num));
     destroy(pair)
@@ -315,7 +357,7 @@ unsafe extern "C" fn destroy_qp(pair: *mut ibv_qp) -> c_int {
 
 unsafe extern "C" fn create_ah(_: *mut ibv_pd, route: *mut ibv_ah_attr) -> *mut ibv_ah {
     fake(|it| it.routes.push(*route));
-    create(ibv_ah::default())
+    create(ibv_ah { handle: fake(|it| it.routes.len()) as u32, ..Default::default() })
 }
 
 /// `read` gives a request's id, flags, segments and successor.
@@ -329,6 +371,13 @@ unsafe fn post<R>(
         let answer = it.answer.take();
         for _ in 0..answer.map_or(usize::MAX, |answer| answer.takes) {
             let Some((id, flags, (list, count), next)) = request.as_ref().map(&read) else { break };
+            if it.pose.is("efa") && flags & !IBV_SEND_INLINE != IBV_SEND_SIGNALED {
+                *bad = request;
+                return libc::EINVAL;
+            }
+            if count == 0 && it.pose.is("irdma") {
+                it.phantom_segments.push(*list);
+            }
             let segments = (0..count as usize).map(|index| *list.add(index)).collect();
             it.held.push(Held { queue, id, flags, segments });
             request = next;

@@ -2,6 +2,7 @@
 //! the test says so. Each thread has its own, with one completion queue.
 
 mod entries;
+mod extended;
 mod manager;
 mod pose;
 
@@ -83,9 +84,20 @@ pub struct Fake {
     /// As mlx5 does for a queue pair that is reset or destroyed.
     pub removes_completions: bool,
     pub cannot_destroy: bool,
+    /// Every command fails with `EIO`, and the device touches nothing.
+    pub unplugged: bool,
+    /// What each request with no segment pointed at all the same, which irdma reads.
+    pub phantom_segments: Vec<ibv_sge>,
+    pub classic_polls: usize,
 }
 
+/// The id of a completion whose queue pair has been reset or destroyed since.
+const ORPHAN: u64 = u64::MAX - 1;
+
 pub struct Pair {
+    pub raw: *mut ibv_qp,
+    /// Whether it has been reset since it was initialized.
+    pub spent: bool,
     pub label: u64,
     pub shares_receives: bool,
     pub failed: bool,
@@ -167,7 +179,13 @@ impl Fake {
 
     /// Moves a queue pair to the error state, which flushes it.
     pub fn fail(&mut self, number: u32) {
-        self.pairs.get_mut(&number).unwrap().failed = true;
+        let pair = self.pairs.get_mut(&number).unwrap();
+        if !std::mem::replace(&mut pair.failed, true) && pair.shares_receives {
+            let event_type = IBV_EVENT_QP_LAST_WQE_REACHED;
+            let mut event = ibv_async_event { event_type, ..Default::default() };
+            event.element.qp = pair.raw;
+            self.events.push_back(event);
+        }
         while let Some(index) = self.held.iter().position(|held| held.is_of(number)) {
             self.finish(index, IBV_WC_WR_FLUSH_ERR);
         }
@@ -175,9 +193,45 @@ impl Fake {
 
     /// Lets go of a queue pair's requests, with no completions.
     fn abandon(&mut self, number: u32) {
+        if self.pose.is("efa") {
+            // EFA flushes a queue pair as it goes.
+            self.fail(number);
+        }
+        if self.pose.looks_up_ids() {
+            let left = self.completions.iter_mut().filter(|left| left.qp_num == number);
+            left.for_each(|left| left.wr_id = ORPHAN);
+        }
         self.held.retain(|held| !held.is_of(number));
         self.completions
             .retain(|completion| !self.removes_completions || completion.qp_num != number);
+    }
+}
+
+impl Fake {
+    /// The next completion, or an errno. An orphan takes the id of whatever request its number's
+    /// queue pair holds now.
+    fn next_completion(&mut self) -> Result<Option<ibv_wc>, i32> {
+        if self.pose.is("efa") && self.pairs.is_empty() {
+            return Ok(None);
+        }
+        while let Some(completion) = self.completions.pop_front() {
+            let heir = self.held.iter().find(|held| held.is_of(completion.qp_num));
+            match heir {
+                _ if completion.wr_id != ORPHAN => return Ok(Some(completion)),
+                Some(heir) => return Ok(Some(ibv_wc { wr_id: heir.id, ..completion })),
+                None if self.pose.is("efa") => return Err(libc::EINVAL),
+                None => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// Takes the device away, as Linux does.
+    pub fn unplug(&mut self) {
+        self.unplugged = true;
+        self.held.clear();
+        let event_type = IBV_EVENT_DEVICE_FATAL;
+        self.events.push_back(ibv_async_event { event_type, ..Default::default() });
     }
 }
 

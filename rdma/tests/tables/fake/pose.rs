@@ -15,6 +15,8 @@ pub struct Pose {
     /// Like an rdma-core that has no extended operations and no call for the whole GID table.
     pub old: bool,
     pub max_inline: u32,
+    /// Like an EFA that has no interrupts for completion queues.
+    pub no_notifications: bool,
 }
 
 pub fn gid(text: &str) -> Gid {
@@ -75,6 +77,22 @@ impl Pose {
 
     pub fn driven_by(self, driver: &'static str) -> Self {
         Self { driver: Some(driver), ..self }
+    }
+
+    pub fn efa() -> Self {
+        let mut pose = Self::roce(&[entry(0, "fe80::1", IBV_GID_TYPE_IB)]).driven_by("efa");
+        (pose.max_inline, pose.device.max_srq) = (32, 0);
+        pose.device.atomic_cap = IBV_ATOMIC_NONE;
+        pose.with_port(|port| port.link_layer = 0)
+    }
+
+    pub fn is(&self, driver: &str) -> bool {
+        self.driver == Some(driver)
+    }
+
+    /// Whether a completion names only a place in its queue, and gets its id when it is polled.
+    pub fn looks_up_ids(&self) -> bool {
+        ["efa", "mana", "newcomer"].iter().any(|driver| self.is(driver))
     }
 
     pub fn with_port(mut self, change: impl FnOnce(&mut ibv_port_attr)) -> Self {

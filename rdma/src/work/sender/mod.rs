@@ -1,5 +1,7 @@
 //! The one place where requests reach a send queue.
 
+mod rules;
+
 use std::ffi::c_int;
 use std::hint::black_box;
 use std::mem;
@@ -8,15 +10,15 @@ use std::sync::Arc;
 
 use rdma_sys::*;
 
-use super::error::{READ_ONLY, UNCERTAIN, check_segment_count};
-use super::request::{Features, Header, bit};
-use super::staging::Staging;
+use super::error::UNCERTAIN;
+use super::request::{Features, HINTS, Header, bit};
+use super::staging::{Staging, no_segment};
 use super::{Entry, Order, Producer, WorkId, extended};
-use crate::memory::MAX_MESSAGE_LEN;
+use crate::memory::QueuedBind;
 use crate::os::errno_of;
 use crate::queue_pair::Handle;
 use crate::{
-    AddressHandle, Error, ErrorKind, Feature, Memory, Operation, Payload, PostError, RemoteRegion,
+    AddressHandle, ErrorKind, Feature, Memory, Operation, Payload, PostError, RemoteRegion,
     Request, Result, Ticket,
 };
 
@@ -29,7 +31,11 @@ pub(crate) struct SendLimits {
     pub(crate) max_segments: u32,
     /// The MTU, on a datagram queue.
     pub(crate) max_datagram: Option<usize>,
+    /// The longest message that the port carries.
+    pub(crate) max_message: usize,
     pub(crate) extended: bool,
+    /// Whether it can bind and invalidate memory windows.
+    pub(crate) windows: bool,
 }
 
 /// A request of one segment. Each post writes only the fields that it needs.
@@ -73,7 +79,11 @@ unsafe impl Sync for Sender {}
 impl Sender {
     pub(crate) fn new(handle: Arc<Handle>, producer: Producer, limits: SendLimits) -> Self {
         let (context, ring) = (handle.domain.context(), &producer.ring);
-        let lacking = Feature::ALL.iter().filter(|&&feature| !context.advertises(feature));
+        let lacking = Feature::ALL.iter().filter(|&&feature| match feature {
+            Feature::MemoryWindows => !limits.windows,
+            _ => !context.advertises(feature),
+        });
+        let hints = if context.quirks().signaled_only { HINTS } else { 0 };
         // SAFETY: the context is open.
         let classic = unsafe { (*context.as_raw()).ops.post_send };
         let single = NonNull::from(Box::leak(Box::<Single>::default()));
@@ -101,7 +111,7 @@ impl Sender {
             forced_signal: 0,
             domain: handle.domain.id(),
             domain_unless_staged: handle.domain.id(),
-            lacks: lacking.fold(0, |set, &feature| set | bit(feature)),
+            lacks: lacking.fold(hints, |set, &feature| set | bit(feature)),
             limits,
             destinations: vec![None; limits.max_datagram.map_or(0, |_| ring.slot_count())],
             producer,
@@ -141,39 +151,6 @@ impl Sender {
                 result => Err(self.recover_single(result)),
             }
         }
-    }
-
-    /// The segment of a request that has just one, if [`check`](Self::check) would pass it and
-    /// `domain` is the queue's.
-    #[inline(always)]
-    fn plain_segment<'a>(
-        &self,
-        memory: &'a Memory,
-        slice: &'a ibv_sge,
-        header: &Header<'_>,
-        domain: usize,
-    ) -> Option<&'a ibv_sge> {
-        let segment = match &memory.0 {
-            Some(only) if only.alone_in == domain && (only.writable || !header.fills_memory()) => {
-                &only.view
-            }
-            None if slice.length <= self.limits.max_inline && domain == self.domain => slice,
-            _ => return None,
-        };
-        let len = segment.length as usize;
-        let fits = |room: usize| len.wrapping_sub(1) < room;
-        let reads =
-            if header.operation == Operation::Read { bit(Feature::ReadIntoAnyMemory) } else { 0 };
-        let passes = (header.needs | reads) & self.lacks == 0
-            && match header.to {
-                Some(to) => {
-                    to.domain_id() == self.domain && self.limits.max_datagram.is_some_and(fits)
-                }
-                None if header.is_atomic() => len == 8 && is_word(header.remote),
-                None if header.reaches_remote() => fits(header.remote.len()),
-                None => len != 0,
-            };
-        passes.then_some(segment)
     }
 
     #[inline(always)]
@@ -241,13 +218,17 @@ impl Sender {
     fn stage_with_care(
         &mut self,
         mut payload: Payload<'_>,
-        header: Header<'_>,
+        mut header: Header<'_>,
     ) -> Result<Ticket, PostError> {
         if let Err(error) = self.check(&mut payload, &header) {
             let Header { tag, operation, .. } = header;
             return Err(PostError::new(error, [Entry { memory: payload.memory, tag, operation }]));
         }
         self.domain_unless_staged = usize::MAX;
+        if self.lacks & HINTS != 0 {
+            // It has no READ to fence, and every message wakes its sleepers.
+            header.flags &= IBV_SEND_SIGNALED;
+        }
         header.write_to(self.staging.push(&payload));
         if header.operation == Operation::Read
             && self.handle.domain.context().quirks().needs_a_segment
@@ -261,64 +242,6 @@ impl Sender {
             request.send_flags |= flags;
         }
         Ok(self.producer.ticket(id))
-    }
-
-    #[inline(always)]
-    fn is_iwarp_read(&self, header: &Header<'_>) -> bool {
-        header.operation == Operation::Read && self.lacks & bit(Feature::ReadIntoAnyMemory) != 0
-    }
-
-    /// Refuses what the provider would answer with a bare errno, or would get wrong.
-    #[inline(always)]
-    fn check(&mut self, payload: &mut Payload<'_>, header: &Header<'_>) -> Result<()> {
-        self.require_window()?;
-        let domain = &self.handle.domain;
-        if let lacking @ 1.. = header.needs & self.lacks {
-            return Err(domain
-                .context()
-                .unsupported(Feature::ALL[lacking.trailing_zeros() as usize]));
-        }
-        let (mut len, mut count, max_inline) = (payload.inline.len(), 0, self.limits.max_inline);
-        if len > max_inline as usize {
-            return Err(inline_too_long(len, max_inline));
-        }
-        let fussy = self.is_iwarp_read(header);
-        payload.memory.try_for_each(|segment| {
-            require!(segment.writable || !header.fills_memory(), "{READ_ONLY}");
-            if fussy && (count > 0 || !segment.is_remotely_writable_in(domain)) {
-                return Err(domain.context().unsupported(Feature::ReadIntoAnyMemory));
-            }
-            len += segment.view.length as usize;
-            count += 1;
-            segment.use_in(domain)
-        })?;
-        if count > 1 {
-            check_segment_count(count, self.limits.max_segments)?;
-            require!(
-                len <= MAX_MESSAGE_LEN,
-                "{len} bytes are more than the 2 GiB that a message can carry"
-            );
-        }
-        let room = header.remote.len();
-        if let Some(to) = header.to {
-            if to.domain_id() != self.domain {
-                return Err(Error::new(
-                    ErrorKind::WrongDomain,
-                    "the address handle is of another protection domain",
-                ));
-            }
-            let mtu = self.limits.max_datagram.unwrap_or(0);
-            require!(len <= mtu, "a datagram of {len} bytes does not fit the port's MTU of {mtu}");
-        } else if header.is_atomic() {
-            require!(
-                len == 8 && count == 1,
-                "an atomic needs one piece of 8 bytes for the old value, not {len} bytes"
-            );
-            require!(is_word(header.remote), "an atomic needs 8 remote bytes at a multiple of 8");
-        } else if header.reaches_remote() {
-            require!(len <= room, "the request moves {len} bytes, but the remote range has {room}");
-        }
-        Ok(())
     }
 
     /// Gives the request's memory to the ring, and decides whether it is signalled.
@@ -405,12 +328,37 @@ impl Sender {
         let id = unsafe { self.producer.push(entry) };
         (request.wr_id, request.next, request.send_flags) =
             (id.0, null_mut(), self.signal(id, request.send_flags));
+        if request.num_sge == 0 {
+            request.sg_list = no_segment();
+        }
         let mut bad = null_mut();
         // SAFETY: the caller's contract.
         match unsafe { ibv_post_send(self.raw, &raw mut request, &mut bad) } {
             0 if bad.is_null() => Ok(self.producer.ticket(id)),
             result => Err(self.recover(result, (bad == &raw mut request).then_some(&[id])).into()),
         }
+    }
+
+    /// Like [`post_raw`](Self::post_raw), for a signalled bind, which holds its window until it is over.
+    ///
+    /// # Safety
+    ///
+    /// As for `post_raw`.
+    pub(crate) unsafe fn post_bind(
+        &mut self,
+        request: ibv_send_wr,
+        entry: Entry,
+        bind: QueuedBind,
+    ) -> Result<Ticket> {
+        self.require_window()?;
+        let id = self.producer.next_id();
+        self.producer.ring.hold_bind(id, bind);
+        // SAFETY: the caller's contract.
+        unsafe { self.post_raw(request, entry) }.inspect_err(|error| {
+            if !error.may_have_posted() {
+                self.producer.ring.take_binds(|held| held == id);
+            }
+        })
     }
 
     #[cold]
@@ -458,20 +406,6 @@ impl Drop for Sender {
         drop(unsafe { Box::from_raw(self.single.as_ptr()) });
         self.handle.keep_destinations(mem::take(&mut self.destinations).into_iter().flatten());
     }
-}
-
-#[inline]
-fn is_word(remote: RemoteRegion) -> bool {
-    remote.len() >= 8 && remote.address().is_multiple_of(8)
-}
-
-#[cold]
-fn inline_too_long(len: usize, limit: u32) -> Error {
-    let message = format!(
-        "a slice goes inline, and {len} bytes are more than this queue pair's {limit}; \
-         send a registered buffer, or ask its builder for a larger `max_inline`"
-    );
-    Error::new(ErrorKind::InlineTooLong, message)
 }
 
 extern "C" fn unsupported(_: *mut ibv_qp, _: *mut ibv_send_wr, _: *mut *mut ibv_send_wr) -> c_int {

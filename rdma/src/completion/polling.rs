@@ -1,0 +1,227 @@
+//! Taking completions from the provider: for the queue's owner, and for a queue pair that is going.
+
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::sync::MutexGuard;
+use std::sync::atomic::Ordering;
+
+use rdma_sys::*;
+
+use super::Handle;
+use crate::os::{errno_of, lock};
+use crate::{Error, Gid, Result};
+
+/// The most completions that one poll takes from the device.
+pub(super) const BATCH: usize = 32;
+
+/// The completions of one poll, with what `ibv_wc` has no room for.
+#[derive(Default)]
+pub(super) struct Batch {
+    pub(super) completions: [ibv_wc; BATCH],
+    /// Zero for none.
+    pub(super) timestamps: [u64; BATCH],
+    /// Who sent a datagram that has no header, or zero.
+    pub(super) senders: [Gid; BATCH],
+}
+
+/// One column of a [`Batch`].
+pub(super) type Drained = (ibv_wc, u64, Gid);
+
+impl Handle {
+    /// Fills the front of `batch`, and says how far.
+    ///
+    /// # Safety
+    ///
+    /// Only the queue's one [`CompletionQueue`](crate::CompletionQueue) may poll.
+    #[inline]
+    pub(super) unsafe fn poll(&self, batch: &mut Batch) -> Result<usize> {
+        // SAFETY: the queue is alive, nothing else polls it without the lock, and the batch has room.
+        let result = unsafe {
+            match self.plain.load(Ordering::Relaxed) {
+                true => ibv_poll_cq(self.raw.get(), BATCH as c_int, batch.completions.as_mut_ptr()),
+                false => self.poll_with_care(batch),
+            }
+        };
+        usize::try_from(result).map(|count| count.min(BATCH)).map_err(|_| self.poll_error(result))
+    }
+
+    #[cold]
+    fn poll_error(&self, result: c_int) -> Error {
+        self.context().provider().error(errno_of(result), "poll the completion queue")
+    }
+
+    /// Lets queue pairs [drain](Self::pause) the queue from any thread, at the price of a lock in
+    /// each poll.
+    ///
+    /// # Safety
+    ///
+    /// The caller must have borrowed the queue's `CompletionQueue`, so that no poll is under way.
+    pub(crate) unsafe fn allow_draining(&self) {
+        self.plain.store(false, Ordering::Relaxed);
+        self.drainable.store(true, Ordering::Release);
+    }
+
+    /// Keeps the owner from polling, if the queue [may be drained](Self::allow_draining).
+    pub(crate) fn pause(&self) -> Option<Paused<'_>> {
+        let drainable = self.drainable.load(Ordering::Acquire);
+        drainable.then(|| Paused { queue: self, drained: lock(&self.drained) })
+    }
+
+    /// Gives the result that `ibv_poll_cq` would.
+    ///
+    /// # Safety
+    ///
+    /// As for [`poll`](Self::poll).
+    #[inline(never)]
+    unsafe fn poll_with_care(&self, batch: &mut Batch) -> c_int {
+        let mut paused = self.pause();
+        let Some(Paused { drained, .. }) = paused.as_mut().filter(|it| !it.drained.is_empty())
+        else {
+            // SAFETY: the owner is the only poller, or holds the lock.
+            return unsafe { self.poll_provider(batch) };
+        };
+        let count = drained.len().min(BATCH);
+        for (at, column) in drained.drain(..count).enumerate() {
+            (batch.completions[at], batch.timestamps[at], batch.senders[at]) = column;
+        }
+        count as c_int
+    }
+
+    /// Gives the result that `ibv_poll_cq` would.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may poll meanwhile.
+    #[inline]
+    unsafe fn poll_provider(&self, batch: &mut Batch) -> c_int {
+        let (quirks, mut skipped) = (self.context().quirks(), 0);
+        let result = loop {
+            // SAFETY: the queue is alive and of the kind that the options say, and the batch has room.
+            let result = unsafe {
+                match self.options.extended {
+                    true => self.poll_extended(batch),
+                    false => {
+                        ibv_poll_cq(self.raw.get(), BATCH as c_int, batch.completions.as_mut_ptr())
+                    }
+                }
+            };
+            // EFA answers so for each completion of a destroyed queue pair, and steps past it.
+            if result != -libc::EINVAL || !quirks.looks_up_ids || skipped == self.options.capacity {
+                break result;
+            }
+            skipped += 1;
+        };
+        if quirks.no_datagram_header {
+            self.name_senders(batch, result.max(0) as usize);
+        }
+        result
+    }
+
+    /// Where a completion bears an address handle's number as its LID, puts the GID in its place.
+    fn name_senders(&self, batch: &mut Batch, count: usize) {
+        let received = batch.completions.iter_mut().zip(&mut batch.senders).take(count);
+        for (completion, sender) in received.filter(|(it, _)| it.opcode & IBV_WC_RECV != 0) {
+            if self.options.senders.is_none() || sender.is_zero() {
+                let peers = lock(self.context().peers());
+                *sender = peers.get(&completion.slid).copied().unwrap_or_default();
+            }
+            completion.slid = 0;
+        }
+    }
+
+    /// Gives the result that `ibv_poll_cq` would.
+    ///
+    /// # Safety
+    ///
+    /// The queue must be an extended one, and nothing else may poll meanwhile.
+    #[inline]
+    unsafe fn poll_extended(&self, batch: &mut Batch) -> c_int {
+        let queue = self.raw.get().cast::<ibv_cq_ex>();
+        let most = if self.context().quirks().overruns_next_poll { 1 } else { BATCH };
+        // SAFETY: the calls come in the order that the verbs prescribe, and each field that is read
+        // was asked for at creation.
+        unsafe {
+            match ibv_start_poll(queue, &mut ibv_poll_cq_attr::default()) {
+                0 => {}
+                libc::ENOENT => return 0,
+                error => return -error.saturating_abs(),
+            }
+            let mut count = 0;
+            loop {
+                let completion = &mut batch.completions[count];
+                *completion =
+                    ibv_wc { wr_id: (*queue).wr_id, status: (*queue).status, ..Default::default() };
+                // The number serves only a shared receive queue, which no thread domain has.
+                if !self.options.single_threaded {
+                    completion.qp_num = ibv_wc_read_qp_num(queue);
+                }
+                batch.timestamps[count] = 0;
+                if completion.status == IBV_WC_SUCCESS {
+                    completion.opcode = ibv_wc_read_opcode(queue);
+                    if completion.opcode & IBV_WC_RECV != 0 {
+                        self.read_receive(completion, &mut batch.senders[count]);
+                    }
+                    if self.options.timestamps {
+                        batch.timestamps[count] = ibv_wc_read_completion_ts(queue);
+                    }
+                } else {
+                    completion.vendor_err = ibv_wc_read_vendor_err(queue);
+                }
+                count += 1;
+                if count == most || ibv_next_poll(queue) != 0 {
+                    break;
+                }
+            }
+            ibv_end_poll(queue);
+            count as c_int
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The queue must be an extended one, at a successful receive.
+    #[inline]
+    unsafe fn read_receive(&self, completion: &mut ibv_wc, sender: &mut Gid) {
+        let queue = self.raw.get().cast::<ibv_cq_ex>();
+        // SAFETY: the caller's contract, and each field was asked for at creation.
+        unsafe {
+            completion.byte_len = ibv_wc_read_byte_len(queue);
+            completion.wc_flags = ibv_wc_read_wc_flags(queue);
+            completion.anon1.imm_data = ibv_wc_read_imm_data(queue);
+            completion.src_qp = ibv_wc_read_src_qp(queue);
+            if self.options.lids {
+                completion.slid = ibv_wc_read_slid(queue) as u16;
+                completion.sl = ibv_wc_read_sl(queue);
+            }
+            if let Some(senders) = self.options.senders {
+                *sender = (senders.read_gid)(queue).unwrap_or_default().into();
+            }
+        }
+    }
+}
+
+/// A completion queue that its owner cannot poll for now.
+pub(crate) struct Paused<'a> {
+    queue: &'a Handle,
+    drained: MutexGuard<'a, VecDeque<Drained>>,
+}
+
+impl Paused<'_> {
+    /// Takes all that the device holds, for the owner's next polls. A failure is left for the owner
+    /// to meet.
+    pub(crate) fn drain(&mut self) {
+        let (mut batch, mut left) = (Batch::default(), self.queue.options.capacity as usize);
+        while left > 0 {
+            // SAFETY: every poll of a drainable queue holds the lock.
+            let result = unsafe { self.queue.poll_provider(&mut batch) };
+            let Ok(count @ 1..=BATCH) = usize::try_from(result) else { return };
+            let column = |at| (batch.completions[at], batch.timestamps[at], batch.senders[at]);
+            self.drained.extend((0..count).map(column));
+            left = left.saturating_sub(count);
+        }
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.queue.id
+    }
+}

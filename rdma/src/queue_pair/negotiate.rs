@@ -1,0 +1,246 @@
+//! Getting a C queue pair from the provider: what the options prefer, or else what they settle for.
+
+use std::io;
+use std::ptr::{null_mut, without_provenance_mut};
+
+use rdma_sys::*;
+
+use super::Handle;
+use super::builder::Options;
+use super::create::Placement;
+use super::pause::Pause;
+use crate::memory::MAX_MESSAGE_LEN;
+use crate::os::Object;
+use crate::work::SendLimits;
+use crate::{Context, Error, Feature, Interface, Result, Transport};
+
+const DEFAULT_INLINE: u32 = 64;
+/// The verbs cannot ask a device for its limit on inline data, so the default steps down to it.
+const INLINE_STEP: usize = 4;
+
+#[derive(Clone, Copy)]
+struct Attempt {
+    extended: bool,
+    inline: u32,
+    windows: bool,
+}
+
+/// What the options allow, best first. Windows are given up before inline data, and both before the
+/// extended calls, since on mlx5 only those can do without windows.
+fn attempts<T: Transport>(options: &Options, context: &Context) -> Vec<Attempt> {
+    let interfaces: &[bool] = match options.interface {
+        Interface::Auto if context.quirks().fast_extended_post => &[true, false],
+        Interface::Auto | Interface::Classic => &[false],
+        Interface::Extended => &[true],
+    };
+    let sizes = match options.max_inline {
+        Some(asked) => vec![asked],
+        None => (0..=DEFAULT_INLINE).rev().step_by(INLINE_STEP).collect(),
+    };
+    let can_bind = T::RAW != IBV_QPT_UD && context.advertises(Feature::MemoryWindows);
+    let windows = can_bind && options.memory_windows != Some(false);
+    let mut all = Vec::new();
+    for &extended in interfaces {
+        for &inline in &sizes {
+            all.push(Attempt { extended, inline, windows });
+            if extended && windows && options.memory_windows.is_none() {
+                all.push(Attempt { extended, inline, windows: false });
+            }
+        }
+    }
+    all
+}
+
+pub(super) fn create_handle<T: Transport>(
+    options: &Options,
+    placement: &Placement,
+) -> Result<(Handle, SendLimits)> {
+    let context = placement.domain.context();
+    let mut outcome = Err(Error::invalid("nothing to try"));
+    // No smaller size helps once a family of calls is said not to be there.
+    let mut lacking = None;
+    for attempt in attempts::<T>(options, context) {
+        if lacking == Some(attempt.extended) {
+            continue;
+        }
+        outcome = try_create::<T>(options, placement, attempt);
+        match outcome.as_ref().err().and_then(Error::raw_os_error) {
+            Some(libc::EINVAL) => {}
+            Some(libc::EOPNOTSUPP | libc::ENOSYS) => lacking = Some(attempt.extended),
+            _ => return outcome,
+        }
+    }
+    let transport = match T::RAW {
+        IBV_QPT_UC => Feature::UnreliableConnection,
+        IBV_QPT_UD => Feature::UnreliableDatagram,
+        _ => Feature::ReliableConnection,
+    };
+    outcome.map_err(|error| match error.raw_os_error() {
+        Some(libc::EINVAL) if refuses_transport::<T>(placement) => context.unsupported(transport),
+        Some(libc::EINVAL) => error.with_advice(
+            "`max_inline` may be too large, or the depths and segments too many in combination",
+        ),
+        _ if options.interface == Interface::Extended => error.or_lacking(Feature::ExtendedPost),
+        _ => error.or_lacking(transport),
+    })
+}
+
+/// bnxt_re answers a transport that it lacks as it does a size that is too large.
+fn refuses_transport<T: Transport>(placement: &Placement) -> bool {
+    let least =
+        Options { send_depth: 1, send_segments: 1, receive_segments: 1, ..Options::default() };
+    let attempt = Attempt { extended: false, inline: 0, windows: false };
+    T::RAW != IBV_QPT_RC
+        && try_create::<T>(&least, placement, attempt)
+            .is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+}
+
+fn try_create<T: Transport>(
+    options: &Options,
+    placement: &Placement,
+    Attempt { extended, inline, windows }: Attempt,
+) -> Result<(Handle, SendLimits)> {
+    let (context, provider) = (placement.domain.context(), placement.domain.provider());
+    let copies_receives = context.copies_receives_in_poll();
+    if let Some(shared) = placement.shared.as_ref().filter(|_| copies_receives)
+        && !shared.copies_receives.get_or_init(|| true)
+    {
+        return Err(context.cannot_receive_into_dmabuf());
+    }
+    let own_receives = u32::from(placement.shared.is_none());
+    let operations = operations::<T>(context, windows);
+    let asked = ibv_qp_init_attr_ex {
+        qp_context: without_provenance_mut(options.label as usize),
+        send_cq: placement.sends.raw.get(),
+        recv_cq: placement.receives.raw.get(),
+        srq: placement.shared.as_ref().map_or(null_mut(), |shared| shared.raw.get()),
+        cap: ibv_qp_cap {
+            max_send_wr: options.send_depth,
+            max_recv_wr: own_receives * options.receive_depth.max(1),
+            max_send_sge: options.send_segments,
+            max_recv_sge: own_receives
+                * (options.receive_segments + u32::from(T::RAW == IBV_QPT_UD)),
+            max_inline_data: inline,
+        },
+        qp_type: T::RAW,
+        comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        pd: placement.parent.as_ref().map_or(placement.domain.as_raw(), |parent| parent.as_raw()),
+        send_ops_flags: operations.into(),
+        ..Default::default()
+    };
+    let action = format!(
+        "make a queue pair of depths {} and {}, with {inline} bytes inline",
+        options.send_depth, options.receive_depth
+    );
+    let mut given = asked;
+    let raw = create_unused(placement, || {
+        given = asked;
+        // bnxt_re refuses some sizes without setting it.
+        set_errno(libc::EINVAL);
+        // SAFETY: the placement keeps each object alive. The extended attributes begin as the plain ones.
+        let raw = unsafe {
+            match extended {
+                true => ibv_create_qp_ex(context.as_raw(), &mut given),
+                false => (provider.ibv_create_qp)(given.pd, (&raw mut given).cast()),
+            }
+        };
+        provider.created(raw, &action).map_err(Error::or_locked_memory)
+    })?;
+    // SAFETY: the queue pair was just made there.
+    let handle = unsafe { Handle::adopt(raw, placement.clone(), copies_receives) };
+    // SAFETY: the queue pair is alive.
+    if extended
+        && !unsafe { has_entries::<T>((provider.ibv_qp_to_qp_ex)(handle.as_raw()), operations) }
+    {
+        let cause = io::Error::from_raw_os_error(libc::EOPNOTSUPP);
+        return Err(provider.error(cause, "extend the queue pair"));
+    }
+    // Providers round up, each in its own way; a program that asked gets just what it asked for.
+    let most = if context.quirks().ignores_inline { 0 } else { given.cap.max_inline_data };
+    let max_inline = options.max_inline.unwrap_or(most.min(DEFAULT_INLINE));
+    require!(max_inline <= most, "`max_inline` is {inline}, but the device gives {most}");
+    let limits = SendLimits {
+        max_inline,
+        max_segments: options.send_segments,
+        max_datagram: None,
+        max_message: MAX_MESSAGE_LEN,
+        extended,
+        windows,
+    };
+    Ok((handle, limits))
+}
+
+/// Makes a queue pair whose number no hidden completion bears.
+fn create_unused(
+    placement: &Placement,
+    mut create: impl FnMut() -> Result<Object<ibv_qp>>,
+) -> Result<Object<ibv_qp>> {
+    let Some(mut pause) = Pause::begin(placement) else { return create() };
+    // Those with a stale number are held, so that the provider must find another.
+    let mut held = Vec::new();
+    let made = loop {
+        match create() {
+            // SAFETY: the queue pair is alive.
+            Ok(raw) if pause.is_stale(unsafe { (*raw.get()).qp_num }, held.len()) => held.push(raw),
+            made => break made,
+        }
+    };
+    for raw in held {
+        // SAFETY: the queue pair was never used, and never will be.
+        unsafe { (placement.domain.provider().ibv_destroy_qp)(raw.get()) };
+    }
+    made.inspect(|_| pause.drain_attached())
+}
+
+/// Every operation that a request can reach the extended calls with.
+fn operations<T: Transport>(context: &Context, windows: bool) -> u32 {
+    let (connected, reliable) = (T::RAW != IBV_QPT_UD, T::RAW == IBV_QPT_RC);
+    let has = |feature| context.advertises(feature);
+    let operations = [
+        (IBV_QP_EX_WITH_SEND, true),
+        (IBV_QP_EX_WITH_SEND_WITH_IMM, has(Feature::ImmediateData)),
+        (IBV_QP_EX_WITH_RDMA_WRITE, connected),
+        (IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM, connected && has(Feature::ImmediateData)),
+        (
+            IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV,
+            windows && !context.quirks().partial_extended_post,
+        ),
+        (IBV_QP_EX_WITH_RDMA_READ, reliable),
+        (IBV_QP_EX_WITH_SEND_WITH_INV, reliable && has(Feature::SendWithInvalidate)),
+        (
+            IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
+            reliable && has(Feature::Atomics),
+        ),
+    ];
+    operations.into_iter().filter(|&(_, wanted)| wanted).fold(0, |all, (flags, _)| all | flags)
+}
+
+/// Whether the provider filled in each call that posting can make. Some accept an operation and
+/// leave its entry null.
+///
+/// # Safety
+///
+/// `queue` must be null or alive.
+unsafe fn has_entries<T: Transport>(queue: *mut ibv_qp_ex, operations: u32) -> bool {
+    // SAFETY: the caller's contract.
+    let Some(queue) = (unsafe { queue.as_ref() }) else { return false };
+    let by_operation = [
+        (IBV_QP_EX_WITH_SEND, queue.wr_send.is_some()),
+        (IBV_QP_EX_WITH_SEND_WITH_IMM, queue.wr_send_imm.is_some()),
+        (IBV_QP_EX_WITH_SEND_WITH_INV, queue.wr_send_inv.is_some()),
+        (IBV_QP_EX_WITH_RDMA_WRITE, queue.wr_rdma_write.is_some()),
+        (IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM, queue.wr_rdma_write_imm.is_some()),
+        (IBV_QP_EX_WITH_RDMA_READ, queue.wr_rdma_read.is_some()),
+        (IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP, queue.wr_atomic_cmp_swp.is_some()),
+        (IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD, queue.wr_atomic_fetch_add.is_some()),
+        (IBV_QP_EX_WITH_LOCAL_INV, queue.wr_local_inv.is_some()),
+    ];
+    by_operation.iter().all(|&(operation, present)| present || operations & operation == 0)
+        && (T::RAW != IBV_QPT_UD || queue.wr_set_ud_addr.is_some())
+        && queue.wr_start.is_some()
+        && queue.wr_complete.is_some()
+        && queue.wr_abort.is_some()
+        && queue.wr_set_sge.is_some()
+        && queue.wr_set_sge_list.is_some()
+        && queue.wr_set_inline_data.is_some()
+}

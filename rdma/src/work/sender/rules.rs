@@ -1,0 +1,135 @@
+//! What a send queue takes: all the rules, and a quick test for the common case.
+
+use rdma_sys::ibv_sge;
+
+use super::Sender;
+use crate::memory::MAX_MESSAGE_LEN;
+use crate::work::error::{READ_ONLY, check_segment_count};
+use crate::work::request::{HINTS, Header, bit};
+use crate::{Error, ErrorKind, Feature, Memory, Operation, Payload, RemoteRegion, Result};
+
+impl Sender {
+    /// The segment of a request that has just one, if [`check`](Self::check) would pass it and
+    /// `domain` is the queue's.
+    #[inline(always)]
+    pub(super) fn plain_segment<'a>(
+        &self,
+        memory: &'a Memory,
+        slice: &'a ibv_sge,
+        header: &Header<'_>,
+        domain: usize,
+    ) -> Option<&'a ibv_sge> {
+        let segment = match &memory.0 {
+            Some(only) if only.alone_in == domain && (only.writable || !header.fills_memory()) => {
+                &only.view
+            }
+            None if slice.length <= self.limits.max_inline && domain == self.domain => slice,
+            _ => return None,
+        };
+        let len = segment.length as usize;
+        let fits = |room: usize| len.wrapping_sub(1) < room;
+        let reads =
+            if header.operation == Operation::Read { bit(Feature::ReadIntoAnyMemory) } else { 0 };
+        let passes = (header.needs | reads) & self.lacks == 0
+            && match header.to {
+                Some(to) => {
+                    to.domain_id() == self.domain && self.limits.max_datagram.is_some_and(fits)
+                }
+                None if header.is_atomic() => len == 8 && is_word(header.remote),
+                None if header.reaches_remote() => {
+                    fits(self.limits.max_message) && len <= header.remote.len()
+                }
+                None => fits(self.limits.max_message),
+            };
+        passes.then_some(segment)
+    }
+
+    /// Refuses what the provider would answer with a bare errno, or would get wrong.
+    #[inline(always)]
+    pub(super) fn check(&mut self, payload: &mut Payload<'_>, header: &Header<'_>) -> Result<()> {
+        self.require_window()?;
+        let domain = &self.handle.domain;
+        if let lacking @ 1.. = header.needs & self.lacks & !HINTS {
+            self.require(Feature::ALL[lacking.trailing_zeros() as usize])?;
+        }
+        let (mut len, mut count, max_inline) = (payload.inline.len(), 0, self.limits.max_inline);
+        if len > max_inline as usize {
+            return Err(inline_too_long(len, max_inline));
+        }
+        let placed_by_peer = header.operation == Operation::Read
+            && self.lacks & bit(Feature::ReadIntoAnyMemory) != 0;
+        payload.memory.try_for_each(|segment| {
+            require!(segment.writable || !header.fills_memory(), "{READ_ONLY}");
+            if placed_by_peer && (count > 0 || !segment.is_remotely_writable_in(domain)) {
+                return Err(domain.context().unsupported(Feature::ReadIntoAnyMemory));
+            }
+            len += segment.view.length as usize;
+            count += 1;
+            segment.use_in(domain)
+        })?;
+        if count > 1 {
+            check_segment_count(count, self.limits.max_segments)?;
+        }
+        let room = header.remote.len();
+        if let Some(to) = header.to {
+            if to.domain_id() != self.domain {
+                return Err(Error::new(
+                    ErrorKind::WrongDomain,
+                    "the address handle is of another protection domain",
+                ));
+            }
+            let mtu = self.limits.max_datagram.unwrap_or(0);
+            require!(len <= mtu, "a datagram of {len} bytes does not fit the port's MTU of {mtu}");
+        } else if header.is_atomic() {
+            require!(
+                len == 8 && count == 1,
+                "an atomic needs one piece of 8 bytes for the old value, not {len} bytes"
+            );
+            require!(is_word(header.remote), "an atomic needs 8 remote bytes at a multiple of 8");
+        } else if header.reaches_remote() {
+            require!(len <= room, "the request moves {len} bytes, but the remote range has {room}");
+        }
+        self.check_len(len)
+    }
+
+    pub(crate) fn check_len(&self, len: usize) -> Result<()> {
+        match self.limits.max_message {
+            most if len <= most => Ok(()),
+            MAX_MESSAGE_LEN => Err(Error::invalid(format!(
+                "{len} bytes are more than the 2 GiB that a message can carry"
+            ))),
+            most => Err(Error::invalid(format!(
+                "{len} bytes are more than the {most} that a message can carry on this port; \
+                 send them in parts"
+            ))),
+        }
+    }
+
+    /// Refuses a feature that the device, or just this queue pair, lacks.
+    pub(crate) fn require(&self, feature: Feature) -> Result<()> {
+        let context = self.handle.domain.context();
+        match self.lacks & bit(feature) {
+            0 => Ok(()),
+            _ if !context.advertises(feature) => Err(context.unsupported(feature)),
+            _ => Err(Error::new(
+                ErrorKind::Unsupported(feature),
+                "this queue pair has no room for binding or invalidating memory windows; ask its \
+                 builder for `memory_windows(true)`, and perhaps a smaller `send_depth`",
+            )),
+        }
+    }
+}
+
+#[inline]
+fn is_word(remote: RemoteRegion) -> bool {
+    remote.len() >= 8 && remote.address().is_multiple_of(8)
+}
+
+#[cold]
+fn inline_too_long(len: usize, limit: u32) -> Error {
+    let message = format!(
+        "a slice goes inline, and {len} bytes are more than this queue pair's {limit}; \
+         send a registered buffer, or ask its builder for a larger `max_inline`"
+    );
+    Error::new(ErrorKind::InlineTooLong, message)
+}
