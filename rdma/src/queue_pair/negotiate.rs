@@ -149,9 +149,9 @@ fn try_create<T: Transport>(
     // SAFETY: the queue pair was just made there.
     let handle = unsafe { Handle::adopt(raw, placement.clone(), copies_receives) };
     // SAFETY: the queue pair is alive.
-    if extended
-        && !unsafe { has_entries::<T>((provider.ibv_qp_to_qp_ex)(handle.as_raw()), operations) }
-    {
+    let is_whole =
+        || unsafe { has_entries::<T>((provider.ibv_qp_to_qp_ex)(handle.as_raw()), operations) };
+    if extended && !is_whole() {
         let cause = io::Error::from_raw_os_error(libc::EOPNOTSUPP);
         return Err(provider.error(cause, "extend the queue pair"));
     }

@@ -8,6 +8,7 @@ use rdma::*;
 use crate::support::*;
 
 tests! {
+    #[without_connections]
     the_header_is_kept_apart_from_the_payload needs UnreliableDatagram,
     a_reply_finds_each_sender needs UnreliableDatagram,
     a_reply_works_from_every_gid needs UnreliableDatagram,
@@ -15,6 +16,11 @@ tests! {
     an_address_handle_lasts_as_long_as_its_requests needs UnreliableDatagram,
     a_datagram_is_checked needs UnreliableDatagram,
     a_reset_datagram_queue_pair_works_again needs UnreliableDatagram,
+    every_option_of_a_datagram_is_taken needs UnreliableDatagram,
+    a_receive_may_be_far_longer_than_any_datagram needs UnreliableDatagram,
+    a_datagram_queue_pair_can_be_queried needs UnreliableDatagram,
+    polling_goes_on_after_a_drop needs UnreliableDatagram,
+    a_sleeper_is_woken_by_a_datagram needs UnreliableDatagram,
     a_group_joined_directly_reaches_its_members needs Multicast,
     a_group_joined_through_the_manager_reaches_its_members needs Multicast ConnectionManager,
     a_lookup_finds_a_listeners_queue_pair needs UnreliableDatagram ConnectionManager,
@@ -32,14 +38,15 @@ fn two(
 
 fn the_header_is_kept_apart_from_the_payload(fixture: &Fixture) -> Outcome {
     for interface in interfaces(fixture) {
+        // The header takes a segment of its own, and EFA has only two.
+        let pieces = if fixture.context().attributes().max_segments() > 2 { 2 } else { 1 };
         let (mut a, mut b, to_b) =
-            two(fixture, &builder().interface(interface).receive_segments(2))?;
+            two(fixture, &builder().interface(interface).receive_segments(pieces))?;
         for len in [0, 1, 100, b.pair.address().mtu().bytes()] {
-            let (bytes, cut) = (pattern(len, 1), len / 2);
-            b.pair.post_receive(
-                Memory::from(b.domain.buffer(cut)?).then(b.domain.buffer(len - cut)?),
-                0,
-            )?;
+            let (bytes, cut) = (pattern(len, 1), len / pieces as usize);
+            let parts = [&bytes[..cut], &bytes[cut..]].into_iter().take(pieces as usize);
+            let list = parts.clone().map(|part| b.domain.buffer(part.len()));
+            b.pair.post_receive(list.collect::<Result<Memory>>()?, 0)?;
             a.run(Request::send(a.domain.buffer_from(&bytes)?).to(&to_b).immediate(6))?.result()?;
             let mut received = b.next()?;
             received.result()?;
@@ -47,8 +54,7 @@ fn the_header_is_kept_apart_from_the_payload(fixture: &Fixture) -> Outcome {
             let (origin, mut list) = (received.origin().unwrap(), received.take_memory());
             assert_eq!(origin.queue_pair_number(), a.pair.number());
             assert!(origin.header().is_none() || origin.gid() == a.pair.address().gid());
-            assert_eq!(*list.pop_buffer().unwrap(), bytes[..cut]);
-            assert_eq!(*list.pop_buffer().unwrap(), bytes[cut..]);
+            parts.for_each(|part| assert_eq!(&*list.pop_buffer().unwrap(), part));
         }
     }
     Ok(())
@@ -122,7 +128,9 @@ fn an_address_handle_lasts_as_long_as_its_requests(fixture: &Fixture) -> Outcome
     a.pair.submit()?;
     assert_eq!(&*b.message()?, b"late");
     a.pair.flush(0)?;
-    for operation in [Operation::Send, Operation::Flush] {
+    // EFA signals every request, and so leaves nothing to flush.
+    let flush = (!is_efa(fixture.context())).then_some(Operation::Flush);
+    for operation in [Operation::Send].into_iter().chain(flush) {
         let completion = a.next()?;
         assert_eq!((completion.operation(), completion.status()), (operation, Status::Success));
     }
@@ -140,19 +148,94 @@ fn a_datagram_is_checked(fixture: &Fixture) -> Outcome {
         ErrorKind::WrongDomain,
         &["address handle"],
     );
-    let reliable = End::<Rc, _>::new(fixture, &builder())?.pair.address();
-    assert_invalid(a.pair.address_handle(&reliable), &["is UD", "is RC"]);
+    if fixture.context().supports(Feature::ReliableConnection) {
+        let reliable = End::<Rc, _>::new(fixture, &builder())?.pair.address();
+        assert_invalid(a.pair.address_handle(&reliable), &["is UD", "is RC"]);
+    }
     Ok(())
 }
 
 fn a_reset_datagram_queue_pair_works_again(fixture: &Fixture) -> Outcome {
-    let (mut a, mut b, to_b) = two(fixture, &builder())?;
+    let (mut a, mut b, _) = two(fixture, &builder())?;
     b.expect(8)?;
     let mut b = b.step(QueuePair::reset)?.step(QueuePair::init)?.step(QueuePair::activate)?;
     assert!(!b.next()?.is_ok());
     b.expect(8)?;
+    let to_b = a.pair.address_handle(&b.pair.address())?;
     a.run(Request::send(b"again").to(&to_b))?.result()?;
     assert_eq!(&*b.message()?, b"again");
+    Ok(())
+}
+
+/// EFA refuses a request that is unsignalled, fenced or solicited.
+fn every_option_of_a_datagram_is_taken(fixture: &Fixture) -> Outcome {
+    for interface in interfaces(fixture) {
+        let (mut a, mut b, to_b) = two(fixture, &builder().interface(interface))?;
+        let send = || Request::send(b"hello").to(&to_b);
+        for request in [send().unsignaled(), send().fenced(), send().solicited()] {
+            b.expect(8)?;
+            a.pair.post(request)?;
+        }
+        for _ in 0..3 {
+            a.next()?.result()?;
+            assert_eq!(&*b.message()?, b"hello");
+        }
+    }
+    Ok(())
+}
+
+/// EFA keeps 16 bits of a segment's length.
+fn a_receive_may_be_far_longer_than_any_datagram(fixture: &Fixture) -> Outcome {
+    let (mut a, mut b, to_b) = two(fixture, &builder())?;
+    b.expect(1 << 16)?;
+    a.run(Request::send(b"short").to(&to_b))?.result()?;
+    assert_eq!(&*b.message()?, b"short");
+    Ok(())
+}
+
+fn a_datagram_queue_pair_can_be_queried(fixture: &Fixture) -> Outcome {
+    let attributes = datagram_end(fixture, &builder().queue_key(0x77))?.pair.query()?;
+    assert_eq!((attributes.state(), attributes.as_raw().qkey), (QueuePairState::Rts, 0x77));
+    Ok(())
+}
+
+/// Each queue pair leaves a completion unpolled, and its successor may get its number.
+fn polling_goes_on_after_a_drop(fixture: &Fixture) -> Outcome {
+    let mut sender = datagram_end(fixture, &builder())?;
+    let (domain, mut queue) =
+        (fixture.context().protection_domain()?, fixture.context().completion_queue(512)?);
+    for tag in 0..4 {
+        let mut pair = builder::<Ud>().build(&domain, &queue)?.init()?.activate()?;
+        pair.post_receive(domain.buffer(8)?, tag)?;
+        let to = sender.pair.address_handle(&pair.address())?;
+        sender.run(Request::send(&[tag as u8]).to(&to))?.result()?;
+    }
+    let mut tags = Vec::new();
+    for _ in 0..4 {
+        let completion = queue.wait(PATIENCE)?;
+        tags.push(completion.tag());
+        if completion.is_ok() {
+            assert_eq!([completion.tag() as u8], *completion.into_buffer()?);
+        }
+    }
+    tags.sort_unstable();
+    assert_eq!((tags, queue.poll()?.count()), (vec![0, 1, 2, 3], 0));
+    Ok(())
+}
+
+fn a_sleeper_is_woken_by_a_datagram(fixture: &Fixture) -> Outcome {
+    let queue = CompletionQueue::builder(256).wait_mode(WaitMode::Sleep).solicited_only(true);
+    let mut b = End::on(queue.build(fixture.context())?, &builder())?.step(QueuePair::activate)?;
+    let mut a = datagram_end(fixture, &builder())?;
+    let to_b = a.pair.address_handle(&b.pair.address())?;
+    b.expect(8)?;
+    b.assert_quiet();
+    let deadline = Deadline::from(PATIENCE);
+    let (message, _) = both(
+        || b.queue.wait(deadline)?.into_buffer(),
+        || a.run(Request::send(b"wake up").to(&to_b).solicited()),
+    )?;
+    assert!(&*message == b"wake up" && !deadline.has_passed());
     Ok(())
 }
 

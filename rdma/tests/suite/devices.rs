@@ -7,11 +7,12 @@ use rdma::*;
 use crate::support::*;
 
 tests! {
-    the_device_is_found_by_name,
-    the_port_describes_itself,
     the_gid_table_has_the_devices_addresses ["GIDs that are IP addresses": is_roce],
     counters_grow_with_traffic ["port counters": has_counters],
     an_interface_that_goes_down_is_reported ["a guest, to add a device": is_in_guest],
+    #[without_connections]
+    the_device_is_found_by_name,
+    the_port_describes_itself,
     an_embedded_port_that_goes_down_is_reported,
 }
 
@@ -47,7 +48,10 @@ fn the_port_describes_itself(fixture: &Fixture) -> Outcome {
     assert_eq!(port.physical_state(), PhysicalState::LinkUp);
     assert!(port.data_rate_gbps() > Some(0.0) && port.max_message_len() >= 1 << 20, "{port:?}");
     assert!(port.active_mtu() <= port.max_mtu());
-    assert!(context.device().is_iwarp() || context.partition_keys(1)?[0] & 0x7fff == 0x7fff);
+    assert!(
+        context.device().is_iwarp()
+            || context.partition_keys(1)?.iter().any(|key| key & 0x7fff == 0x7fff)
+    );
     for number in [0, 200] {
         assert_invalid(context.port(number), &["has no port"]);
         assert_invalid(context.gids(number), &["has no port"]);

@@ -1,18 +1,29 @@
 //! The safe API on whichever device `RDMA_DEVICE` names.
 
 /// Lists a module's tests, each with the features that it needs and, in brackets, anything else.
+/// Those before `#[without_connections]` need `ReliableConnection` too.
 macro_rules! tests {
-    ($($name:ident $(needs $($feature:ident)+)? $([$what:literal: $holds:path])?,)*) => {
+    (
+        $($name:ident $(needs $($feature:ident)+)? $([$what:literal: $holds:path])?,)*
+        $(#[without_connections] $($rest:tt)*)?
+    ) => {
         pub fn tests() -> Vec<rdma_testkit::Test> {
-            vec![$(
-                rdma_testkit::test!($name)
-                    $($(.needs(rdma::Feature::$feature))+)?
-                    $(.needs_that($what, $holds))?
-            ),*]
+            let connected = tests!(@list $($name $(needs $($feature)+)? $([$what: $holds])?,)*);
+            let connected = connected.map(|test| test.needs(rdma::Feature::ReliableConnection));
+            connected.chain(tests!(@list $($($rest)*)?)).collect()
         }
+    };
+    (@list $($name:ident $(needs $($feature:ident)+)? $([$what:literal: $holds:path])?,)*) => {
+        Vec::<rdma_testkit::Test>::from([$(
+            rdma_testkit::test!($name)
+                $($(.needs(rdma::Feature::$feature))+)?
+                $(.needs_that($what, $holds))?
+        ),*])
+        .into_iter()
     };
 }
 
+mod adapters;
 #[path = "../common/mod.rs"]
 mod common;
 mod connections;
@@ -49,6 +60,7 @@ fn main() -> ExitCode {
         concat!(include_str!("skips.txt"), include_str!("skips-outside-guest.txt"))
     };
     let suite = Suite::new(skips)
+        .tests(adapters::tests())
         .tests(connections::tests())
         .tests(datagrams::tests())
         .tests(devices::tests())

@@ -10,12 +10,9 @@ use rdma::*;
 use crate::support::*;
 
 tests! {
-    a_new_region_is_zeroed_and_has_its_pages_to_itself,
     a_buffer_sends_its_view_and_receives_into_its_capacity,
     a_shared_buffer_is_in_many_sends_at_once,
-    a_region_comes_back_from_its_last_buffer,
     an_opaque_region_is_in_many_requests_at_once,
-    ranges_are_checked,
     a_pool_aligns_its_buffers_and_gets_them_back,
     a_pools_buffers_suit_direct_io,
     an_adopted_vector_is_not_copied,
@@ -23,6 +20,10 @@ tests! {
     relaxed_ordering_carries_data,
     on_demand_paging_carries_data needs OnDemandPaging,
     huge_pages_carry_data ["a guest, to reserve huge pages": is_in_guest],
+    #[without_connections]
+    a_new_region_is_zeroed_and_has_its_pages_to_itself,
+    a_region_comes_back_from_its_last_buffer,
+    ranges_are_checked,
     too_many_huge_pages_name_the_fix,
 }
 

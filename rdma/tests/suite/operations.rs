@@ -48,6 +48,7 @@ pub fn tests() -> Vec<Test> {
                 assert_eq!(a.pair.interface(), interface);
                 body(a, b)
             });
+            let test = test.needs(Feature::ReliableConnection);
             tests.push(interface_needs.iter().chain(needs).copied().fold(test, Test::needs));
         }
     }

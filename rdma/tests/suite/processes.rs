@@ -11,6 +11,7 @@ use crate::support::*;
 tests! {
     a_killed_peer_fails_every_request,
     a_killed_peer_closes_its_connection needs ConnectionManager,
+    #[without_connections]
     a_low_locked_memory_limit_is_explained,
 }
 

@@ -9,6 +9,7 @@ tests! {
     the_limit_raises_one_event needs SharedReceiveQueue,
     a_failed_queue_pair_drains needs SharedReceiveQueue ["the last-receive event": is_not_iwarp],
     receives_outlast_the_queue_pairs_and_come_back_with_the_queue needs SharedReceiveQueue,
+    no_receive_is_lost_with_a_queue_pair needs SharedReceiveQueue ["acknowledged SENDs": is_not_iwarp],
     datagrams_keep_their_headers_apart needs SharedReceiveQueue UnreliableDatagram,
     a_shared_queue_is_checked needs SharedReceiveQueue,
 }
@@ -115,6 +116,30 @@ fn receives_outlast_the_queue_pairs_and_come_back_with_the_queue(fixture: &Fixtu
         assert_eq!(server.queue.wait(PATIENCE)?.status(), Status::Cancelled);
     }
     assert_eq!((server.pool.available(), server.queue.unreserved()), (8, 1024));
+    Ok(())
+}
+
+/// Adapters erase the unpolled completions of a queue pair that is destroyed or reset.
+fn no_receive_is_lost_with_a_queue_pair(fixture: &Fixture) -> Outcome {
+    let mut server = Server::new(fixture)?;
+    for label in 0..9 {
+        let (mut client, served) = server.client(fixture, label)?;
+        for _ in 0..2 {
+            client.run(Request::send(&[label as u8]))?.result()?;
+        }
+        match label % 3 {
+            0 => drop(served),
+            1 => served.fail()?.wait_drained(PATIENCE)?,
+            _ => drop(served.reset()?),
+        }
+        for _ in 0..2 {
+            let received = server.queue.wait(PATIENCE)?;
+            assert_eq!(received.label(), label);
+            let buffer = received.into_buffer()?;
+            assert_eq!(*buffer, [label as u8]);
+            server.shared.post_receive(buffer, 0)?;
+        }
+    }
     Ok(())
 }
 

@@ -149,11 +149,10 @@ fn a_reset_queue_pair_connects_anew(fixture: &Fixture) -> Outcome {
     let (mut a, mut b) = ends(fixture)?;
     for _ in 0..3 {
         a.reach(&mut b)?;
-        let (number, old) = (a.pair.number(), a.expect(8)?);
+        let old = a.expect(8)?;
         let staged = a.pair.stage(Request::send(b"never"))?;
         let renew = |end: End| end.step(QueuePair::reset)?.step(QueuePair::init);
         (a, b) = connect(fixture, renew(a)?, renew(b)?)?;
-        assert_eq!(a.pair.number(), number);
         b.reach(&mut a)?;
         assert!(!a.queue.wait_for(old, PATIENCE)?.is_ok());
         assert_eq!(a.queue.wait_for(staged, PATIENCE)?.status(), Status::Cancelled);

@@ -199,6 +199,10 @@ pub fn is_embedded(context: &Context) -> bool {
     context.device().is_embedded()
 }
 
+pub fn is_efa(context: &Context) -> bool {
+    context.port(1).is_ok_and(|port| port.link_layer() == LinkLayer::Efa)
+}
+
 pub fn is_not_iwarp(context: &Context) -> bool {
     !context.device().is_iwarp()
 }

@@ -11,8 +11,9 @@ tests! {
     one_thread_posts_while_another_polls,
     either_half_keeps_the_queue_pair_alive,
     a_thread_domain_connects_and_moves needs ThreadDomains DirectConnect,
-    a_thread_domain_carries_datagrams needs ThreadDomains UnreliableDatagram,
     a_member_belongs_to_one_thread_domain needs ThreadDomains,
+    #[without_connections]
+    a_thread_domain_carries_datagrams needs ThreadDomains UnreliableDatagram,
 }
 
 fn the_halves_work_on_two_threads(fixture: &Fixture) -> Outcome {
