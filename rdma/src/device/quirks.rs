@@ -112,3 +112,41 @@ impl Quirks {
         driver.and_then(row).or_else(|| row(other)).expect("the table has a row for others").1()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn the_manuals_table_gives_each_quirk_its_drivers() {
+        let mut known = BTreeMap::<String, Vec<&str>>::new();
+        for &(driver, quirks) in DRIVERS {
+            for line in format!("{:#?}", quirks()).lines() {
+                if let Some((quirk, value)) = line.trim().split_once(": ") {
+                    let drivers = known.entry(quirk.into()).or_default();
+                    drivers.extend((value == "true,").then_some(driver));
+                }
+            }
+        }
+        let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/providers.md");
+        let page = fs::read_to_string(page).unwrap();
+        let section = page.split("\n## ").find(|section| section.starts_with("Quirks")).unwrap();
+        let rows = section.lines().filter_map(|line| {
+            let (quirk, rest) = line.strip_prefix("| `")?.split_once("` | ")?;
+            Some((quirk.to_owned(), rest.split(" | ").next()?.split(", ").collect()))
+        });
+        assert_eq!(BTreeMap::from_iter(rows), known);
+    }
+
+    #[test]
+    fn a_driver_with_no_row_is_treated_with_caution() {
+        for driver in [None, Some("newcomer")] {
+            let (other, iwarp) = (Quirks::of(driver, false), Quirks::of(driver, true));
+            assert!(other.copies_receives && other.looks_up_ids && !other.fast_extended_post);
+            assert!(iwarp.access_outlasts_key && !other.access_outlasts_key);
+        }
+    }
+}

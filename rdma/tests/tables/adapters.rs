@@ -20,7 +20,7 @@ fn pair_on(pose: Pose) -> Result<(QueuePair, CompletionQueue)> {
 #[test]
 fn a_shared_queue_gets_back_the_receives_whose_completions_would_be_erased() -> Result<()> {
     let endings: [fn(QueuePair) -> Result<()>; 3] = [
-        |pair| Ok(drop(pair)),
+        |_dropped| Ok(()),
         |pair| pair.fail()?.wait_drained(Duration::ZERO),
         |pair| Ok(pair.reset().map(drop)?),
     ];
@@ -135,6 +135,20 @@ fn a_message_beyond_the_ports_limit_is_refused() -> Result<()> {
     });
     assert_invalid(lent, &words);
     pair.post(Request::write(region.slice(..64)?, remote))?;
+    Ok(())
+}
+
+/// erdma would fill only the first piece, and report success.
+#[test]
+fn a_read_has_no_more_pieces_than_the_device_scatters_to() -> Result<()> {
+    let mut pose = posing_as("erdma");
+    pose.device.max_sge_rd = 1;
+    let (domain, queue) = setup(pose);
+    let mut pair = connected(QueuePairBuilder::new().send_segments(2).build(&domain, &queue)?)?;
+    let list = Memory::from(domain.buffer(4)?).then(domain.buffer(4)?);
+    let refused = pair.post(Request::read(list, RemoteRegion::new(8, 8, 1))).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::TooManySegments);
+    pair.post(Request::write(refused.into_memory(), RemoteRegion::new(8, 8, 1)))?;
     Ok(())
 }
 

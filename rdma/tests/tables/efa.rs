@@ -98,11 +98,9 @@ fn a_reply_finds_a_stranger_and_a_known_peer() -> Result<()> {
         let origin = queue.try_next()?.unwrap().origin().unwrap();
         assert_eq!((origin.gid(), origin.lid()), (Some(gid(sender)), 0));
         assert_eq!(pair.reply_to(&origin)?.queue_pair_number(), 9);
+        let replied_to = fake(|it| it.routes.last().unwrap().grh.dgid);
         // SAFETY: both members of the union are 16 plain bytes.
-        assert_eq!(
-            fake(|it| unsafe { it.routes.last().unwrap().grh.dgid.raw }),
-            gid(sender).octets()
-        );
+        assert_eq!(unsafe { replied_to.raw }, gid(sender).octets());
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use super::Sender;
 use crate::memory::MAX_MESSAGE_LEN;
 use crate::work::error::{READ_ONLY, check_segment_count};
 use crate::work::request::{HINTS, Header, bit};
-use crate::{Error, ErrorKind, Feature, Memory, Operation, Payload, RemoteRegion, Result};
+use crate::{Context, Error, ErrorKind, Feature, Memory, Operation, Payload, RemoteRegion, Result};
 
 impl Sender {
     /// The segment of a request that has just one, if [`check`](Self::check) would pass it and
@@ -69,6 +69,9 @@ impl Sender {
         })?;
         if count > 1 {
             check_segment_count(count, self.limits.max_segments)?;
+            if header.operation == Operation::Read {
+                check_read_segments(count, domain.context())?;
+            }
         }
         let room = header.remote.len();
         if let Some(to) = header.to {
@@ -117,6 +120,20 @@ impl Sender {
                  builder for `memory_windows(true)`, and perhaps a smaller `send_depth`",
             )),
         }
+    }
+}
+
+/// A device may scatter a READ to fewer segments than it gathers a SEND from. Zero is "not told".
+fn check_read_segments(count: usize, context: &Context) -> Result<()> {
+    match usize::try_from(context.attributes().as_raw().orig_attr.max_sge_rd) {
+        Ok(most @ 1..) if count > most => {
+            let name = context.device().name();
+            let message = format!(
+                "the list has {count} pieces, but a READ on {name} fills at most {most}; read in parts"
+            );
+            Err(Error::new(ErrorKind::TooManySegments, message))
+        }
+        _ => Ok(()),
     }
 }
 
