@@ -48,6 +48,8 @@ def wait_until(what: str, condition: Callable[[], object]) -> None:
 
 
 def listens(port: int, managed: bool) -> bool:
+    if managed and "RDMA_RUN_FOLDER" in os.environ:
+        return Path(os.environ["RDMA_RUN_FOLDER"], "listening", str(port)).exists()
     if managed:
         ids = subprocess.run("rdma resource show cm_id".split(), capture_output=True, text=True, check=True)
         return re.search(rf"LISTEN.*:{port}\b", ids.stdout) is not None
@@ -102,7 +104,7 @@ def meet(server: Path, client: Path, options: list[str], ours: list[str], ends: 
 
     first = start("server", server)
     wait_until("the server", lambda: first.ended() or listens(port, "-R" in options or "-z" in options))
-    second = start("client", client, os.environ["RDMA_TEST_ADDR"])
+    second = start("client", client, os.environ.get("RDMA_TEST_ADDR", "127.0.0.1"))
     if endless:
         wait_until("two rows", lambda: second.ended() or len(ROW.findall(second.read("stdout"))) >= 2)
         require(not first.ended() and not second.ended(), "an endless run ended")

@@ -11,7 +11,7 @@ use crate::sys::{AF_INET, AF_INET6};
 /// An interface has one of these for each address.
 pub struct Interface {
     name: CString,
-    index: u32,
+    pub index: u32,
     pub address: IpAddr,
     pub prefix: u32,
 }

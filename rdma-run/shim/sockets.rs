@@ -20,10 +20,28 @@ interpose! {
     fn sendto(fd: c_int, bytes: *const c_void, count: usize, flags: c_int, to: Address, length: u32) -> isize =
         |next| on_loopback(to, length, |to| next(fd, bytes, count, flags, to, length));
 
+    // The model's switch floods, so a group needs no joining.
+    fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const u8, length: u32) -> c_int = |next| {
+        let is_membership = matches!((level, name, length), (0, 35 | 36, 8 | 12) | (41, 20 | 21, 20));
+        if is_membership && names_our_interface(slice::from_raw_parts(value, length as usize)) {
+            0
+        } else {
+            next(fd, level, name, value, length)
+        }
+    };
+
     fn getsockname(fd: c_int, address: Address, length: *mut u32) -> c_int =
         |next| off_loopback(address, length, || next(fd, address, length));
     fn getpeername(fd: c_int, address: Address, length: *mut u32) -> c_int =
         |next| off_loopback(address, length, || next(fd, address, length));
+}
+
+/// An `ip_mreq` ends with an interface's address. An `ip_mreqn` or `ipv6_mreq` ends with its index.
+fn names_our_interface(request: &[u8]) -> bool {
+    interfaces().iter().any(|interface| match interface.address {
+        IpAddr::V4(own) if request.len() <= 12 && request[4..8] == own.octets() => true,
+        _ => request.len() > 8 && request.ends_with(&interface.index.to_ne_bytes()),
+    })
 }
 
 /// The bytes of the IP address in a `sockaddr`: four if it is IPv4, mapped into IPv6 or not.

@@ -52,15 +52,17 @@ impl Adapter {
         let (header, prefix) = prefix(&device, &path, payload.len());
         device.sent.update(|count| count.plus(1, payload.len() as u64));
 
+        let gid = device.gid(0).map_or(Ipv6Addr::UNSPECIFIED, |entry| entry.gid);
         for number in self.receivers(from, &path, to) {
             let Ok(receive) = self.take_receive(number) else { continue };
             let (lid, service_level) = (device.lid, path.service_level);
             let source = Source {
                 queue_pair: from,
                 lid,
+                gid,
                 service_level,
                 header,
-                handle: self.handle_to(number, &device),
+                handle: self.handle_to(number, gid),
             };
             let bytes = [&prefix[..], &payload].concat();
             let (immediate, solicited, length) =
@@ -108,10 +110,9 @@ impl Adapter {
     }
 
     /// EFA names a datagram's source by an address handle of the receiver's domain.
-    fn handle_to(&self, receiver: u32, source: &Device) -> Option<u32> {
+    fn handle_to(&self, receiver: u32, gid: Ipv6Addr) -> Option<u32> {
         let receiver =
-            self.queue_pairs.get(receiver).filter(|_| source.profile.link == Link::Efa)?;
-        let gid = source.gid(0)?.gid;
+            self.queue_pairs.get(receiver).filter(|_| self.host.profile.link == Link::Efa)?;
         let found = self.handles.iter().find(|(_, handle)| {
             Rc::ptr_eq(&handle.domain, &receiver.domain)
                 && handle.path.grh.is_some_and(|grh| grh.dgid == gid)

@@ -1,5 +1,6 @@
 //! Work and its results in no vendor's format, and the rings that translate to and from it.
 
+use std::net::Ipv6Addr;
 use std::{fmt, io};
 
 use crate::call::{Call, Result};
@@ -127,6 +128,8 @@ pub struct Done {
 pub struct Source {
     pub queue_pair: u32,
     pub lid: u16,
+    /// The first of its port's.
+    pub gid: Ipv6Addr,
     pub service_level: u8,
     pub header: Header,
     /// One of the receiver's address handles that leads there.

@@ -107,11 +107,12 @@ fn open(device: &Device, call: &Call, _: &mut Mappings) -> Result<Box<dyn Driver
 impl Driver for Efa {
     fn query_device(&mut self, call: &Call) -> Result<()> {
         const CQ_NOTIFICATIONS: u32 = 1 << 2;
+        const CQ_WITH_SGID: u32 = 1 << 3;
         call.vendor_respond(&DeviceResponse {
             max_sends: MAX_SENDS,
             max_receives: MAX_RECEIVES,
             segments: [2, MAX_RECEIVE_SEGMENTS],
-            flags: if self.notifies { CQ_NOTIFICATIONS } else { 0 },
+            flags: CQ_WITH_SGID | if self.notifies { CQ_NOTIFICATIONS } else { 0 },
             ..DeviceResponse::default()
         })
     }
@@ -127,7 +128,8 @@ impl Driver for Efa {
         number: u32,
         request: &mut CreateCq,
     ) -> Result<Box<dyn CompletionRing>> {
-        let CqRequest { entry_size, .. } = call.vendor_request()?;
+        const WITH_SGID: u16 = 1 << 1;
+        let CqRequest { entry_size, flags, .. } = call.vendor_request()?;
         require!(request.flags == 0, OPNOTSUPP, "a completion queue has no flags");
         require!(
             request.entries > 0 && matches!(entry_size, 16 | 32),
@@ -155,7 +157,15 @@ impl Driver for Efa {
             self.doorbells.insert(response.doorbell, Rc::downgrade(new));
         }
         call.vendor_respond(&response)?;
-        Ok(Box::new(Completions { ring, stride, count, produced: 0, doorbell, events: 0 }))
+        Ok(Box::new(Completions {
+            ring,
+            stride,
+            count,
+            tells_source: flags & WITH_SGID != 0 && stride == 32,
+            produced: 0,
+            doorbell,
+            events: 0,
+        }))
     }
 
     fn create_qp(
@@ -313,6 +323,9 @@ impl WorkQueues for Queues {
                 entry.put(at, (field as u16).to_le_bytes());
             }
             entry.put(12, immediate.unwrap_or(0).to_le_bytes());
+            if source.handle.is_none() {
+                entry.extend(source.gid.octets());
+            }
         }
         entry
     }
@@ -347,6 +360,7 @@ struct Completions {
     ring: Rc<Pages>,
     stride: usize,
     count: u32,
+    tells_source: bool,
     produced: u32,
     /// Only a queue with a channel has one. No other can know that it overruns.
     doorbell: Option<Rc<Doorbell>>,
@@ -363,6 +377,9 @@ impl CompletionRing for Completions {
     fn push(&mut self, mut entry: Entry) -> io::Result<bool> {
         if self.doorbell.as_ref().is_some_and(|it| self.unread(it.consumer.get()) >= self.count) {
             return Ok(false);
+        }
+        if !self.tells_source {
+            entry.truncate(16);
         }
         entry[3] |= u8::from((self.produced / self.count).is_multiple_of(2));
         self.ring.write((self.produced % self.count) as usize * self.stride, &entry);

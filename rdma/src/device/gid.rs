@@ -1,10 +1,9 @@
-use std::net::{IpAddr, Ipv6Addr};
-use std::os::fd::OwnedFd;
+use std::net::{IpAddr, Ipv6Addr, UdpSocket};
 use std::str::FromStr;
-use std::{fmt, fs};
+use std::{fmt, fs, io};
 
 use rdma_sys::*;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use super::ip::index_of;
 use super::text_of;
@@ -124,19 +123,18 @@ impl GidEntry {
 
     /// Keeps this address's interface in an IP multicast group while the socket, which has no port,
     /// is open. Attaching a queue pair does not do that, and rxe gets only what the IP layer takes.
-    pub(crate) fn join_ip_group(&self, group: Gid) -> Result<OwnedFd> {
-        let open = |family| socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    pub(crate) fn join_ip_group(&self, group: Gid) -> Result<UdpSocket> {
+        let open = |family| -> io::Result<UdpSocket> {
+            Ok(socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?.into())
+        };
         let joined = match (group.to_ip(), self.gid.to_ip()) {
-            (IpAddr::V4(group), IpAddr::V4(ours)) => open(AddressFamily::INET).and_then(|socket| {
-                sockopt::set_ip_add_membership(&socket, &group, &ours).map(|()| socket)
-            }),
+            (IpAddr::V4(group), IpAddr::V4(ours)) => open(AddressFamily::INET)
+                .and_then(|socket| socket.join_multicast_v4(&group, &ours).map(|()| socket)),
             _ => open(AddressFamily::INET6).and_then(|socket| {
-                let group = Ipv6Addr::from(group.0);
-                sockopt::set_ipv6_add_membership(&socket, &group, self.interface_index)
-                    .map(|()| socket)
+                socket.join_multicast_v6(&group.0.into(), self.interface_index).map(|()| socket)
             }),
         };
-        joined.map_err(|errno| Error::os(&format!("join the multicast group {group}"), errno))
+        joined.map_err(|cause| Error::os(&format!("join the multicast group {group}"), cause))
     }
 }
 
