@@ -121,7 +121,8 @@ fn a_queued_bind_holds_its_window_and_its_region(fixture: &Fixture) -> Outcome {
         assert_eq!(refused.error().kind(), ErrorKind::InUse);
         if completes {
             a.expect(8)?;
-            b.queue.wait_for(bound, PATIENCE)?.result()?;
+            // However it ends: rxe runs it again when it resends the SEND, and that fails.
+            b.queue.wait_for(bound, PATIENCE)?;
         } else {
             drop(b.pair);
         }
