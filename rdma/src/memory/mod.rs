@@ -26,7 +26,7 @@ pub use pool::BufferPool;
 pub use private::MemoryRegion;
 pub(crate) use region::Registration;
 pub use remote::{Access, RemoteRegion};
-pub(crate) use segment::MAX_MESSAGE_LEN;
+pub(crate) use segment::{MAX_MESSAGE_LEN, PLAIN_MESSAGE_LEN};
 pub use segment::{Memory, Target};
 pub use shared::SharedBuffer;
 pub use slice::OpaqueSlice;

@@ -17,12 +17,16 @@ use crate::{ProtectionDomain, RemoteRegion, Result};
 /// The longest message that InfiniBand can carry.
 pub(crate) const MAX_MESSAGE_LEN: usize = 1 << 31;
 
+/// What every adapter with connections carries in one message. Only a longer segment needs checking
+/// against its port's limit, so a post of a shorter one pays nothing for that.
+pub(crate) const PLAIN_MESSAGE_LEN: usize = 1 << 30;
+
 /// A range of a region, in the form that the adapter wants.
 pub(crate) struct Segment {
     /// The bytes in view.
     pub(crate) view: ibv_sge,
-    /// The domain in which `view` is all that a request needs: its key is for there, and no list
-    /// follows. Zero if that is not known of any.
+    /// The domain in which `view` is all that a request needs: its key is for there, no list follows,
+    /// and its room is within [`PLAIN_MESSAGE_LEN`]. Zero if that is not known of any.
     pub(crate) alone_in: usize,
     /// The rest of a list.
     pub(crate) next: Memory,
@@ -51,7 +55,7 @@ impl Segment {
         let writable = region.backing.writable && !matches!(kind, Kind::Shared(_));
         Handle::new(Box::new(Self {
             view: ibv_sge { addr, length: range.len() as u32, lkey: region.first.local_key },
-            alone_in: region.first.domain.id(),
+            alone_in: if range.len() <= PLAIN_MESSAGE_LEN { region.first.domain.id() } else { 0 },
             next: Memory::default(),
             writable,
             suits_any_receive: writable && !matches!(region.backing.owner, Owner::Dmabuf { .. }),
@@ -81,7 +85,9 @@ impl Segment {
     pub(crate) fn use_in(&mut self, domain: &ProtectionDomain) -> Result<()> {
         if self.alone_in != domain.id() {
             self.view.lkey = self.region.in_domain(domain, |known| known.local_key)?;
-            self.alone_in = if self.next.0.is_none() { domain.id() } else { 0 };
+            let is_plain =
+                self.next.0.is_none() && self.room().length as usize <= PLAIN_MESSAGE_LEN;
+            self.alone_in = if is_plain { domain.id() } else { 0 };
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::private::check_buffer_len;
 use super::region::Region;
-use super::segment::{Handle, Kind, Segment};
+use super::segment::{Handle, Kind, PLAIN_MESSAGE_LEN, Segment};
 use super::within;
 use crate::{Error, ProtectionDomain, RemoteRegion, Result};
 
@@ -50,9 +50,12 @@ impl OpaqueSlice {
     #[inline]
     pub fn reslice(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
         let backing = &self.0.region.backing;
-        let range = within(range, backing.len)?;
-        check_buffer_len(range.len())?;
-        self.0.view.addr = backing.address + range.start as u64;
+        let (start, range) = (backing.address, within(range, backing.len)?);
+        if range.len() > PLAIN_MESSAGE_LEN {
+            check_buffer_len(range.len())?;
+            self.0.alone_in = 0;
+        }
+        self.0.view.addr = start + range.start as u64;
         self.0.view.length = range.len() as u32;
         Ok(())
     }

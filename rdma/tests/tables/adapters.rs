@@ -138,6 +138,23 @@ fn a_message_beyond_the_ports_limit_is_refused() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn more_than_a_gibibyte_is_refused_on_mlx5() -> Result<()> {
+    const MOST: usize = 1 << 30;
+    let (mut pair, _queue) =
+        pair_on(posing_as("mlx5").with_port(|port| port.max_msg_sz = 1 << 30))?;
+    // SAFETY: the fake device touches memory only when it is told to finish a receive.
+    let region = unsafe { pair.domain().region().foreign(std::ptr::dangling_mut(), 2 * MOST, ()) }?;
+    let mut grown = region.slice(..8)?;
+    grown.reslice(..=MOST)?;
+    for slice in [region.slice(..=MOST)?, grown] {
+        let again = pair.post(Request::send(slice)).unwrap_err().into_memory();
+        assert_invalid(pair.post(Request::send(again)), &[&format!("the {MOST} that a message")]);
+    }
+    pair.post(Request::send(region.slice(..MOST)?))?;
+    Ok(())
+}
+
 /// erdma would fill only the first piece, and report success.
 #[test]
 fn a_read_has_no_more_pieces_than_the_device_scatters_to() -> Result<()> {

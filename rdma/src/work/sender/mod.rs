@@ -14,7 +14,7 @@ use super::error::UNCERTAIN;
 use super::request::{Features, HINTS, Header, bit};
 use super::staging::{Staging, no_segment};
 use super::{Entry, Order, Producer, WorkId, extended};
-use crate::memory::QueuedBind;
+use crate::memory::{PLAIN_MESSAGE_LEN, QueuedBind};
 use crate::os::errno_of;
 use crate::queue_pair::Handle;
 use crate::{
@@ -61,6 +61,7 @@ pub(crate) struct Sender {
     most_unsignaled: usize,
     /// The flag that the producer's window gives its requests, whether they asked or not.
     forced_signal: ibv_send_flags,
+    /// The domain's id, or no domain's on a port whose limit a plain segment could exceed.
     domain: usize,
     /// `domain`, or no domain's id while requests are staged, which a post must not overtake.
     domain_unless_staged: usize,
@@ -83,6 +84,9 @@ impl Sender {
             Feature::MemoryWindows => !limits.windows,
             _ => !context.advertises(feature),
         });
+        let longest_plain = limits.max_datagram.unwrap_or(PLAIN_MESSAGE_LEN);
+        let domain =
+            if longest_plain <= limits.max_message { handle.domain.id() } else { usize::MAX - 1 };
         let hints = if context.quirks().signaled_only { HINTS } else { 0 };
         // SAFETY: the context is open.
         let classic = unsafe { (*context.as_raw()).ops.post_send };
@@ -109,8 +113,8 @@ impl Sender {
                 0
             },
             forced_signal: 0,
-            domain: handle.domain.id(),
-            domain_unless_staged: handle.domain.id(),
+            domain,
+            domain_unless_staged: domain,
             lacks: lacking.fold(hints, |set, &feature| set | bit(feature)),
             limits,
             destinations: vec![None; limits.max_datagram.map_or(0, |_| ring.slot_count())],

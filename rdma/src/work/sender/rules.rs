@@ -36,10 +36,8 @@ impl Sender {
                     to.domain_id() == self.domain && self.limits.max_datagram.is_some_and(fits)
                 }
                 None if header.is_atomic() => len == 8 && is_word(header.remote),
-                None if header.reaches_remote() => {
-                    fits(self.limits.max_message) && len <= header.remote.len()
-                }
-                None => fits(self.limits.max_message),
+                None if header.reaches_remote() => fits(header.remote.len()),
+                None => len != 0,
             };
         passes.then_some(segment)
     }
@@ -75,7 +73,7 @@ impl Sender {
         }
         let room = header.remote.len();
         if let Some(to) = header.to {
-            if to.domain_id() != self.domain {
+            if to.domain_id() != domain.id() {
                 return Err(Error::new(
                     ErrorKind::WrongDomain,
                     "the address handle is of another protection domain",
