@@ -1,0 +1,165 @@
+//! The library on hosts that are more than one plain device.
+
+use std::fs::File;
+use std::net::SocketAddr;
+use std::thread;
+
+use rdma::transport::{Block, Connection, Export, Listener, Plan, Transfer};
+use rdma::*;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::rig::*;
+
+/// One message each way, from a device to a listener.
+fn converse(client: &Context, listener: &mut Listener, to: SocketAddr) -> Outcome {
+    thread::scope(|threads| {
+        let server = threads.spawn(|| -> Result<()> {
+            let mut connection = listener.accept(PATIENCE)?;
+            let question = connection.receive(PATIENCE)?.unwrap().to_vec();
+            connection.send(&question.repeat(2), PATIENCE)?;
+            connection.close(PATIENCE)
+        });
+        let mut connection = Connection::connect(client, to, PATIENCE)?;
+        connection.send(&vec![7; 100_000], PATIENCE)?;
+        assert_eq!(*connection.receive(PATIENCE)?.unwrap(), [7; 200_000]);
+        connection.close(PATIENCE)?;
+        Ok(server.join().unwrap()?)
+    })
+}
+
+#[test]
+fn either_device_dials_either_address_of_a_wildcard_listener() {
+    for model in RC_MODELS {
+        on(&format!("{model} --devices 2"), || {
+            let mut listener = Listener::bind(&device(0)?, "0.0.0.0:0")?;
+            let port = listener.local_addr().port();
+            for (from, to) in [(0, 1), (0, 2), (1, 1), (1, 2)] {
+                converse(&device(from)?, &mut listener, ([192, 0, 2, to], port).into())?;
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn an_address_opens_its_own_device() {
+    for model in RC_MODELS {
+        on(&format!("{model} --devices 2"), || {
+            for (address, index) in [("192.0.2.1:0", 0), ("192.0.2.2:0", 1), ("[2001:db8::2]:0", 1)]
+            {
+                assert_eq!(
+                    Context::open_for(address)?.device().name(),
+                    device(index)?.device().name()
+                );
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn loopback_is_the_devices_own_address() {
+    for model in RC_MODELS {
+        on(&format!("{model} --devices 2"), || {
+            let mut listener = Listener::bind(&device(1)?, "127.0.0.1:0")?;
+            let port = listener.local_addr().port();
+            converse(&device(1)?, &mut listener, ([127, 0, 0, 1], port).into())
+        });
+    }
+}
+
+#[test]
+fn a_crowded_table_offers_this_namespaces_address() {
+    for model in ["mlx5-roce", "irdma"] {
+        on(&format!("{model} --devices 2 --crowded-gids"), || {
+            let mut ends = ends(0, 1)?;
+            let offered = ends[0].pair.address().gid().unwrap().to_ip().to_string();
+            assert!(["192.0.2.1", "198.51.100.1"].contains(&&*offered), "{offered}");
+            assert_talk(&mut ends)
+        });
+    }
+}
+
+#[test]
+fn a_limited_first_partition_is_passed_over() {
+    on("mlx5-ib --limited-pkey", || assert_talk(&mut ends(0, 0)?));
+}
+
+#[test]
+fn a_virtual_function_is_sent_a_grh() {
+    on("mlx5-ib --devices 2 --virtual-function", || assert_talk(&mut ends(0, 1)?));
+}
+
+#[test]
+fn a_rebranded_connectx_receives_into_no_dmabuf() {
+    on("mlx5-ib --vendor-id 0x119f", || {
+        let ([_a, mut b], file) =
+            (ends(0, 0)?, File::from(memfd_create("gpu", MemfdFlags::CLOEXEC)?));
+        assert_eq!(b.domain.context().attributes().vendor_id(), 0x119f);
+        file.set_len(4096)?;
+        let region = b.domain.region().dmabuf(&file, 0, 4096, 0x1000)?;
+        let refused = b.pair.post_receive(region.slice(..)?, 0).unwrap_err();
+        assert!(refused.to_string().contains("MLX5_SCATTER_TO_CQE"), "{refused}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_transfer_outlasts_a_page_fault() {
+    on("mlx5-roce", || {
+        let mut listener = Listener::bind(&device(0)?, "192.0.2.1:0")?;
+        let address = listener.local_addr();
+        let server = thread::spawn(move || listener.accept(PATIENCE));
+        let mut client = Connection::connect(&device(0)?, address, PATIENCE)?;
+        let server = server.join().unwrap()?;
+        let (source, target) = (
+            client.domain().region().opaque().allocate(5)?,
+            server.domain().region().on_demand().remote_write().allocate(5)?,
+        );
+        source.write(0, b"paged")?;
+        let (export, plan) = (
+            Export::new(&target, .., Access::WRITE, [server.domain()])?,
+            Plan::new([Block::new(0, 0, 5)])?,
+        );
+        client.transfer(Transfer::write(&source, export.descriptor(), &plan), PATIENCE)?;
+        let mut landed = [0; 5];
+        target.read(0, &mut landed)?;
+        assert_eq!(&landed, b"paged");
+        Ok(())
+    });
+}
+
+#[test]
+fn efa_without_notifications_still_wakes_a_sleeper() {
+    on("efa --no-cq-notifications", || {
+        let context = device(0)?;
+        let (domain, mut queue) = (context.protection_domain()?, context.completion_queue(512)?);
+        let mut pair = QueuePairBuilder::<Ud>::new().build(&domain, &queue)?.init()?.activate()?;
+        let (itself, received) =
+            (pair.address_handle(&pair.address())?, pair.post_receive(domain.buffer(8)?, 0)?);
+        pair.post(Request::send(b"hello").to(&itself))?;
+        assert_eq!(&*queue.wait_for(received, PATIENCE)?.into_buffer()?, b"hello");
+        Ok(())
+    });
+}
+
+#[test]
+fn what_needs_a_connection_names_efa() {
+    on("efa", || {
+        let context = device(0)?;
+        let (domain, queue) = (context.protection_domain()?, context.completion_queue(512)?);
+        for error in [
+            domain.queue_pair(&queue).unwrap_err(),
+            cm::Listener::bind(&context, "0.0.0.0:0").unwrap_err(),
+            Listener::bind(&context, "0.0.0.0:0").unwrap_err(),
+            Connection::connect(&context, "127.0.0.1:7471", PATIENCE).unwrap_err(),
+        ] {
+            assert!(
+                matches!(error.kind(), ErrorKind::Unsupported(_))
+                    && error.to_string().contains("EFA"),
+                "{error}"
+            );
+        }
+        Ok(())
+    });
+}

@@ -1,0 +1,85 @@
+//! What `rdma-run` does with a program, whatever that does with the device.
+
+use std::io::{BufRead, BufReader};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::rig::*;
+
+fn ending(arguments: &str, script: &str) -> (Option<i32>, String) {
+    let output = rdma_run(arguments).args(["sh", "-c", script]).output().unwrap();
+    (output.status.code(), String::from_utf8_lossy(&output.stderr).into())
+}
+
+#[test]
+fn the_status_is_the_programs() {
+    assert_eq!(ending("--model efa --", "exit 0"), (Some(0), String::new()));
+    let (status, report) = ending("--model efa", "exit 7");
+    assert!(status == Some(7) && report.contains("no device was opened"), "{report}");
+    let missing = rdma_run("--model efa -- /nowhere").output().unwrap();
+    assert_eq!(missing.status.code(), Some(127));
+}
+
+#[test]
+fn a_signal_reaches_the_program_and_the_folder_goes() -> Outcome {
+    let script = "echo $RDMA_RUN_FOLDER; exec cat";
+    let mut command = rdma_run("--model bnxt -- sh -c");
+    let mut run = command.arg(script).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let (_input, output) = (run.stdin.take(), BufReader::new(run.stdout.take().unwrap()));
+    let folder = output.lines().next().unwrap()?;
+    assert!(std::fs::exists(&folder)?);
+    kill_process(Pid::from_child(&run), Signal::TERM)?;
+    assert_eq!((run.wait()?.signal(), std::fs::exists(&folder)?), (Some(libc::SIGTERM), false));
+    Ok(())
+}
+
+#[test]
+fn an_option_of_another_model_is_refused() {
+    for (arguments, fix) in [
+        ("--model efa --crowded-gids", "a RoCE model"),
+        ("--model irdma --limited-pkey", "mlx5-ib"),
+        ("--model mlx5-roce --virtual-function", "mlx5-ib"),
+        ("--model bnxt --no-cq-notifications", "efa"),
+    ] {
+        let (status, report) = ending(arguments, "exit 0");
+        assert!(status == Some(125) && report.contains(fix), "{arguments}: {report}");
+    }
+}
+
+#[test]
+fn sockets_on_the_models_subnet_stay_on_loopback() {
+    on("mlx5-roce", || {
+        // Until this is seen to work, a connection could leave the host.
+        let listener = TcpListener::bind("192.0.2.1:0")?;
+        let (address, seen) = (listener.local_addr()?, rustix::net::getsockname(&listener)?);
+        let real = std::net::SocketAddr::try_from(seen).unwrap();
+        assert_eq!([address.ip(), real.ip()].map(|ip| ip.to_string()), ["192.0.2.1", "127.0.2.1"]);
+        assert_eq!(TcpStream::connect(address)?.peer_addr()?, address);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_fault_of_the_programs_own_still_ends_it() {
+    let script = "ulimit -c 0; exec \"$0\" --exact launcher::a_trapped_doorbell_is_heard";
+    let mut command = rdma_run("--model bnxt -- sh -c");
+    let status =
+        command.arg(script).arg(std::env::current_exe().unwrap()).env("CRASH", "1").output();
+    assert_eq!(status.unwrap().status.signal(), Some(libc::SIGSEGV));
+}
+
+/// Rings Broadcom's doorbell, which the shim catches as a fault. For the test above it then crashes.
+#[test]
+fn a_trapped_doorbell_is_heard() {
+    on("bnxt", || {
+        assert_talk(&mut ends(0, 0)?)?;
+        if std::env::var_os("CRASH").is_some() {
+            // SAFETY: nothing is mapped there, so the process ends.
+            unsafe { std::ptr::without_provenance_mut::<u64>(4096).write_volatile(1) };
+        }
+        Ok(())
+    });
+}

@@ -1,0 +1,7 @@
+//! `rdma-run` itself, and the library on the hosts that its options make.
+
+mod hosts;
+mod launcher;
+mod rig;
+mod strictness;
+mod unplugging;
