@@ -39,6 +39,7 @@ fn establish(
         (adapter.context.protection_domain()?, adapter.context.completion_queue(2 * DEPTH)?);
     let builder = QueuePairBuilder::<Rc>::new()
         .port(adapter.port.number())
+        .memory_windows(false)
         .send_depth(DEPTH)
         .receive_depth(DEPTH);
     let mut pair = builder

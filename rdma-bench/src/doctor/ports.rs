@@ -54,18 +54,8 @@ pub fn check<'a>(
                         &[&add_address],
                     )?;
                 }
-                if is_infiniband(context, &port) && context.ip_addresses(port.number())?.is_empty()
-                {
-                    chart.warning(
-                        format_args!(
-                            "{name} has no IP address, so only programs that swap LIDs can use it"
-                        ),
-                        &[
-                            "For the connection manager (-R), give its IPoIB interface one:",
-                            "  sudo modprobe ib_ipoib",
-                            &add_address,
-                        ],
-                    )?;
+                if is_infiniband(context, &port) {
+                    check_infiniband(chart, context, port.number(), &add_address)?;
                 }
                 usable.push((context, port.number()));
             }
@@ -76,6 +66,39 @@ pub fn check<'a>(
         if usable.is_empty() { chart.problem(what, &fix) } else { chart.warning(what, &fix) }?;
     }
     Ok(usable)
+}
+
+/// What an active port may still lack.
+fn check_infiniband(
+    chart: &mut Chart,
+    context: &Context,
+    port: u8,
+    add_address: &str,
+) -> Result<()> {
+    const FULL_MEMBER: u16 = 0x8000;
+    let name = format!("{} port {port}", context.device().name());
+    if context.ip_addresses(port)?.is_empty() {
+        chart.warning(
+            format_args!("{name} has no IP address, so only programs that swap LIDs can use it"),
+            &[
+                "For the connection manager (-R), give its IPoIB interface one:",
+                "  sudo modprobe ib_ipoib",
+                add_address,
+            ],
+        )?;
+    }
+    let keys = context.partition_keys(port).unwrap_or_default();
+    if let Some(key) = keys.first().filter(|&key| key & FULL_MEMBER == 0) {
+        let fix = match keys.iter().position(|&key| key > FULL_MEMBER) {
+            Some(index) => format!("Give perftest and rdma-bench --pkey_index {index}."),
+            None => "Have the subnet manager make the port a full member of a partition.".into(),
+        };
+        chart.warning(
+            format_args!("{name}: P_Key index 0 is {key:#06x}, a limited member, and two of those cannot talk"),
+            &[&fix],
+        )?;
+    }
+    Ok(())
 }
 
 fn is_link_local(entry: &GidEntry) -> bool {

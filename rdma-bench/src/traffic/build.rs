@@ -112,6 +112,7 @@ impl Mould<'_> {
             .interface(if tuning.classic_post { Interface::Classic } else { Interface::Auto })
             .send_depth(self.send_depth)
             .receive_depth(self.receive_depth)
+            .memory_windows(false)
             .port(self.adapter.port.number())
             .partition_index(tuning.pkey_index)
             .mtu(Mtu::new(choices.terms.mtu as usize).context("the MTU is not one of RDMA's")?)

@@ -54,7 +54,10 @@ fn prepare(
     let (size, send_depth) =
         (u32::from(wanted.size), REQUESTS_PER_COMMAND * u32::from(wanted.size));
     let completions = domain.protection.context().completion_queue(send_depth + size)?;
-    let builder = QueuePairBuilder::<Rc>::new().send_depth(send_depth).receive_depth(size);
+    let builder = QueuePairBuilder::<Rc>::new()
+        .send_depth(send_depth)
+        .receive_depth(size)
+        .memory_windows(false);
     let build = |inline| builder.clone().max_inline(inline).build(&domain.protection, &completions);
     let mut pair = build(Response::LEN as u32).or_else(|_| build(0))?.init()?;
     let responses = if pair.max_inline() < Response::LEN { send_depth as usize } else { 0 };

@@ -81,6 +81,7 @@ impl Link {
         let builder = QueuePairBuilder::<Rc>::new()
             .send_depth(REQUESTS_PER_COMMAND * size)
             .receive_depth(size)
+            .memory_windows(uses_windows)
             .initiator_depth(0);
         let mut pair = builder.build(domain, &completions)?.init()?;
         let responses = domain.region().allocate(size as usize * Response::LEN)?;
