@@ -118,8 +118,11 @@ impl Mould<'_> {
             .mtu(Mtu::new(choices.terms.mtu as usize).context("the MTU is not one of RDMA's")?)
             .hop_limit(tuning.hop_limit)
             .ack_timeout(tuning.ack_timeout)
-            .retry_count(tuning.retry_count)
-            .responder_depth(choices.outstanding_reads);
+            .retry_count(tuning.retry_count);
+        // Only RC answers READs, and EFA refuses any depth for them.
+        if plan.connection == Connection::Rc {
+            builder = builder.responder_depth(choices.outstanding_reads);
+        }
         // What the user left alone is the connection manager's to choose.
         if let Some(entry) = choices.gid.filter(|_| !plan.managed || place.gid_index.is_some()) {
             builder = builder.gid_index(entry.index());
