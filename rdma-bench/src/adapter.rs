@@ -146,6 +146,31 @@ impl Adapter {
         self.gid(tuning.ipv6_gid, None).map(drop)
     }
 
+    /// The options, with the receive queue of UC or UD cut to the device's limit. Its default depth
+    /// is the number of iterations, which the user did not choose as a depth.
+    pub fn fit(&self, options: &Options) -> Options {
+        let (mut options, device) = (options.clone(), self.context.attributes());
+        let Options { plan, tuning, output, .. } = &mut options;
+        let most = if tuning.shared_receive_queue {
+            device.max_shared_depth()
+        } else {
+            device.max_queue_depth()
+        };
+        if plan.connection != Connection::Rc
+            && tuning.rx_depth > most
+            && most >= tuning.receive_post_list
+        {
+            tuning.rx_depth = most;
+            if !output.quiet {
+                note(format_args!(
+                    "{} holds at most {most} receives, so -r is {most}",
+                    self.name()
+                ));
+            }
+        }
+        options
+    }
+
     /// The embedded device listens only on loopback, until a peer on another host needs more.
     pub fn reach(&self, peer: IpAddr, local: IpAddr) -> Result<()> {
         if self.context.device().is_embedded() && !peer.is_loopback() && peer != local {
@@ -266,4 +291,27 @@ fn source_for(peer: &SocketAddr) -> Option<IpAddr> {
         if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0)).ok()?;
     socket.connect(peer).and_then(|()| socket.local_addr()).ok().map(|local| local.ip())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::OsString;
+
+    use rdma::soft::{self, Limits, Settings};
+
+    use super::*;
+    use crate::cli::{self, Job};
+
+    #[test]
+    fn an_unreliable_receive_queue_is_cut_to_the_device() -> Result<()> {
+        let context = soft::open(Settings::default().limits(Limits::default().queue_depth(300)))?;
+        for (flags, depth) in [("-c UD", 300), ("-c UC -n 200", 200), ("-c RC -r 400", 400)] {
+            let words =
+                ["rdma-bench", "send-bw"].into_iter().chain(flags.split(' ')).map(OsString::from);
+            let Job::Test(options) = cli::parse(&words.collect::<Vec<_>>())? else { panic!() };
+            let adapter = Adapter::on(context.clone(), &options.place, None)?;
+            assert_eq!(adapter.fit(&options).tuning.rx_depth, depth, "{flags}");
+        }
+        Ok(())
+    }
 }

@@ -149,6 +149,7 @@ fn agree_and_conduct(
 
 /// Runs a test that both ends have agreed on, and reports it however it ends.
 pub fn conduct(mut peer: Met<'_>, options: &Options, adapter: &Adapter) -> Result<Document> {
+    let options = &adapter.fit(options);
     let mut report = Report::new(options);
     let counters = Counters::read(adapter);
     let run = if options.plan.test.is_transport() { transport::run } else { session::run };
