@@ -18,6 +18,8 @@ const INLINING_VENDORS: [u32; 10] =
 const MELLANOX: u32 = 0x02c9;
 /// The part number of every ConnectX virtual function. ConnectX-7 and later models come after it.
 const CONNECTX_VF: u32 = 0x101e;
+/// `IBV_QPF_GRH_REQUIRED`.
+const GRH_REQUIRED: u8 = 1;
 
 #[derive(Clone)]
 pub struct Adapter {
@@ -179,7 +181,8 @@ impl Adapter {
         Ok(())
     }
 
-    /// The GID that `-x` names, or else the best one. Within an InfiniBand subnet none is needed.
+    /// The GID that `-x` names, or else the best one. Within an InfiniBand subnet only a virtual
+    /// function needs one.
     ///
     /// The control connection may use another network, so its address only breaks ties.
     pub fn gid(&self, ipv6: bool, control: Option<IpAddr>) -> Result<Option<GidEntry>> {
@@ -198,7 +201,8 @@ impl Adapter {
             };
             return Ok(Some(*entry));
         }
-        if is_infiniband(&self.context, &self.port) {
+        let needs_grh = self.port.as_raw().flags & GRH_REQUIRED != 0;
+        if is_infiniband(&self.context, &self.port) && !needs_grh {
             return Ok(None);
         }
         // The table also has the addresses of other network namespaces, such as other pods'.

@@ -25,6 +25,8 @@ pub struct Place {
     pub device: Option<String>,
     pub port: Option<u8>,
     pub gid_index: Option<u8>,
+    /// No `--pkey_index` was given, so the transport may choose. Raw tests use perftest's 0.
+    pub any_partition: bool,
     pub completion_vector: u32,
     pub cpus: Option<Cpus>,
     /// How long to keep the queue pairs after the test.

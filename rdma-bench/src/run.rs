@@ -135,6 +135,7 @@ fn agree_and_conduct(
             plan: options.plan.clone(),
             tuning: options.tuning.clone(),
             by_address: options.meeting.by_address,
+            any_partition: options.place.any_partition,
         };
         control.send_hello(&mine)?;
         options.plan.agree_with(&control.receive_hello()?.plan)?;

@@ -137,7 +137,7 @@ impl Server<'_> {
         ensure!(self.meeting.over_rdma || !hello.plan.managed, "-R needs `serve -R`");
         let output =
             Output { style: Style::Nothing, peak: hello.plan.has_peak(), ..Output::default() };
-        let Hello { plan, tuning, by_address } = hello.clone();
+        let Hello { plan, tuning, by_address, any_partition } = hello.clone();
         if by_address && !self.meeting.over_rdma {
             let local = control.local_address();
             *adapter = adapter.for_client(local.ip(), || rdma::Context::open_for(local))?;
@@ -145,7 +145,7 @@ impl Server<'_> {
         let options = Options {
             plan,
             tuning,
-            place: self.place.clone(),
+            place: Place { any_partition, ..self.place.clone() },
             meeting: self.meeting.clone(),
             output,
         };

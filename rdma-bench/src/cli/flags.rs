@@ -233,9 +233,9 @@ pub struct NetworkFlags {
     /// The hop limit
     #[arg(short = 'L', long = "hop_limit", value_name = "HOPS", default_value = "255", value_parser = integer::<u8>)]
     pub hop_limit: u8,
-    /// The index of the partition key
-    #[arg(long = "pkey_index", value_name = "INDEX", default_value = "0", value_parser = integer::<u16>)]
-    pub pkey_index: u16,
+    /// The index of the partition key [default: 0, or for the transport's tests the first full membership]
+    #[arg(long = "pkey_index", value_name = "INDEX", value_parser = integer::<u16>)]
+    pub pkey_index: Option<u16>,
     /// Retransmit after 4.096 us times 2 to this power
     #[arg(short = 'u', long = "qp-timeout", value_name = "POWER", default_value = "14", value_parser = integer::<u8>)]
     pub qp_timeout: u8,

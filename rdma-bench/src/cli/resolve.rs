@@ -36,7 +36,9 @@ impl TestFlags {
             self.output(&plan, as_perftest)?
         };
         let meeting = self.meeting.resolve(peer, self.network.rdma_cm || self.network.comm_rdma_cm);
-        Ok(Options { plan, tuning, place: self.place.resolve(), meeting, output })
+        let place =
+            Place { any_partition: self.network.pkey_index.is_none(), ..self.place.resolve() };
+        Ok(Options { plan, tuning, place, meeting, output })
     }
 
     fn check_flags_apply(&self, test: Test) -> Result<()> {
@@ -191,7 +193,7 @@ impl TestFlags {
             type_of_service: network.tos,
             flow_label: network.flow_label,
             hop_limit: network.hop_limit,
-            pkey_index: network.pkey_index,
+            pkey_index: network.pkey_index.unwrap_or(0),
             ack_timeout: network.qp_timeout,
             retry_count: network.retry_count,
             huge_pages: queues.use_hugepages,
@@ -259,6 +261,7 @@ impl PlaceFlags {
             device: self.device.clone(),
             port: self.ib_port,
             gid_index: self.gid_index,
+            any_partition: false,
             completion_vector: self.vector,
             cpus: self.pin.clone(),
             linger: Duration::from_secs(self.wait_destroy.into()),

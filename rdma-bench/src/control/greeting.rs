@@ -80,6 +80,9 @@ pub struct Hello {
     /// The client chose its device by the server's address, and asks `serve` to do the same.
     #[serde(default)]
     pub by_address: bool,
+    /// `Place::any_partition`, for `serve`.
+    #[serde(default)]
+    pub any_partition: bool,
 }
 
 /// What the two ends settled on.

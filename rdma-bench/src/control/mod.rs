@@ -142,7 +142,11 @@ impl Control {
             return Ok(self.inbox.drain(..length).collect());
         }
         let step = self.receive_frame(patience)?;
-        ensure!(step.len() == length, "the peer sent {} bytes where {length} belong", step.len());
+        ensure!(
+            step.len() == length,
+            "the peer sent {} bytes where {length} belong; if one end uses a GID on InfiniBand, give both -x",
+            step.len()
+        );
         Ok(step)
     }
 

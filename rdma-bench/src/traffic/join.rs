@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use rdma::cm::{self, Connector};
-use rdma::{AddressHandle, Memory, QueuePair, Request, Ud};
+use rdma::{AddressHandle, QueuePair, Request, Ud};
 
 use super::build::{Fresh, Unconnected};
 use super::pair::{Pair, Shared};
@@ -65,7 +65,7 @@ impl Unconnected<'_> {
     }
 
     /// A lookup tells the server nothing of its client. If the server will send, the client's
-    /// first datagram, an empty one, shows it the way.
+    /// first datagram shows it the way.
     fn server_sends(&self) -> bool {
         let plan = &self.options.plan;
         plan.bidirectional || plan.test.metric() == Metric::Latency
@@ -84,9 +84,11 @@ impl Unconnected<'_> {
             request.answer_with(&pair, &[])?;
             return Ok(Fresh::Ud(pair));
         }
+        // perftest's introduction repeats its queue pair's number as data.
+        let room = pair.domain().buffer(size_of::<u32>())?;
         let posted = match &mut self.shared {
-            Some(Shared::Ud(shared)) => shared.post_receive(Memory::default(), 0)?,
-            _ => pair.post_receive(Memory::default(), 0)?,
+            Some(Shared::Ud(shared)) => shared.post_receive(room, 0)?,
+            _ => pair.post_receive(room, 0)?,
         };
         request.answer_with(&pair, &[])?;
         let introduction = self.completions.wait_for(posted, self.options.meeting.timeout)?;

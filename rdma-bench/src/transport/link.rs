@@ -101,12 +101,13 @@ fn settings(Options { plan, tuning, place, .. }: &Options, adapter: &Adapter) ->
         pairs = pairs
             .interface(if tuning.classic_post { Interface::Classic } else { Interface::Auto })
             .port(adapter.port.number())
-            .partition_index(tuning.pkey_index)
             .hop_limit(tuning.hop_limit)
             .ack_timeout(tuning.ack_timeout)
             .retry_count(tuning.retry_count);
         // What the user left alone is the library's to choose.
         let class = tuning.type_of_service.unwrap_or(tuning.traffic_class);
+        let partition = (!place.any_partition).then_some(tuning.pkey_index);
+        pairs = set(pairs, partition, |pairs, index| pairs.partition_index(index));
         pairs = set(pairs, place.gid_index, |pairs, index| pairs.gid_index(index));
         pairs = set(pairs, tuning.inline_size, |pairs, len| pairs.max_inline(len));
         pairs = set(pairs, tuning.mtu.and_then(|mtu| Mtu::new(mtu as usize)), |pairs, mtu| {
