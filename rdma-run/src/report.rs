@@ -1,15 +1,19 @@
 //! What the model says on standard error.
 
+use std::collections::BTreeSet;
 use std::fmt::Arguments;
 use std::io::{self, Write};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// Of each kind. A program that fails in a loop must not bury its own output.
-const MOST_LINES: u64 = 200;
+const MOST_LINES: usize = 200;
 
 static QUIET: AtomicBool = AtomicBool::new(false);
-static REFUSALS: AtomicU64 = AtomicU64::new(0);
 static FAULTS: AtomicU64 = AtomicU64::new(0);
+
+/// The lines of one kind that have been shown.
+type Shown = Mutex<BTreeSet<String>>;
 
 pub fn hide_refusals() {
     QUIET.store(true, Relaxed);
@@ -17,26 +21,31 @@ pub fn hide_refusals() {
 
 /// Explains an error that the program is told of. Programs probe, so this does not fail the run.
 pub fn refusal(what: Arguments) {
+    static SHOWN: Shown = Mutex::new(BTreeSet::new());
     if !QUIET.load(Relaxed) {
-        print(&REFUSALS, "refused", what);
+        show_once(&SHOWN, "refused", what);
     }
 }
 
 /// Reports something whose effect on an adapter is undefined, or not what was meant. It fails the run.
 pub fn fault(what: Arguments) {
-    print(&FAULTS, "FAULT", what);
+    static SHOWN: Shown = Mutex::new(BTreeSet::new());
+    FAULTS.fetch_add(1, Relaxed);
+    show_once(&SHOWN, "FAULT", what);
 }
 
 pub fn faults() -> u64 {
     FAULTS.load(Relaxed)
 }
 
-fn print(count: &AtomicU64, kind: &str, what: Arguments) {
-    let line = match count.fetch_add(1, Relaxed) {
+fn show_once(shown: &Shown, kind: &str, what: Arguments) {
+    let Ok(mut shown) = shown.lock() else { return };
+    let line = match shown.len() {
         ..MOST_LINES => format!("rdma-run: {kind}: {what}\n"),
-        MOST_LINES => format!("rdma-run: {kind}: no more of these are shown\n"),
-        _ => return,
+        _ => format!("rdma-run: {kind}: no more of these are shown\n"),
     };
-    // In one write, since the program shares the stream. Its being closed must not stop the model.
-    _ = io::stderr().write_all(line.as_bytes());
+    if shown.insert(line.clone()) {
+        // In one write, since the program shares the stream. Its being closed must not stop the model.
+        _ = io::stderr().write_all(line.as_bytes());
+    }
 }

@@ -55,7 +55,7 @@ fn a_scope_ends_without_aborting() {
 }
 
 #[test]
-fn a_connection_fails_at_both_ends_without_a_deadline() {
+fn a_connection_fails_at_both_ends_before_its_deadline() {
     for model in RC_MODELS {
         on(&format!("{model} --devices 2 --unplug-after 50"), || {
             let mut listener = Listener::bind(&device(1)?, "192.0.2.2:0")?;
