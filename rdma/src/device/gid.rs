@@ -30,6 +30,11 @@ impl Gid {
         Ipv6Addr::from(self.0).is_unicast_link_local()
     }
 
+    /// How many bits follow the prefix that two GIDs share.
+    pub(crate) fn distance_to(self, other: Self) -> u32 {
+        u128::BITS - (u128::from_be_bytes(self.0) ^ u128::from_be_bytes(other.0)).leading_zeros()
+    }
+
     pub(crate) fn from_raw(raw: ibv_gid) -> Self {
         // SAFETY: both members of the union are 16 plain bytes.
         Self(unsafe { raw.raw })

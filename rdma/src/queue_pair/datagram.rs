@@ -108,14 +108,16 @@ impl Core {
         }
         let mut gids = None;
         if let Some(header) = &header {
-            // Answer from the address that was written to, unless that is a group's.
+            // Answer from the address that was written to, or if that is a group's, from the one
+            // nearest to the sender's, which is on its VLAN.
             let table = domain.context().gids_of(&self.local.port)?;
             let suitable = table.into_iter().filter(|entry| {
                 (entry.kind() == GidKind::RoceV2) == (header.kind == GidKind::RoceV2)
                     && entry.gid().to_ip().is_ipv4() == header.source.to_ip().is_ipv4()
             });
             let ours = suitable.min_by_key(|entry| {
-                (entry.gid() != header.destination, !self.local.gids.contains(entry))
+                let distance = entry.gid().distance_to(header.source);
+                (entry.gid() != header.destination, !self.local.gids.contains(entry), distance)
             });
             gids = Some((ours.ok_or_else(|| no_gid_for(header.source))?, header.source));
         }

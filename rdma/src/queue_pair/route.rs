@@ -1,7 +1,5 @@
 //! Choosing the port, the GIDs and the MTU, so that two ends agree without being told.
 
-use std::cmp::Reverse;
-
 use rdma_sys::{ibv_ah_attr, ibv_global_route};
 
 use super::Local;
@@ -169,9 +167,7 @@ impl Local {
         });
         let best = usable.min_by_key(|&(ours, (theirs, _))| {
             let (a, b) = (ours.gid().min(theirs), ours.gid().max(theirs));
-            let shared_prefix =
-                (u128::from_be_bytes(a.octets()) ^ u128::from_be_bytes(b.octets())).leading_zeros();
-            (rank(a, ours.kind()).max(rank(b, ours.kind())), Reverse(shared_prefix), a, b)
+            (rank(a, ours.kind()).max(rank(b, ours.kind())), a.distance_to(b), a, b)
         });
         best.map(|(ours, (theirs, _))| (ours, theirs)).ok_or_else(|| {
             no_path(format!(

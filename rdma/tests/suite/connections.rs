@@ -20,7 +20,7 @@ tests! {
     a_closed_port_refuses needs ConnectionManager,
     every_wait_has_a_deadline needs ConnectionManager,
     a_bad_address_is_explained needs ConnectionManager,
-    the_type_of_service_becomes_the_traffic_class needs ConnectionManager DirectConnect,
+    the_type_of_service_becomes_the_traffic_class needs ConnectionManager DirectConnect ["RoCE": is_on_ethernet],
     read_depths_are_agreed needs ConnectionManager,
     either_end_disconnects needs ConnectionManager,
     dropping_the_queue_pair_disconnects needs ConnectionManager,
@@ -217,6 +217,11 @@ fn a_bad_address_is_explained(fixture: &Fixture) -> Outcome {
     assert_invalid(Listener::bind(context, "no port"), &["HOST:PORT"]);
     assert_invalid(cm::connect(end(fixture)?.pair, &[][..], PATIENCE), &["no address"]);
     Ok(())
+}
+
+/// Within an InfiniBand subnet a packet has no traffic class, and the subnet manager picks its level.
+fn is_on_ethernet(context: &Context) -> bool {
+    context.port(1).is_ok_and(|port| port.link_layer() == LinkLayer::Ethernet)
 }
 
 fn the_type_of_service_becomes_the_traffic_class(fixture: &Fixture) -> Outcome {

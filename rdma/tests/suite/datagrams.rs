@@ -53,7 +53,9 @@ fn the_header_is_kept_apart_from_the_payload(fixture: &Fixture) -> Outcome {
             assert_eq!((received.received_len(), received.immediate()), (len, Some(6)));
             let (origin, mut list) = (received.origin().unwrap(), received.take_memory());
             assert_eq!(origin.queue_pair_number(), a.pair.number());
-            assert!(origin.header().is_none() || origin.gid() == a.pair.address().gid());
+            // With several addresses, the sender need not use the one that it lists first.
+            let is_senders = |entry: &GidEntry| Some(entry.gid()) == origin.gid();
+            assert!(origin.header().is_none() || fixture.context().gids(1)?.iter().any(is_senders));
             parts.for_each(|part| assert_eq!(&*list.pop_buffer().unwrap(), part));
         }
     }
