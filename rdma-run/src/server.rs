@@ -213,7 +213,10 @@ impl Server {
                     return Ok((Reply::Done, None));
                 };
                 if let Some(channel) = channel {
-                    watch(poll, &channel, channel.inode)?;
+                    // Once, since a completion queue may keep the model's end after the program's is closed.
+                    let key = EventData::new_u64(channel.inode);
+                    epoll::add(poll, &channel, key, EventFlags::ONESHOT)
+                        .map_err(io::Error::from)?;
                     self.watched.insert(channel.inode, Watched::CompletionChannel);
                 }
                 Ok((Reply::Install { address }, Some(fd)))
