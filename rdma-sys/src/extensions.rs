@@ -59,6 +59,8 @@ pub struct Extensions {
     pub location: Option<unsafe fn(*mut ibv_device) -> Location>,
     /// The name of the provider that serves a context, such as `mlx5`, whoever sold the adapter.
     pub driver: Option<unsafe fn(*mut ibv_context) -> Option<String>>,
+    /// The release of rdma-core that serves a context, such as 44, where its files tell.
+    pub release: Option<unsafe fn(*mut ibv_context) -> Option<u32>>,
     /// The counters of a port, by name.
     pub port_counters: Option<unsafe fn(*mut ibv_context, u8) -> io::Result<Counters>>,
     /// Takes the cause of this thread's last failed call, in words, where `errno` says too little.
@@ -79,6 +81,7 @@ impl Extensions {
     pub const NONE: Self = Self {
         location: None,
         driver: None,
+        release: None,
         port_counters: None,
         take_error_message: None,
         create_event_channel: None,

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
-use std::{fmt, mem};
+use std::{fmt, fs, mem};
 
 use libloading::Library;
 
@@ -43,6 +43,7 @@ pub fn system() -> Result<&'static Table, LoadError> {
         let mut table = Table::UNSUPPORTED;
         table.extensions.location = Some(sysfs::location);
         table.extensions.driver = Some(driver);
+        table.extensions.release = Some(release);
         table.extensions.senders = Some(efa::SENDERS);
         table.extensions.port_counters = Some(sysfs::port_counters);
         load(&mut table, "libibverbs.so.1", |name| !name.starts_with("rdma_")).map_err(
@@ -72,28 +73,50 @@ fn load(table: &mut Table, file: &str, wanted: fn(&str) -> bool) -> Result<(), l
 /// Names the library that holds the context's `post_send`. That is the code whose habits matter, and
 /// neither a vendor's id nor the device's name tells it: cards are rebranded, and devices renamed.
 unsafe fn driver(context: *mut ibv_context) -> Option<String> {
+    // SAFETY: the entry's contract.
+    let post_send = unsafe { (*context).ops.post_send }?;
+    driver_in(&file_of(post_send as *const c_void)?).map(Into::into)
+}
+
+/// Providers come with libibverbs, and only its file bears a version.
+fn release(_: *mut ibv_context) -> Option<u32> {
+    let link = file_of(system().ok()?.ibv_open_device as *const c_void)?;
+    release_in(fs::canonicalize(link).ok()?.to_str()?)
+}
+
+fn file_of(function: *const c_void) -> Option<String> {
     let mut found = MaybeUninit::<libc::Dl_info>::zeroed();
-    // SAFETY: the entry's contract. The file's name lasts while the provider is loaded.
+    // SAFETY: `dladdr` takes any address, and zeros are a valid answer. No library of rdma-core is
+    // ever unloaded, so its name lasts.
     let file = unsafe {
-        let address = (*context).ops.post_send? as *const c_void;
-        let known = libc::dladdr(address, found.as_mut_ptr()) != 0;
+        let known = libc::dladdr(function, found.as_mut_ptr()) != 0;
         CStr::from_ptr(Some(found.assume_init().dli_fname).filter(|name| known && !name.is_null())?)
     };
-    driver_in(&file.to_string_lossy()).map(Into::into)
+    Some(file.to_string_lossy().into_owned())
 }
 
 fn driver_in(path: &str) -> Option<&str> {
     path.rsplit('/').next()?.strip_prefix("lib")?.split(['-', '.']).next()
 }
 
+fn release_in(path: &str) -> Option<u32> {
+    path.rsplit_once(".so.")?.1.split('.').nth(2)?.parse().ok()
+}
+
 #[cfg(test)]
 mod tests {
-    use super::driver_in;
+    use super::{driver_in, release_in};
 
     #[test]
     fn a_providers_file_names_its_driver() {
         assert_eq!(driver_in("/usr/lib/libibverbs/libbnxt_re-rdmav34.so"), Some("bnxt_re"));
         assert_eq!(driver_in("/opt/lib-1.2/libmlx5.so.1"), Some("mlx5"));
         assert_eq!(driver_in("./server"), None);
+    }
+
+    #[test]
+    fn the_file_of_libibverbs_names_its_release() {
+        assert_eq!(release_in("/usr/lib/libibverbs.so.1.14.44.0"), Some(44));
+        assert_eq!(release_in("/usr/lib/libibverbs.so.1"), None);
     }
 }

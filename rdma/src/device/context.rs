@@ -111,7 +111,9 @@ impl Context {
         // SAFETY: the context is open, and this provider's.
         let driver = provider.extensions.driver.and_then(|driver| unsafe { driver(raw) });
         let driver = driver.as_deref().or(handle.device.is_embedded().then_some(SOFT));
-        let quirks = Quirks::of(driver, handle.device.is_iwarp());
+        // SAFETY: as above.
+        let release = provider.extensions.release.and_then(|release| unsafe { release(raw) });
+        let quirks = Quirks::of(driver, handle.device.is_iwarp()).in_release(release);
         let (events, (stale_numbers, peers)) = (Events::new(fd)?, Default::default());
         Ok(Self(Arc::new(Shared { attributes, quirks, events, stale_numbers, peers, handle })))
     }

@@ -90,6 +90,8 @@ impl Context {
                 Feature::MemoryWindows => {
                     self.protection_domain().and_then(|domain| domain.memory_window()).is_ok()
                 }
+                // Peers' atomics and compare-and-swap still work, so they are not refused.
+                Feature::Atomics => !self.quirks().broken_fetch_add,
                 Feature::ExtendedPoll => extended().build(self).is_ok(),
                 Feature::Timestamps => extended().timestamps(true).build(self).is_ok(),
                 Feature::ThreadDomains => self
@@ -179,6 +181,9 @@ impl Context {
             _ if self.quirks().datagrams_only => error.with_advice(
                 "it is an EFA adapter, on which only unreliable datagrams (UD) work; \
                  connections need InfiniBand, RoCE or iWARP",
+            ),
+            Feature::Atomics if self.quirks().broken_fetch_add => error.with_advice(
+                "its provider gets fetch-and-add wrong; install rdma-core 47 or later",
             ),
             Feature::DirectConnect => error.with_advice("on iWARP, use `rdma::cm`"),
             Feature::ReadIntoAnyMemory => {

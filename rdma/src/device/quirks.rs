@@ -31,6 +31,9 @@ pub(crate) struct Quirks {
     /// It accepts a SEND with invalidate, and gives the adapter an invalid opcode
     /// (`bnxt_re/main.h`, `bnxt_re_ibv_to_bnxt_wr_opcd`).
     pub(crate) broken_send_with_invalidate: bool,
+    /// Before rdma-core 47, it puts a fetch-and-add's operand where the adapter does not look
+    /// (`bnxt_re/verbs.c`, `bnxt_re_build_fna_sqe`).
+    pub(crate) broken_fetch_add: bool,
     /// A READ or a receive with no segment is refused, or gets the segment of an earlier request
     /// (`siw/siw.c`, `push_send_wqe`; `irdma/uverbs.c` of rdma-core 44, `irdma_upost_recv`).
     pub(crate) needs_a_segment: bool,
@@ -59,7 +62,8 @@ pub(crate) struct Quirks {
     pub(crate) hides_completions: bool,
     /// A queue pair is of no use after a reset. It cannot be initialized (`linux/hw/irdma/verbs.c`,
     /// `irdma_modify_qp_roce`), or the provider's indexes are not as the adapter's (`efa/verbs.c`,
-    /// `efa_qp_init_indices`; `erdma/erdma_verbs.c`, `erdma_modify_qp`).
+    /// `efa_qp_init_indices`; `erdma/erdma_verbs.c`, `erdma_modify_qp`; `bnxt_re/verbs.c` of
+    /// rdma-core 44, `bnxt_re_modify_qp`).
     pub(crate) reset_is_final: bool,
     /// Polling copies a small message to the receive's address with the processor (`mlx5/qp.c`,
     /// `mlx5_copy_to_recv_wqe`; `hns/hns_roce_u_hw_v2.c`, `handle_recv_inl_data`).
@@ -83,7 +87,8 @@ macro_rules! drivers {
 }
 
 drivers! {
-    "bnxt_re": broken_extended_post, broken_send_with_invalidate, erases_completions;
+    "bnxt_re": broken_extended_post, broken_send_with_invalidate, broken_fetch_add,
+        erases_completions, reset_is_final;
     "cxgb4": erases_completions, looks_up_ids;
     "efa": datagrams_only, signaled_only, no_datagram_header, may_lack_notifications,
         fast_extended_post, no_solicited_wake, looks_up_ids, hides_completions, reset_is_final;
@@ -105,6 +110,12 @@ drivers! {
 }
 
 impl Quirks {
+    /// Without those that are mended in this release of rdma-core. One that is not known has them.
+    pub(super) fn in_release(mut self, release: Option<u32>) -> Self {
+        self.broken_fetch_add &= release.is_none_or(|release| release < 47);
+        self
+    }
+
     /// The driver's row. One that has none gets every precaution that costs only time.
     pub(super) fn of(driver: Option<&str>, is_iwarp: bool) -> Self {
         let row = |wanted| DRIVERS.iter().find(|&&(name, _)| name == wanted);

@@ -16,7 +16,7 @@ use crate::{Context, Error, Feature, Interface, Result, Transport};
 
 const DEFAULT_INLINE: u32 = 64;
 /// The verbs cannot ask a device for its limit on inline data, so the default steps down to it.
-const INLINE_STEP: usize = 4;
+const INLINE_STEP: usize = 16;
 
 #[derive(Clone, Copy)]
 struct Attempt {

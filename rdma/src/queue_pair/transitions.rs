@@ -229,8 +229,8 @@ impl<T: Transport, S> QueuePair<T, S> {
     /// Returns to the reset state, to be connected anew. Requests that have not completed come back
     /// as [cancelled](crate::Status::Cancelled).
     ///
-    /// irdma, erdma and EFA cannot use a queue pair again. There this makes a new one, which has
-    /// another number.
+    /// irdma, bnxt_re, erdma and EFA cannot use a queue pair again. There this makes a new one,
+    /// which may have another number.
     ///
     /// # Errors
     ///

@@ -47,6 +47,9 @@ pub(super) const fn bit(feature: Feature) -> Features {
 /// In a set of features: flags other than "signalled", which a device that refuses them does without.
 pub(super) const HINTS: Features = 1 << (Features::BITS - 1);
 
+/// In a set of features: the half of [`Feature::Atomics`] that a provider can lack by itself.
+pub(super) const FETCH_ADD: Features = HINTS >> 1;
+
 /// All of a request but its bytes.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Header<'a> {
@@ -275,6 +278,7 @@ impl Request<'_, op::Atomic> {
     pub fn fetch_add(old: impl Target, word: RemoteRegion, add: u64) -> Self {
         Self::new(Operation::FetchAdd, IBV_WR_ATOMIC_FETCH_AND_ADD, Payload::from(old), word)
             .operands(add, 0)
+            .change(|header| header.needs |= FETCH_ADD)
     }
 
     /// Makes the word at the start of `word` be `new` if it is `expected`. The old value lands in

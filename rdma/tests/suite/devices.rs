@@ -16,11 +16,6 @@ tests! {
     an_embedded_port_that_goes_down_is_reported,
 }
 
-fn is_roce(context: &Context) -> bool {
-    is_not_iwarp(context)
-        && context.port(1).is_ok_and(|port| port.link_layer() == LinkLayer::Ethernet)
-}
-
 fn has_counters(context: &Context) -> bool {
     context.port_counters(1).is_ok_and(|counters| !counters.is_empty())
 }
@@ -46,7 +41,8 @@ fn the_port_describes_itself(fixture: &Fixture) -> Outcome {
     assert_eq!(context.ports()?.len(), usize::from(context.attributes().port_count()));
     assert_eq!((port.number(), port.state()), (1, PortState::Active));
     assert_eq!(port.physical_state(), PhysicalState::LinkUp);
-    assert!(port.data_rate_gbps() > Some(0.0) && port.max_message_len() >= 1 << 20, "{port:?}");
+    let least = if is_efa(context) { port.active_mtu().bytes() } else { 1 << 20 };
+    assert!(port.data_rate_gbps() > Some(0.0) && port.max_message_len() >= least, "{port:?}");
     assert!(port.active_mtu() <= port.max_mtu());
     assert!(
         context.device().is_iwarp()

@@ -72,7 +72,11 @@ fn try_out(fixture: &Fixture, feature: Feature) -> Outcome {
         Feature::SharedReceiveQueue => {
             drop(SharedReceiveQueue::<Rc>::builder(1).build(&domain, &queue.build(context)?)?)
         }
-        Feature::Atomics => drop(domain.region().remote_atomic().allocate(8)?),
+        Feature::Atomics => {
+            let (mut a, b) = ends(fixture)?;
+            let word = b.domain.region().remote_atomic().allocate(8)?;
+            a.run(Request::fetch_add(a.domain.buffer(8)?, word.remote(), 1))?.result()?;
+        }
         Feature::ImmediateData if !connects => {
             let mut end = datagram_end(fixture, &builder())?;
             let itself = end.pair.address_handle(&end.pair.address())?;
@@ -85,7 +89,11 @@ fn try_out(fixture: &Fixture, feature: Feature) -> Outcome {
         }
         // No key is at hand on every device, so the request is checked and never submitted.
         Feature::SendWithInvalidate => {
-            ends(fixture)?.0.pair.stage(Request::send(b"x").invalidating(1))?;
+            ends(fixture)?
+                .0
+                .pair
+                .stage(Request::send(b"x").invalidating(1))
+                .map_err(Error::from)?;
         }
         Feature::ReadIntoAnyMemory | Feature::FencedRead => {
             let (mut a, b) = ends(fixture)?;

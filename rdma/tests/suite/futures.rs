@@ -16,7 +16,7 @@ tests! {
     many_tasks_share_a_queue,
     a_cancelled_connection_leaves_the_listener_working,
     a_rejection_or_a_lookup_is_awaited,
-    an_event_is_awaited,
+    an_event_is_awaited needs SharedReceiveQueue,
     a_queue_needs_a_runtime,
 }
 

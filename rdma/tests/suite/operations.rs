@@ -145,11 +145,13 @@ fn immediate_data(mut a: End, mut b: End) -> Outcome {
     b.pair.post_receive(b.domain.buffer_from(b"kept")?, 0)?;
     a.run(Request::write(a.domain.buffer_from(&bytes)?, target.remote()).immediate(9))?.result()?;
     let notice = b.next()?;
-    assert_eq!(notice.operation(), Operation::WriteNotice);
+    // Older versions of irdma's provider report it as a message.
+    let is_notice = notice.operation() == Operation::WriteNotice;
+    assert!(is_notice || is_irdma(b.domain.context()), "{notice:?}");
     assert_eq!((notice.immediate(), notice.received_len()), (Some(9), 5000));
     assert_eq!(contents(&target), bytes);
     let mut unused = notice.into_buffer()?;
-    assert!(unused.is_empty());
+    assert_eq!(unused.is_empty(), is_notice);
     unused.set_view(..)?;
     assert_eq!(&*unused, b"kept");
     Ok(())

@@ -1,5 +1,6 @@
 //! Connecting, querying, failing and reusing queue pairs, and how their failures read.
 
+use std::cmp::Ordering;
 use std::os::unix::net::UnixStream;
 
 use rdma::*;
@@ -17,10 +18,15 @@ tests! {
     a_reset_queue_pair_connects_anew needs DirectConnect,
     an_error_among_unsignalled_requests_loses_none ["acknowledged WRITEs": is_not_iwarp],
     a_send_waits_for_a_late_receive ["retries for a receive": is_not_iwarp],
-    a_missing_receive_is_explained ["retries for a receive": is_not_iwarp],
+    a_missing_receive_is_explained ["a status for it": reports_a_missing_receive],
     a_short_receive_is_explained,
     a_silent_peer_is_explained needs DirectConnect,
     an_unreliable_connection_sends_and_writes needs UnreliableConnection,
+}
+
+/// Older versions of irdma call it a flush.
+fn reports_a_missing_receive(context: &Context) -> bool {
+    is_not_iwarp(context) && !is_irdma(context)
 }
 
 fn each_step_reaches_its_state(fixture: &Fixture) -> Outcome {
@@ -169,11 +175,13 @@ fn an_error_among_unsignalled_requests_loses_none(fixture: &Fixture) -> Outcome 
         a.pair.stage(Request::write(pool.take().unwrap(), to).tag(tag).unsignaled())?;
     }
     a.pair.submit()?;
-    for tag in 0..50 {
-        let status = match tag {
-            ..5 => Status::Success,
-            5 => Status::RemoteAccess,
-            _ => Status::Flushed,
+    // irdma blames the oldest request that it has not reported.
+    let blamed = if is_irdma(fixture.context()) { 0 } else { 5 };
+    for tag in 0..50u64 {
+        let status = match tag.cmp(&blamed) {
+            Ordering::Less => Status::Success,
+            Ordering::Equal => Status::RemoteAccess,
+            Ordering::Greater => Status::Flushed,
         };
         let completion = a.next()?;
         assert_eq!((completion.tag(), completion.status()), (tag, status));

@@ -203,6 +203,16 @@ pub fn is_efa(context: &Context) -> bool {
     context.port(1).is_ok_and(|port| port.link_layer() == LinkLayer::Efa)
 }
 
+pub fn is_roce(context: &Context) -> bool {
+    is_not_iwarp(context)
+        && context.port(1).is_ok_and(|port| port.link_layer() == LinkLayer::Ethernet)
+}
+
+/// Intel's adapters, whose devices the kernel names so.
+pub fn is_irdma(context: &Context) -> bool {
+    context.device().name().starts_with("irdma")
+}
+
 pub fn is_not_iwarp(context: &Context) -> bool {
     !context.device().is_iwarp()
 }

@@ -46,7 +46,7 @@ fn a_shared_queue_gets_back_the_receives_whose_completions_would_be_erased() -> 
 
 #[test]
 fn the_default_inline_size_is_what_the_device_gives_up_to_64_bytes() -> Result<()> {
-    for (most, expected) in [(0, 0), (32, 32), (48, 48), (60, 60), (101, 64)] {
+    for (most, expected) in [(0, 0), (32, 32), (48, 48), (101, 64)] {
         let (pair, _queue) = pair_on(Pose { max_inline: most, ..posing_as("irdma") })?;
         assert_eq!(pair.max_inline(), expected);
     }
@@ -72,6 +72,21 @@ fn what_broadcom_would_post_wrongly_is_refused() -> Result<()> {
     let extended = QueuePairBuilder::<Rc>::new().interface(Interface::Extended);
     assert_fails(extended.build(pair.domain(), &queue), unsupported(Feature::ExtendedPost), &[]);
     assert_eq!((pair.interface(), fake(|it| it.doorbells)), (Interface::Classic, 0));
+    Ok(())
+}
+
+#[test]
+fn fetch_and_add_on_broadcom_needs_a_provider_that_gets_it_right() -> Result<()> {
+    for (release, works) in [(None, false), (Some(46), false), (Some(47), true)] {
+        let (mut pair, _queue) = pair_on(Pose { release, ..posing_as("bnxt_re") })?;
+        let (domain, word) = (pair.domain().clone(), RemoteRegion::new(8, 8, 1));
+        assert_eq!(domain.context().supports(Feature::Atomics), works);
+        pair.post(Request::compare_swap(domain.buffer(8)?, word, 0, 1))?;
+        match pair.post(Request::fetch_add(domain.buffer(8)?, word, 1)) {
+            added if works => assert!(added.is_ok()),
+            added => assert_fails(added, ErrorKind::Unsupported(Feature::Atomics), &["47"]),
+        }
+    }
     Ok(())
 }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use rdma_sys::*;
 
 use super::error::UNCERTAIN;
-use super::request::{Features, HINTS, Header, bit};
+use super::request::{FETCH_ADD, Features, HINTS, Header, bit};
 use super::staging::{Staging, no_segment};
 use super::{Entry, Order, Producer, WorkId, extended};
 use crate::memory::{PLAIN_MESSAGE_LEN, QueuedBind};
@@ -87,6 +87,7 @@ impl Sender {
         let longest_plain = limits.max_datagram.unwrap_or(PLAIN_MESSAGE_LEN);
         let domain =
             if longest_plain <= limits.max_message { handle.domain.id() } else { usize::MAX - 1 };
+        let fetch_add = if context.quirks().broken_fetch_add { FETCH_ADD } else { 0 };
         let hints = if context.quirks().signaled_only { HINTS } else { 0 };
         // SAFETY: the context is open.
         let classic = unsafe { (*context.as_raw()).ops.post_send };
@@ -115,7 +116,7 @@ impl Sender {
             forced_signal: 0,
             domain,
             domain_unless_staged: domain,
-            lacks: lacking.fold(hints, |set, &feature| set | bit(feature)),
+            lacks: lacking.fold(hints | fetch_add, |set, &feature| set | bit(feature)),
             limits,
             destinations: vec![None; limits.max_datagram.map_or(0, |_| ring.slot_count())],
             producer,

@@ -5,7 +5,7 @@ use rdma_sys::ibv_sge;
 use super::Sender;
 use crate::memory::MAX_MESSAGE_LEN;
 use crate::work::error::{READ_ONLY, check_segment_count};
-use crate::work::request::{HINTS, Header, bit};
+use crate::work::request::{FETCH_ADD, HINTS, Header, bit};
 use crate::{Context, Error, ErrorKind, Feature, Memory, Operation, Payload, RemoteRegion, Result};
 
 impl Sender {
@@ -47,8 +47,10 @@ impl Sender {
     pub(super) fn check(&mut self, payload: &mut Payload<'_>, header: &Header<'_>) -> Result<()> {
         self.require_window()?;
         let domain = &self.handle.domain;
-        if let lacking @ 1.. = header.needs & self.lacks & !HINTS {
-            self.require(Feature::ALL[lacking.trailing_zeros() as usize])?;
+        match header.needs & self.lacks & !HINTS {
+            0 => {}
+            FETCH_ADD => return Err(domain.context().unsupported(Feature::Atomics)),
+            lacking => self.require(Feature::ALL[lacking.trailing_zeros() as usize])?,
         }
         let (mut len, mut count, max_inline) = (payload.inline.len(), 0, self.limits.max_inline);
         if len > max_inline as usize {

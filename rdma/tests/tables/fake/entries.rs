@@ -35,6 +35,7 @@ pub fn table() -> &'static Table {
         });
         table.extensions.driver = Some(|_| fake(|it| it.pose.driver).map(Into::into));
         table.ibv_query_qp = query_qp;
+        table.extensions.release = Some(|_| fake(|it| it.pose.release));
         table.extensions.senders = Some(super::extended::SENDERS);
         super::manager::fill(&mut table);
         table

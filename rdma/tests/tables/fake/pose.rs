@@ -6,6 +6,8 @@ use rdma::sys::*;
 #[derive(Clone, Default)]
 pub struct Pose {
     pub driver: Option<&'static str>,
+    /// Of rdma-core.
+    pub release: Option<u32>,
     pub iwarp: bool,
     pub on_pci: bool,
     pub device: ibv_device_attr,
