@@ -34,6 +34,9 @@ pub(crate) struct Quirks {
     /// Before rdma-core 47, it puts a fetch-and-add's operand where the adapter does not look
     /// (`bnxt_re/verbs.c`, `bnxt_re_build_fna_sqe`).
     pub(crate) broken_fetch_add: bool,
+    /// Before rdma-core 64, polling follows a null pointer once a queue pair of a shared receive queue
+    /// has failed (`bnxt_re/verbs.c`, `bnxt_re_poll_term_cqe`).
+    pub(crate) broken_shared_queues: bool,
     /// A READ or a receive with no segment is refused, or gets the segment of an earlier request
     /// (`siw/siw.c`, `push_send_wqe`; `irdma/uverbs.c` of rdma-core 44, `irdma_upost_recv`).
     pub(crate) needs_a_segment: bool,
@@ -88,7 +91,7 @@ macro_rules! drivers {
 
 drivers! {
     "bnxt_re": broken_extended_post, broken_send_with_invalidate, broken_fetch_add,
-        erases_completions, reset_is_final;
+        broken_shared_queues, erases_completions, reset_is_final;
     "cxgb4": erases_completions, looks_up_ids;
     "efa": datagrams_only, signaled_only, no_datagram_header, may_lack_notifications,
         fast_extended_post, no_solicited_wake, looks_up_ids, hides_completions, reset_is_final;
@@ -113,6 +116,7 @@ impl Quirks {
     /// Without those that are mended in this release of rdma-core. One that is not known has them.
     pub(super) fn in_release(mut self, release: Option<u32>) -> Self {
         self.broken_fetch_add &= release.is_none_or(|release| release < 47);
+        self.broken_shared_queues &= release.is_none_or(|release| release < 64);
         self
     }
 

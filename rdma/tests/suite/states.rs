@@ -187,7 +187,11 @@ fn an_error_among_unsignalled_requests_loses_none(fixture: &Fixture) -> Outcome 
         assert_eq!((completion.tag(), completion.status()), (tag, status));
     }
     assert_eq!(pool.available(), 50);
-    assert_eq!(a.run(Request::send(b"after"))?.status(), Status::Flushed);
+    let after = a.pair.post(Request::send(b"after"))?;
+    // irdma flushes what is posted now only if it was the program that failed the queue pair.
+    let kept = Some(a.pair).filter(|_| !is_irdma(fixture.context()));
+    let expected = if kept.is_some() { Status::Flushed } else { Status::Cancelled };
+    assert_eq!(a.queue.wait_for(after, PATIENCE)?.status(), expected);
     Ok(())
 }
 

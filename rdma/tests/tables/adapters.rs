@@ -91,6 +91,18 @@ fn fetch_and_add_on_broadcom_needs_a_provider_that_gets_it_right() -> Result<()>
 }
 
 #[test]
+fn a_shared_queue_on_broadcom_needs_a_provider_that_survives_a_failure() {
+    let build = |release| {
+        let (domain, queue) = setup(Pose { release, ..posing_as("bnxt_re") });
+        SharedReceiveQueue::<Rc>::builder(1).build(&domain, &queue).map(drop)
+    };
+    for release in [None, Some(63)] {
+        assert_fails(build(release), ErrorKind::Unsupported(Feature::SharedReceiveQueue), &["64"]);
+    }
+    assert!(build(Some(64)).is_ok());
+}
+
+#[test]
 fn a_missing_transport_is_named_however_the_provider_refuses_it() {
     let (domain, queue) = setup(posing_as("bnxt_re"));
     let lacking = ErrorKind::Unsupported(Feature::UnreliableConnection);
