@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use std::{fs, io, slice};
 
 use rdma_sys::{IBV_TRANSPORT_IWARP, Location, Table, ibv_device};
@@ -9,6 +9,9 @@ use crate::{Context, Error, ErrorKind, Result};
 
 /// The name of the embedded device.
 pub(super) const SOFT: &str = "soft";
+
+/// Written while a device is being opened, when its driver is not known yet.
+static OPENING: RwLock<()> = RwLock::new(());
 
 /// An RDMA device that can be opened.
 #[derive(Clone)]
@@ -111,9 +114,11 @@ impl Device {
     ///
     /// Fails if its device node is missing or not accessible.
     pub fn open(&self) -> Result<Context> {
+        let opening = OPENING.write().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the device is alive, and this provider's.
         let raw = unsafe { (self.provider().ibv_open_device)(self.as_raw()) };
         let raw = Object::new(raw).ok_or_else(|| self.open_error(io::Error::last_os_error()))?;
+        drop(opening);
         // SAFETY: the context was just opened on this device.
         unsafe { Context::adopt(self.clone(), raw) }
     }
@@ -171,6 +176,13 @@ impl Device {
         // SAFETY: the device is alive, and this provider's.
         let locate = |locate: unsafe fn(_) -> _| unsafe { locate(self.as_raw()) };
         self.provider().extensions.location.map(locate).unwrap_or_default()
+    }
+}
+
+impl Context {
+    /// Keeps devices from being opened, where that would change the limits under a new queue pair.
+    pub(crate) fn hold_limits(&self) -> Option<RwLockReadGuard<'static, ()>> {
+        self.quirks().shares_limits.then(|| OPENING.read().unwrap_or_else(PoisonError::into_inner))
     }
 }
 

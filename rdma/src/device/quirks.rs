@@ -37,6 +37,9 @@ pub(crate) struct Quirks {
     /// Before rdma-core 64, polling follows a null pointer once a queue pair of a shared receive queue
     /// has failed (`bnxt_re/verbs.c`, `bnxt_re_poll_term_cqe`).
     pub(crate) broken_shared_queues: bool,
+    /// Opening a device zeroes and refills the limits that its other contexts make queue pairs by
+    /// (`bnxt_re/main.c`, `bnxt_re_alloc_context`).
+    pub(crate) shares_limits: bool,
     /// A READ or a receive with no segment is refused, or gets the segment of an earlier request
     /// (`siw/siw.c`, `push_send_wqe`; `irdma/uverbs.c` of rdma-core 44, `irdma_upost_recv`).
     pub(crate) needs_a_segment: bool,
@@ -91,7 +94,7 @@ macro_rules! drivers {
 
 drivers! {
     "bnxt_re": broken_extended_post, broken_send_with_invalidate, broken_fetch_add,
-        broken_shared_queues, erases_completions, reset_is_final;
+        broken_shared_queues, shares_limits, erases_completions, reset_is_final;
     "cxgb4": erases_completions, looks_up_ids;
     "efa": datagrams_only, signaled_only, no_datagram_header, may_lack_notifications,
         fast_extended_post, no_solicited_wake, looks_up_ids, hides_completions, reset_is_final;

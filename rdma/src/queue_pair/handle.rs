@@ -110,6 +110,25 @@ impl Handle {
         self.modify(attributes, IBV_QP_STATE, "move the queue pair to the error state")
     }
 
+    /// Gives the cause of a refused post, if that is the error state. Some providers answer it with a
+    /// bare `EINVAL`, where others take the request and flush it.
+    #[cold]
+    pub(crate) fn explain_refusal(&self, error: Error) -> Error {
+        let (mut attributes, mut initial) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
+        let query = self.domain.provider().ibv_query_qp;
+        // SAFETY: the queue pair is alive.
+        let query = |raw| unsafe { query(raw, &mut attributes, IBV_QP_STATE as i32, &mut initial) };
+        if error.raw_os_error() == Some(libc::EINVAL)
+            && self.call("query the queue pair", query).is_ok()
+            && attributes.qp_state == IBV_QPS_ERR
+        {
+            let message = "the queue pair has failed or been disconnected, and takes no more \
+                           requests; an earlier completion or a device event says why";
+            return Error::new(ErrorKind::QueuePairFailed, message);
+        }
+        error
+    }
+
     pub(super) fn link_name(&self) -> Option<&'static str> {
         let name = self.domain.provider().extensions.link_name?;
         // SAFETY: the lock keeps the queue pair alive.

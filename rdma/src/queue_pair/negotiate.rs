@@ -135,6 +135,7 @@ fn try_create<T: Transport>(
     let mut given = asked;
     let raw = create_unused(placement, || {
         given = asked;
+        let _limits = context.hold_limits();
         // bnxt_re refuses some sizes without setting it.
         set_errno(libc::EINVAL);
         // SAFETY: the placement keeps each object alive. The extended attributes begin as the plain ones.

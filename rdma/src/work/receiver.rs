@@ -317,6 +317,10 @@ impl Receiver {
         let cause = errno_of(if result == 0 { libc::EINVAL } else { result });
         let error = self.domain.provider().error(cause, "post to the receive queue");
         if let Some(refused) = refused {
+            let error = match &self.target {
+                ReceiveTarget::QueuePair(handle) => handle.explain_refusal(error),
+                ReceiveTarget::Shared(_) => error,
+            };
             // SAFETY: they are the latest requests, and the provider refused them.
             return PostError::new(error, unsafe { self.take_back(refused) });
         }

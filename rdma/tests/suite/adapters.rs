@@ -7,6 +7,7 @@ use crate::support::*;
 tests! {
     a_batch_arrives_whole_through_the_default_calls,
     a_deep_queue_keeps_its_inline_data,
+    queue_pairs_are_made_while_the_device_is_opened_again,
     windows_can_be_asked_for_or_done_without needs MemoryWindows,
     #[without_connections]
     the_default_inline_size_is_all_that_the_device_gives needs UnreliableDatagram,
@@ -36,6 +37,21 @@ fn a_deep_queue_keeps_its_inline_data(fixture: &Fixture) -> Outcome {
     assert_eq!(deep.pair.max_inline(), shallow.pair.max_inline());
     let (mut deep, mut shallow) = connect(fixture, deep, shallow)?;
     Ok(deep.reach(&mut shallow)?)
+}
+
+/// Broadcom's provider zeroes the limits of every context for a moment when it opens another.
+fn queue_pairs_are_made_while_the_device_is_opened_again(fixture: &Fixture) -> Outcome {
+    const ROUNDS: usize = 100;
+    let (context, device) = (fixture.context(), fixture.context().device());
+    let (domain, queue) = (context.protection_domain()?, context.completion_queue(256)?);
+    // A size that is set leaves no second attempt to hide a refusal.
+    let builder = builder::<Rc>().max_inline(0).interface(Interface::Classic);
+    both(
+        || (0..ROUNDS).try_for_each(|_| builder.build(&domain, &queue).map(drop)),
+        || (0..ROUNDS).try_for_each(|_| device.open().map(drop)),
+    )?;
+    assert_eq!(queue.unreserved(), 256);
+    Ok(())
 }
 
 fn windows_can_be_asked_for_or_done_without(fixture: &Fixture) -> Outcome {

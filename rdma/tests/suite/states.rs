@@ -175,8 +175,9 @@ fn an_error_among_unsignalled_requests_loses_none(fixture: &Fixture) -> Outcome 
         a.pair.stage(Request::write(pool.take().unwrap(), to).tag(tag).unsignaled())?;
     }
     a.pair.submit()?;
-    // irdma blames the oldest request that it has not reported.
-    let blamed = if is_irdma(fixture.context()) { 0 } else { 5 };
+    // irdma and bnxt_re blame the oldest request that they have not reported.
+    let is_bnxt = fixture.context().device().name().starts_with("bnxt_re");
+    let blamed = if is_irdma(fixture.context()) || is_bnxt { 0 } else { 5 };
     for tag in 0..50u64 {
         let status = match tag.cmp(&blamed) {
             Ordering::Less => Status::Success,
@@ -187,7 +188,11 @@ fn an_error_among_unsignalled_requests_loses_none(fixture: &Fixture) -> Outcome 
         assert_eq!((completion.tag(), completion.status()), (tag, status));
     }
     assert_eq!(pool.available(), 50);
-    let after = a.pair.post(Request::send(b"after"))?;
+    let after = match a.pair.post(Request::send(b"after")) {
+        // Older versions of bnxt_re refuse it.
+        Err(refused) if is_bnxt && refused.kind() == ErrorKind::QueuePairFailed => return Ok(()),
+        after => after?,
+    };
     // irdma flushes what is posted now only if it was the program that failed the queue pair.
     let kept = Some(a.pair).filter(|_| !is_irdma(fixture.context()));
     let expected = if kept.is_some() { Status::Flushed } else { Status::Cancelled };

@@ -391,6 +391,7 @@ impl Sender {
             let _already_failing = self.handle.fail();
             return PostError::new(error.with_kind(ErrorKind::QueuePairFailed), []);
         };
+        let error = self.handle.explain_refusal(error);
         // The signal that the tail counted on may be among them, so make the next one due.
         self.last_signaled = refused[0].before(self.most_unsignaled + 1);
         // SAFETY: the provider took none of them, and they are taken back latest first.
