@@ -58,11 +58,14 @@ fn path_options_reach_the_device(fixture: &Fixture) -> Outcome {
     let best = End::<Rc, _>::new(fixture, &builder())?.pair.address().gid();
     let gids = fixture.context().gids(1)?;
     let gid = gids.iter().rfind(|entry| Some(entry.gid()) == best).unwrap();
-    let builder = builder().port(1).gid_index(gid.index()).partition_index(0).first_psn(0xff_fffe);
+    let keys = fixture.context().partition_keys(1)?;
+    let partition = keys.iter().position(|&key| key > 0x8000).unwrap_or(0) as u16;
+    let builder = builder().port(1).gid_index(gid.index()).partition_index(partition);
+    let builder = builder.first_psn(0xff_fffe);
     let builder = builder.service_level(3).traffic_class(104).flow_label(0xabcde).hop_limit(9);
     let (mut a, mut b) = ends_with(fixture, &builder.responder_depth(2).initiator_depth(2))?;
     let path = a.pair.query()?;
-    assert_eq!((path.port(), path.partition_index(), path.ack_timeout()), (1, 0, 18));
+    assert_eq!((path.port(), path.partition_index(), path.ack_timeout()), (1, partition, 18));
     assert_eq!((path.gid_index(), path.peer_gid()), (Some(gid.index()), best));
     assert_eq!((path.traffic_class(), path.flow_label()), (104, 0xabcde));
     // The kernel takes the hop limit from its IP route.
