@@ -9,9 +9,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::ptr;
 
 use crate::client::{call, folder};
-use crate::doorbell;
 use crate::protocol::{Reply, Syscall};
 use crate::sys::*;
+use crate::{doorbell, interfaces};
 
 const NODES: &[u8] = b"/dev/infiniband";
 /// Stands in for every node's status. The model's sysfs gives each node its numbers.
@@ -42,6 +42,8 @@ interpose! {
     fn ioctl(fd: c_int, request: c_ulong, argument: Out) -> c_int = |next| {
         if request as u32 == RDMA_VERBS_IOCTL && Mark::Device.is_on(fd) {
             verbs_command(fd, argument).map_or_else(fail, |()| 0)
+        } else if interfaces::answer(request as u32, argument.cast()) {
+            0
         } else {
             next(fd, request, argument)
         }

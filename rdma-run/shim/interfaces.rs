@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::OnceLock;
 use std::{env, ptr};
 
-use crate::protocol::INTERFACES;
+use crate::protocol::{INTERFACES, MTU};
 use crate::sys::{AF_INET, AF_INET6};
 
 /// An interface has one of these for each address.
@@ -71,6 +71,30 @@ interpose! {
         name.copy_from(interface.name.as_ptr(), interface.name.count_bytes() + 1);
         name
     };
+}
+
+/// Answers an `ioctl` that asks for the MTU or the index of one of the model's interfaces.
+///
+/// # Safety
+///
+/// `argument` must be what the request takes: for those two, an `ifreq`.
+pub unsafe fn answer(request: u32, argument: *mut c_char) -> bool {
+    const SIOCGIFMTU: u32 = 0x8921;
+    const SIOCGIFINDEX: u32 = 0x8933;
+    if !matches!(request, SIOCGIFMTU | SIOCGIFINDEX) {
+        return false;
+    }
+    // SAFETY: an `ifreq` is 16 bytes of name, and then the answer.
+    unsafe {
+        let name = argument.cast::<[u8; 16]>().read();
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+        let Some(interface) = interfaces().iter().find(|it| *it.name == *name) else {
+            return false;
+        };
+        let value = if request == SIOCGIFMTU { MTU } else { interface.index };
+        argument.add(16).cast::<u32>().write_unaligned(value);
+    }
+    true
 }
 
 fn entries() -> *mut Entry {

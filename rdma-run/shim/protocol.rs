@@ -7,6 +7,8 @@
 pub const FOLDER: &str = "RDMA_RUN_FOLDER";
 /// The variable that lists the model's interfaces: `NAME,INDEX,ADDRESS,PREFIX`, with spaces between.
 pub const INTERFACES: &str = "RDMA_RUN_INTERFACES";
+/// That of every interface: room for RDMA's largest packets.
+pub const MTU: u32 = 9000;
 pub const SOCKET: &str = "socket";
 
 /// A system call on a device node.

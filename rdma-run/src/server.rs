@@ -25,7 +25,7 @@ use crate::host::Host;
 use crate::kernel::{self, Opened};
 use crate::pipe::EventPipe;
 use crate::process::Process;
-use crate::protocol::{Message, Reply, Store, Syscall};
+use crate::protocol::{Message, Reply, Syscall};
 use crate::report;
 use crate::sysfs::Sysfs;
 
@@ -43,8 +43,7 @@ const SOCKET: u64 = 1 << 63;
 
 enum Watched {
     Client(UnixStream, Rc<Process>),
-    /// A uverbs descriptor. Trapped stores come through it.
-    Verbs(OwnedFd, Rc<Context>),
+    Verbs(Rc<Context>),
     CompletionChannel,
     ManagerChannel,
 }
@@ -120,8 +119,8 @@ impl Server {
         let Some(watched) = self.watched.remove(&key) else { return };
         let is_open = match &watched {
             Watched::Client(stream, process) => self.answer(poll, stream, process).is_ok(),
-            Watched::Verbs(pipe, context) => {
-                let is_open = take_stores(pipe, context);
+            Watched::Verbs(context) => {
+                let is_open = context.take_stores();
                 if !is_open {
                     self.adapter.close(context);
                 }
@@ -193,7 +192,7 @@ impl Server {
                 let (ours, theirs, inode) = doorbell_pipe()?;
                 watch(poll, &ours, inode)?;
                 self.watched
-                    .insert(inode, Watched::Verbs(ours, self.adapter.open(device, process)));
+                    .insert(inode, Watched::Verbs(self.adapter.open(device, process, ours)));
                 self.opened = true;
                 Ok((Reply::Done, Some(theirs)))
             }
@@ -239,10 +238,8 @@ impl Server {
 
     fn context(&self, process: &Process, fd: i32) -> Result<Rc<Context>> {
         match self.watched.get(&process.inode_of(fd)?) {
-            Some(Watched::Verbs(_, context)) if context.device.plugged_in.get() => {
-                Ok(context.clone())
-            }
-            Some(Watched::Verbs(..)) => Err(Error::Plain(Errno::IO)),
+            Some(Watched::Verbs(context)) if context.device.plugged_in.get() => Ok(context.clone()),
+            Some(Watched::Verbs(_)) => Err(Error::Plain(Errno::IO)),
             _ => Err(Error::Plain(Errno::NOTTY)),
         }
     }
@@ -274,14 +271,4 @@ fn doorbell_pipe() -> io::Result<(OwnedFd, OwnedFd, u64)> {
     fcntl_setfl(&ours, OFlags::NONBLOCK)?;
     let inode = fstat(&ours)?.st_ino;
     Ok((ours, theirs, inode))
-}
-
-/// Passes on all that a pipe can hold. False once the program has closed it.
-fn take_stores(pipe: &OwnedFd, context: &Context) -> bool {
-    let mut stores = [Store::default(); 4096];
-    let Ok(length) = rustix::io::read(pipe, stores.as_mut_bytes()) else { return true };
-    for &[offset, value] in &stores[..length / size_of::<Store>()] {
-        context.store(offset, value);
-    }
-    length > 0
 }

@@ -8,6 +8,7 @@ use std::{fs, io};
 use rdma_sys::{IBV_GID_TYPE_ROCE_V2, IBV_NODE_CA, IBV_NODE_UNSPECIFIED};
 
 use crate::host::{Device, Host};
+use crate::protocol::MTU;
 use crate::vendors::Link;
 
 #[derive(Clone, Debug)]
@@ -102,7 +103,7 @@ impl Sysfs {
             put(&folder, "type", kind)?;
             put(&folder, "dev_port", 0)?;
             put(&folder, "ifindex", interface.index)?;
-            put(&folder, "mtu", if kind == 1 { 9000 } else { 4092 })?;
+            put(&folder, "mtu", MTU)?;
             link(folder, root.join("class/net").join(&interface.name))?;
         }
         Ok(function)

@@ -14,13 +14,14 @@ pub struct Fixture {
 }
 
 impl Fixture {
-    /// Opens the device that `RDMA_DEVICE` names, or else the embedded one.
+    /// Opens the device that `RDMA_DEVICE` names, or else a model's first, or else the embedded one.
     ///
     /// # Errors
     ///
     /// Fails if it cannot be opened, or if `RDMA_TEST_ADDR` or `RDMA_TEST_ADDR6` is malformed.
     pub fn open() -> Outcome<Self> {
-        let context = Context::open(&variable("RDMA_DEVICE").unwrap_or_else(|| "soft".into()))?;
+        let is_chosen = variable("RDMA_DEVICE").or_else(|| variable("RDMA_RUN_MODEL")).is_some();
+        let context = if is_chosen { Context::open_default() } else { Context::open("soft") }?;
         let address = |name, loopback: IpAddr| match variable(name) {
             Some(text) => text.parse().map(Some).map_err(|error| format!("{name}: {error}")),
             None => Ok(context.device().is_embedded().then_some(loopback)),

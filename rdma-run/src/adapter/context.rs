@@ -2,16 +2,19 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::{fmt, io};
 
 use zerocopy::IntoBytes;
 
-use crate::call::Result;
+use crate::call::{Result, padded};
 use crate::host::Device;
 use crate::pages::Mappings;
 use crate::pipe::EventPipe;
 use crate::process::{Process, has_ended};
+use crate::protocol::Store;
 use crate::report;
 use crate::vendors::Driver;
 
@@ -25,11 +28,13 @@ pub struct Context {
     /// What a doorbell may be about.
     pub queue_pairs: RefCell<BTreeSet<u32>>,
     pub notifying_queues: RefCell<BTreeSet<u32>>,
+    /// The model's end of the program's descriptor. Trapped stores come through it.
+    pub stores: OwnedFd,
     stored: Cell<bool>,
 }
 
 impl Context {
-    pub fn new(device: Rc<Device>, process: &Rc<Process>) -> Self {
+    pub fn new(device: Rc<Device>, process: &Rc<Process>, stores: OwnedFd) -> Self {
         Self {
             device,
             process: process.clone(),
@@ -38,6 +43,7 @@ impl Context {
             async_events: RefCell::default(),
             queue_pairs: RefCell::default(),
             notifying_queues: RefCell::default(),
+            stores,
             stored: Cell::new(false),
         }
     }
@@ -53,12 +59,18 @@ impl Context {
         call(driver.as_mut(), &mut self.mappings.borrow_mut())
     }
 
-    /// Takes a store to a trapped page.
-    pub fn store(&self, offset: u64, value: u64) {
+    /// Gives the driver the trapped stores: all that a pipe can hold. False once the program has
+    /// closed the device.
+    pub fn take_stores(&self) -> bool {
+        let mut space = [MaybeUninit::uninit(); 1 << 16];
+        let Ok((bytes, _)) = rustix::io::read(&self.stores, &mut space) else { return true };
         if let Some(driver) = self.driver.borrow_mut().as_mut() {
-            driver.store(offset, value);
-            self.stored.set(true);
+            for [offset, value] in bytes.chunks(size_of::<Store>()).map(padded::<Store>) {
+                driver.store(offset, value);
+                self.stored.set(true);
+            }
         }
+        !bytes.is_empty()
     }
 
     /// Whether any doorbell has rung since the last call.

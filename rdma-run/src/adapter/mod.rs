@@ -14,6 +14,7 @@ pub mod work;
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 pub use context::{Context, Events};
@@ -72,8 +73,13 @@ impl Adapter {
         !self.contexts.is_empty()
     }
 
-    pub fn open(&mut self, device: Rc<Device>, process: &Rc<Process>) -> Rc<Context> {
-        let context = Rc::new(Context::new(device, process));
+    pub fn open(
+        &mut self,
+        device: Rc<Device>,
+        process: &Rc<Process>,
+        stores: OwnedFd,
+    ) -> Rc<Context> {
+        let context = Rc::new(Context::new(device, process, stores));
         self.contexts.push(context.clone());
         context
     }

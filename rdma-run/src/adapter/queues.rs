@@ -47,7 +47,13 @@ impl CompletionQueue {
 
     /// `solicited` is also true of a failure.
     pub fn push(&mut self, entry: Entry, solicited: bool) {
-        match self.use_ring(|ring| ring.push(entry)) {
+        let mut pushed = self.use_ring(|ring| ring.push(entry.clone()));
+        if pushed == Some(false) {
+            // The doorbell that made room may still be on its way.
+            self.context.take_stores();
+            pushed = self.use_ring(|ring| ring.push(entry));
+        }
+        match pushed {
             Some(true) => {
                 self.since_solicited =
                     if solicited { 0 } else { self.since_solicited.saturating_add(1) };
