@@ -1,7 +1,7 @@
 //! The checked-in lists of the tests that each device skips.
 
 use std::collections::BTreeSet;
-use std::env;
+use std::{env, fs};
 
 /// The devices that have a list. Others, such as real adapters, may skip what they must.
 const DEVICES: [&str; 8] = ["soft", "rxe", "siw", "mlx5-ib", "mlx5-roce", "efa", "bnxt", "irdma"];
@@ -15,9 +15,22 @@ pub(crate) fn list_for(device: &str) -> Option<&'static str> {
     list.or_else(|| models.iter().find(|list| Some(**list) == model.as_deref())).copied()
 }
 
-/// Fails unless the `[list]` section of `text` names exactly the skipped tests.
-pub(crate) fn compare(text: &str, list: &str, skipped: &BTreeSet<String>) -> Result<(), String> {
-    let listed = section(text, list)?;
+/// The release of the rdma-core that is loaded, or 0.
+pub(crate) fn release() -> u32 {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let library = maps.lines().find(|line| line.contains("/libibverbs.so.1."));
+    library.and_then(|path| path.rsplit('.').nth(1)?.parse().ok()).unwrap_or(0)
+}
+
+/// Fails unless the `[list]` sections of `text` name exactly the skipped tests. A section such as
+/// `[list<64]` counts only before that release of rdma-core.
+pub(crate) fn compare(
+    text: &str,
+    list: &str,
+    release: u32,
+    skipped: &BTreeSet<String>,
+) -> Result<(), String> {
+    let listed = section(text, list, release)?;
     let unlisted = skipped.difference(&listed).map(|name| format!("\n+ {name}"));
     let stale = listed.difference(skipped).map(|name| format!("\n- {name}"));
     let changes: String = unlisted.chain(stale).collect();
@@ -27,15 +40,24 @@ pub(crate) fn compare(text: &str, list: &str, skipped: &BTreeSet<String>) -> Res
     Err(format!("the skips differ from the [{list}] list; if that is right, edit it so:{changes}"))
 }
 
-fn section(text: &str, list: &str) -> Result<BTreeSet<String>, String> {
+/// Whether a word of a heading stands for this list. Absent if it names none at all.
+fn applies(word: &str, list: &str, release: u32) -> Option<bool> {
+    let (device, before) = match word.split_once('<') {
+        Some((device, before)) => (device, before.parse().ok()?),
+        None => (word, u32::MAX),
+    };
+    DEVICES.contains(&device).then_some(device == list && release < before)
+}
+
+fn section(text: &str, list: &str, release: u32) -> Result<BTreeSet<String>, String> {
     let mut names = BTreeSet::new();
     let mut current = None;
     let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default().trim());
     for line in lines.filter(|line| !line.is_empty()) {
-        match line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
-            Some(heading) if heading.split(' ').all(|device| DEVICES.contains(&device)) => {
-                current = Some(heading.split(' ').any(|device| device == list));
-            }
+        let heading = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+        let judge = |any, word| Some(applies(word, list, release)? || any);
+        match heading.map(|heading| heading.split(' ').try_fold(false, judge)) {
+            Some(counts @ Some(_)) => current = counts,
             None if current == Some(true) => drop(names.insert(line.to_owned())),
             None if current.is_some() => {}
             _ => return Err(format!("the skip lists have {line:?} for one of {DEVICES:?} in []")),
@@ -51,7 +73,7 @@ mod tests {
     const LISTS: &str = "# why\n[rxe]\na # because\n\n[siw efa]\na\nb\n";
 
     fn compare_with(text: &str, list: &str, skipped: &[&str]) -> Result<(), String> {
-        compare(text, list, &skipped.iter().map(ToString::to_string).collect())
+        compare(text, list, 44, &skipped.iter().map(ToString::to_string).collect())
     }
 
     #[test]
@@ -60,6 +82,11 @@ mod tests {
         assert_eq!(compare_with(LISTS, "rxe", &["a"]), Ok(()));
         assert_eq!(compare_with(LISTS, "siw", &["b", "a"]), Ok(()));
         assert_eq!(compare_with(LISTS, "efa", &["b", "a"]), Ok(()));
+    }
+
+    #[test]
+    fn a_section_can_end_at_a_release() {
+        assert_eq!(compare_with("[bnxt<45]\na\n[bnxt<44]\nb\n", "bnxt", &["a"]), Ok(()));
     }
 
     #[test]

@@ -18,7 +18,7 @@ pub struct Suite {
 
 impl Suite {
     /// `skips` names the tests that each device skips, one to a line, under headings such as
-    /// `[rxe]` or `[bnxt irdma]`. `#` starts a comment.
+    /// `[rxe]` or `[bnxt irdma]`, or `[bnxt<64]` for before that rdma-core. `#` starts a comment.
     pub fn new(skips: &'static str) -> Self {
         Self { skips, tests: Vec::new(), roles: BTreeMap::new() }
     }
@@ -79,9 +79,9 @@ impl Suite {
         }
         let (name, device) = ("skips_are_as_listed", context.device().name());
         trials.push(match skips::list_for(device) {
-            Some(list) => {
-                Trial::test(name, move || Ok(skips::compare(self.skips, list, &skipped)?))
-            }
+            Some(list) => Trial::test(name, move || {
+                Ok(skips::compare(self.skips, list, skips::release(), &skipped)?)
+            }),
             None => skip(name.into(), format!("there is no list for {device}")),
         });
         Ok(trials)

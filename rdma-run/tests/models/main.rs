@@ -2,6 +2,7 @@
 
 mod hosts;
 mod launcher;
+mod providers;
 mod rig;
 mod strictness;
 mod unplugging;

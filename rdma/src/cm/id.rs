@@ -50,6 +50,7 @@ impl Channel {
     /// Takes and acknowledges the next event.
     pub(super) fn next_event(self: &Arc<Self>) -> Result<Option<Event>> {
         let (provider, mut raw) = (self.context.provider(), null_mut());
+        let opening = self.context.allow_opening();
         // SAFETY: the channel is alive.
         if unsafe { (provider.rdma_get_cm_event)(self.raw.get(), &mut raw) } != 0 {
             return match io::Error::last_os_error() {
@@ -57,6 +58,7 @@ impl Channel {
                 cause => Err(provider.error(cause, "read a connection event")),
             };
         }
+        drop(opening);
         // SAFETY: the event is alive until it is acknowledged. Its union is plain data, and both
         // members begin with the private data. A request brings a new identifier, which is ours.
         unsafe {
@@ -206,6 +208,7 @@ impl Id {
         action: impl fmt::Display,
         call: impl FnOnce(Provider, *mut rdma_cm_id) -> c_int,
     ) -> Result<()> {
+        let _opening = self.channel.context.allow_opening();
         self.provider().check(call(self.provider(), self.as_raw()), action)
     }
 

@@ -47,6 +47,8 @@ pub(crate) struct Handle {
     pub(super) plain: AtomicBool,
     /// Whether queue pairs may drain it from any thread, so that every poll locks `drained`.
     pub(super) drainable: AtomicBool,
+    /// Whether it has shared a queue pair with another queue, where [that](super::FlushLists) matters.
+    pub(super) linked: AtomicBool,
     /// Completions that have left the device, and that the next polls give first.
     pub(super) drained: Mutex<VecDeque<Drained>>,
     pub(super) registry: Registry,
@@ -174,12 +176,14 @@ impl Handle {
             made.map_err(|error| error.or_locked_memory().or_lacking(needed))?;
         options.extended |= options.senders.is_some();
         let drainable = context.quirks().looks_up_ids;
+        let plain = !options.extended && !drainable && context.flush_lists().is_none();
         Ok(Self {
             raw,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             options,
-            plain: AtomicBool::new(!options.extended && !drainable),
+            plain: AtomicBool::new(plain),
             drainable: AtomicBool::new(drainable),
+            linked: AtomicBool::new(false),
             drained: Mutex::default(),
             registry: Registry::default(),
             readiness,

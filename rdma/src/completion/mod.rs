@@ -1,6 +1,7 @@
 //! Completion queues, which give requests' memory back.
 
 mod builder;
+mod flush_lists;
 mod handle;
 mod origin;
 mod polling;
@@ -12,6 +13,7 @@ mod status;
 mod wait;
 
 pub use builder::CompletionQueueBuilder;
+pub(crate) use flush_lists::FlushLists;
 pub(crate) use handle::Handle;
 pub use origin::Origin;
 pub(crate) use polling::Paused;

@@ -95,6 +95,7 @@ impl Handle {
     #[inline]
     unsafe fn poll_provider(&self, batch: &mut Batch) -> c_int {
         let (quirks, mut skipped) = (self.context().quirks(), 0);
+        let _lists = self.lock_flush_lists();
         let result = loop {
             // SAFETY: the queue is alive and of the kind that the options say, and the batch has room.
             let result = unsafe {
@@ -137,7 +138,8 @@ impl Handle {
     #[inline]
     unsafe fn poll_extended(&self, batch: &mut Batch) -> c_int {
         let queue = self.raw.get().cast::<ibv_cq_ex>();
-        let most = if self.context().quirks().overruns_next_poll { 1 } else { BATCH };
+        let quirks = self.context().quirks();
+        let most = if quirks.overruns_next_poll || quirks.frees_id_twice { 1 } else { BATCH };
         // SAFETY: the calls come in the order that the verbs prescribe, and each field that is read
         // was asked for at creation.
         unsafe {

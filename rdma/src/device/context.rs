@@ -8,6 +8,7 @@ use rdma_sys::{ibv_context, ibv_device_attr_ex};
 use super::event::Events;
 use super::list::SOFT;
 use super::{Provider, Quirks};
+use crate::completion::FlushLists;
 use crate::os::Object;
 use crate::{Device, DeviceAttributes, Error, ErrorKind, Gid, Port, PortState, Result};
 
@@ -23,6 +24,7 @@ struct Shared {
     events: Events,
     stale_numbers: Mutex<HashMap<u64, u32>>,
     peers: Mutex<HashMap<u16, Gid>>,
+    flush_lists: Option<FlushLists>,
     handle: Handle,
 }
 
@@ -115,7 +117,10 @@ impl Context {
         let release = provider.extensions.release.and_then(|release| unsafe { release(raw) });
         let quirks = Quirks::of(driver, handle.device.is_iwarp()).in_release(release);
         let (events, (stale_numbers, peers)) = (Events::new(fd)?, Default::default());
-        Ok(Self(Arc::new(Shared { attributes, quirks, events, stale_numbers, peers, handle })))
+        let flush_lists = quirks.races_on_flush_lists.then(FlushLists::default);
+        let shared =
+            Shared { attributes, quirks, events, stale_numbers, peers, flush_lists, handle };
+        Ok(Self(Arc::new(shared)))
     }
 
     getters! { this:
@@ -165,6 +170,12 @@ impl Context {
     /// Where a datagram has no header: by its number, the GID that an address handle leads to.
     pub(crate) fn peers(&self) -> &Mutex<HashMap<u16, Gid>> {
         &self.0.peers
+    }
+
+    /// Absent where the provider does its own locking.
+    #[inline]
+    pub(crate) fn flush_lists(&self) -> Option<&FlushLists> {
+        self.0.flush_lists.as_ref()
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

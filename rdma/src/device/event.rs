@@ -169,7 +169,7 @@ impl Context {
     }
 
     fn fetch_event(&self, seen: &mut Seen) -> Result<Option<Event>> {
-        let mut raw = ibv_async_event::default();
+        let (mut raw, lists) = (ibv_async_event::default(), self.lock_flush_lists());
         // SAFETY: the context is open.
         if unsafe { (self.provider().ibv_get_async_event)(self.as_raw(), &mut raw) } != 0 {
             return match io::Error::last_os_error() {
@@ -177,6 +177,7 @@ impl Context {
                 cause => Err(self.provider().error(cause, "read a device event")),
             };
         }
+        drop(lists);
         // SAFETY: the event is acknowledged only below.
         let event = unsafe { Event::read(&raw) };
         if event.kind == EventKind::LastReceiveReached {

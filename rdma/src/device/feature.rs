@@ -135,7 +135,11 @@ impl Context {
             Feature::SendWithInvalidate => connects && !quirks.broken_send_with_invalidate,
             Feature::ExtendedPost => !quirks.broken_extended_post,
             Feature::Multicast => attributes.max_mcast_grp > 0,
-            Feature::SharedReceiveQueue => attributes.max_srq > 0 && !quirks.broken_shared_queues,
+            Feature::SharedReceiveQueue => {
+                attributes.max_srq > 0
+                    && !quirks.broken_shared_queues
+                    && !quirks.dangles_in_shared_queues
+            }
             Feature::Atomics => attributes.atomic_cap != IBV_ATOMIC_NONE,
             Feature::MemoryWindows => {
                 let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
@@ -187,6 +191,9 @@ impl Context {
             ),
             Feature::SharedReceiveQueue if self.quirks().broken_shared_queues => error.with_advice(
                 "its provider crashes once a queue pair of one has failed; install rdma-core 64 or later",
+            ),
+            Feature::SharedReceiveQueue if self.quirks().dangles_in_shared_queues => error.with_advice(
+                "its provider can read freed memory once a queue pair of one is dropped",
             ),
             Feature::DirectConnect => error.with_advice("on iWARP, use `rdma::cm`"),
             Feature::ReadIntoAnyMemory => {

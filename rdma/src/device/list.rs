@@ -1,4 +1,4 @@
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::{fs, io, slice};
 
 use rdma_sys::{IBV_TRANSPORT_IWARP, Location, Table, ibv_device};
@@ -183,6 +183,11 @@ impl Context {
     /// Keeps devices from being opened, where that would change the limits under a new queue pair.
     pub(crate) fn hold_limits(&self) -> Option<RwLockReadGuard<'static, ()>> {
         self.quirks().shares_limits.then(|| OPENING.read().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// For a call in which librdmacm may open a device for itself.
+    pub(crate) fn allow_opening(&self) -> Option<RwLockWriteGuard<'static, ()>> {
+        self.quirks().shares_limits.then(|| OPENING.write().unwrap_or_else(PoisonError::into_inner))
     }
 }
 

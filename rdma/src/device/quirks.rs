@@ -37,6 +37,16 @@ pub(crate) struct Quirks {
     /// Before rdma-core 64, polling follows a null pointer once a queue pair of a shared receive queue
     /// has failed (`bnxt_re/verbs.c`, `bnxt_re_poll_term_cqe`).
     pub(crate) broken_shared_queues: bool,
+    /// Destroying a queue pair leaves its address in the completions of a shared receive queue, and
+    /// polling follows it (`irdma/uk.c`, `irdma_uk_clean_cq`).
+    pub(crate) dangles_in_shared_queues: bool,
+    /// From rdma-core 48, polls, events and destroys change a completion queue's lists of failed queue
+    /// pairs without its lock, or take two queues' locks in either order (`bnxt_re/verbs.c`,
+    /// `bnxt_re_poll_term_cqe`, `bnxt_re_async_event`).
+    pub(crate) races_on_flush_lists: bool,
+    /// Its limit on a queue's depth is for the widest requests, which take the room of eight narrow
+    /// ones (`linux/hw/irdma/verbs.c`, `irdma_query_device`; `irdma/uk.c`, `irdma_get_sqdepth`).
+    pub(crate) understates_depth: bool,
     /// Opening a device zeroes and refills the limits that its other contexts make queue pairs by
     /// (`bnxt_re/main.c`, `bnxt_re_alloc_context`).
     pub(crate) shares_limits: bool,
@@ -54,6 +64,9 @@ pub(crate) struct Quirks {
     /// It steps past the queue's end if `ibv_end_poll` follows an `ibv_next_poll` that found nothing
     /// (`rxe/rxe.c`, `cq_next_poll`).
     pub(crate) overruns_next_poll: bool,
+    /// Before rdma-core 58, `ibv_end_poll` frees a request's id twice after an `ibv_next_poll` that met
+    /// a destroyed queue pair's completion (`efa/verbs.c`, `efa_next_poll`).
+    pub(crate) frees_id_twice: bool,
     /// Only the extended calls poll a single-threaded queue without a lock (`mlx5/cq.c`, `poll_cq`).
     pub(crate) locks_classic_poll: bool,
     /// Destroying or resetting a queue pair loses the completions that it left unpolled (`mlx5/cq.c`,
@@ -69,7 +82,7 @@ pub(crate) struct Quirks {
     /// A queue pair is of no use after a reset. It cannot be initialized (`linux/hw/irdma/verbs.c`,
     /// `irdma_modify_qp_roce`), or the provider's indexes are not as the adapter's (`efa/verbs.c`,
     /// `efa_qp_init_indices`; `erdma/erdma_verbs.c`, `erdma_modify_qp`; `bnxt_re/verbs.c` of
-    /// rdma-core 44, `bnxt_re_modify_qp`).
+    /// rdma-core 44, `bnxt_re_modify_qp`; `mana/qp.c`, `mana_modify_qp`).
     pub(crate) reset_is_final: bool,
     /// Polling copies a small message to the receive's address with the processor (`mlx5/qp.c`,
     /// `mlx5_copy_to_recv_wqe`; `hns/hns_roce_u_hw_v2.c`, `handle_recv_inl_data`).
@@ -94,15 +107,17 @@ macro_rules! drivers {
 
 drivers! {
     "bnxt_re": broken_extended_post, broken_send_with_invalidate, broken_fetch_add,
-        broken_shared_queues, shares_limits, erases_completions, reset_is_final;
+        broken_shared_queues, races_on_flush_lists, shares_limits, erases_completions, reset_is_final;
     "cxgb4": erases_completions, looks_up_ids;
     "efa": datagrams_only, signaled_only, no_datagram_header, may_lack_notifications,
-        fast_extended_post, no_solicited_wake, looks_up_ids, hides_completions, reset_is_final;
+        fast_extended_post, no_solicited_wake, frees_id_twice, looks_up_ids, hides_completions,
+        reset_is_final;
     "erdma": looks_up_ids, reset_is_final;
     "hns": fast_extended_post, erases_completions, copies_receives;
     "ionic": erases_completions;
-    "irdma": needs_a_segment, erases_completions, reset_is_final;
-    "mana": ignores_inline, no_solicited_wake, looks_up_ids;
+    "irdma": dangles_in_shared_queues, understates_depth, needs_a_segment, erases_completions,
+        reset_is_final;
+    "mana": ignores_inline, no_solicited_wake, looks_up_ids, reset_is_final;
     "mlx4": erases_completions;
     "mlx5": fast_extended_post, locks_classic_poll, erases_completions, copies_receives,
         reads_scatter_variable;
@@ -110,8 +125,8 @@ drivers! {
     "siw": needs_a_segment, refuses_fenced_read, completes_out_of_order, no_solicited_wake,
         access_outlasts_key;
     "soft": ;
-    "other": erases_completions, looks_up_ids, copies_receives;
-    "other iWARP": erases_completions, looks_up_ids, copies_receives, needs_a_segment,
+    "other": erases_completions, looks_up_ids, reset_is_final, copies_receives;
+    "other iWARP": erases_completions, looks_up_ids, reset_is_final, copies_receives, needs_a_segment,
         refuses_fenced_read, completes_out_of_order, no_solicited_wake, access_outlasts_key;
 }
 
@@ -120,6 +135,7 @@ impl Quirks {
     pub(super) fn in_release(mut self, release: Option<u32>) -> Self {
         self.broken_fetch_add &= release.is_none_or(|release| release < 47);
         self.broken_shared_queues &= release.is_none_or(|release| release < 64);
+        self.frees_id_twice &= release.is_none_or(|release| release < 58);
         self
     }
 

@@ -79,9 +79,13 @@ impl Options {
         );
         let (device, header) = (context.attributes(), u32::from(T::RAW == Ud::RAW));
         let byte = |value: Option<u8>| value.map_or(0, u32::from);
+        // Below this, the provider decides.
+        let depth = device
+            .max_queue_depth()
+            .saturating_mul(if context.quirks().understates_depth { 8 } else { 1 });
         let limits = [
-            ("`send_depth`", self.send_depth, device.max_queue_depth()),
-            ("`receive_depth`", self.receive_depth, device.max_queue_depth()),
+            ("`send_depth`", self.send_depth, depth),
+            ("`receive_depth`", self.receive_depth, depth),
             ("`send_segments`", self.send_segments, device.max_segments()),
             (
                 "`receive_segments`",

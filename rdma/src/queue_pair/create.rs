@@ -51,6 +51,7 @@ pub(super) fn create<T: Transport>(options: &Options, placement: Placement) -> R
     );
     options.check::<T>(context)?;
     let local = Local::choose(context, options)?;
+    placement.sends.link(&placement.receives);
 
     // Queue pairs whose number is still taken are held, so that the provider must find another.
     let mut held = Vec::new();

@@ -269,6 +269,7 @@ impl Handle {
             for group in &state.groups {
                 (provider.ibv_detach_mcast)(raw.get(), &group.gid.to_raw(), group.lid);
             }
+            let _lists = self.sends.lock_flush_lists();
             (provider.ibv_destroy_qp)(raw.get())
         };
         let result = context.check_release(result, "destroy the queue pair");

@@ -17,6 +17,8 @@ pub(super) struct Pause<'a> {
     queues: Vec<Paused<'a>>,
     stale_numbers: MutexGuard<'a, HashMap<u64, u32>>,
     hides_completions: bool,
+    /// The provider finds a queue pair by its number modulo this.
+    table_len: u32,
 }
 
 impl<'a> Pause<'a> {
@@ -28,7 +30,9 @@ impl<'a> Pause<'a> {
         let stale_numbers = lock(domain.context().stale_numbers());
         let queues = [Some(sends), (!Arc::ptr_eq(sends, receives)).then_some(receives)];
         let queues = queues.into_iter().flatten().filter_map(|queue| queue.pause()).collect();
-        Some(Self { queues, stale_numbers, hides_completions: quirks.hides_completions })
+        let hides_completions = quirks.hides_completions;
+        let table_len = domain.context().attributes().max_queue_pairs().next_power_of_two();
+        Some(Self { queues, stale_numbers, hides_completions, table_len })
     }
 
     /// Drains the completion queues while a queue pair is on them, so that they hide nothing.
@@ -52,6 +56,7 @@ impl<'a> Pause<'a> {
     /// Whether hidden completions may bear a new queue pair's number. Each stale number can be given
     /// out once, so after as many `refusals` the answer is no.
     pub(super) fn is_stale(&self, number: u32, refusals: usize) -> bool {
-        refusals < self.stale_numbers.len() && self.stale_numbers.values().any(|&it| it == number)
+        let is_alike = |stale: &u32| stale % self.table_len == number % self.table_len;
+        refusals < self.stale_numbers.len() && self.stale_numbers.values().any(is_alike)
     }
 }

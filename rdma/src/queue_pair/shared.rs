@@ -1,3 +1,4 @@
+use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::mem;
 use std::ptr::without_provenance_mut;
@@ -31,6 +32,21 @@ pub(crate) struct SharedHandle {
     lease: Option<Lease>,
     pub(super) completions: Arc<completion::Handle>,
     pub(crate) domain: ProtectionDomain,
+}
+
+impl SharedHandle {
+    /// # Safety
+    ///
+    /// As for `ibv_post_srq_recv`.
+    #[inline(never)]
+    pub(crate) unsafe fn post(&self, first: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int {
+        // From rdma-core 48, mlx5 frees an entry before it copies a small message by that entry's
+        // segments. A post from another thread must not rewrite them in between.
+        let copies = self.copies_receives.get() == Some(&true);
+        let _paused = copies.then(|| self.completions.pause());
+        // SAFETY: the queue is alive, and the caller vouches for the requests.
+        unsafe { ibv_post_srq_recv(self.raw.get(), first, bad) }
+    }
 }
 
 impl Drop for SharedHandle {

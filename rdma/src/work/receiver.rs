@@ -284,9 +284,9 @@ impl Receiver {
         // owns the memory and the headers' region.
         let result = unsafe {
             (1..requests.len()).for_each(|index| (*first.add(index - 1)).next = first.add(index));
-            match self.target {
+            match &self.target {
                 ReceiveTarget::QueuePair(_) => ibv_post_recv(self.raw.cast(), first, &mut bad),
-                ReceiveTarget::Shared(_) => ibv_post_srq_recv(self.raw.cast(), first, &mut bad),
+                ReceiveTarget::Shared(shared) => shared.post(first, &mut bad),
             }
         };
         if result == 0 && bad.is_null() {

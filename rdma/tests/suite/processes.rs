@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 
 use rdma::*;
 use rdma_testkit::{Channel, Peer};
-use rustix::process::{Resource, Rlimit, geteuid, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::support::*;
 
@@ -91,10 +92,11 @@ fn a_low_locked_memory_limit_is_explained(_: &Fixture) -> Outcome {
 }
 
 pub fn constrained(fixture: &Fixture, _: &mut Channel) -> Outcome {
-    const NOBODY: libc::uid_t = 65534;
     setrlimit(Resource::Memlock, Rlimit { current: Some(65536), maximum: Some(65536) })?;
-    // SAFETY: `setuid` touches no memory. It gives up root's exemption from the limit.
-    assert!(!geteuid().is_root() || unsafe { libc::setuid(NOBODY) } == 0);
+    // This one lifts the limit.
+    let mut held = capabilities(None)?;
+    held.effective.remove(CapabilitySet::IPC_LOCK);
+    set_capabilities(None, held)?;
     let domain = fixture.context().protection_domain()?;
     let words =
         ["1048576 bytes", "65536 bytes", "ulimit -l", "--ulimit memlock=-1", "LimitMEMLOCK"];

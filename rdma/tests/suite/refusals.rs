@@ -100,7 +100,8 @@ fn an_option_beyond_its_limit_is_named(fixture: &Fixture) -> Outcome {
     let (context, new) = (fixture.context(), QueuePairBuilder::<Rc>::new);
     let (device, domain) = (context.attributes(), context.protection_domain()?);
     let queue = context.completion_queue(256)?;
-    let depth = device.max_queue_depth();
+    // Intel's limit is for the widest requests.
+    let depth = device.max_queue_depth() * if device.vendor_id() == 0x8086 { 8 } else { 1 };
     let limits = [
         (new().send_depth(depth + 1), "`send_depth`", depth),
         (new().receive_depth(depth + 1), "`receive_depth`", depth),

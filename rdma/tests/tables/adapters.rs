@@ -256,3 +256,10 @@ fn hardware_iwarp_is_spared_what_siw_needs() -> Result<()> {
     assert_eq!(region.as_ptr().unwrap().cast_const(), region.revoke()?.as_ptr());
     Ok(())
 }
+
+#[test]
+fn irdma_makes_no_shared_receive_queue() {
+    let (domain, queue) = setup(posing_as("irdma"));
+    let refused = SharedReceiveQueue::<Rc>::builder(1).build(&domain, &queue);
+    assert_fails(refused, ErrorKind::Unsupported(Feature::SharedReceiveQueue), &["freed memory"]);
+}
