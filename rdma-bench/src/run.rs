@@ -33,8 +33,13 @@ impl Met<'_> {
             release: env!("CARGO_PKG_VERSION").into(),
             device: adapter.name().into(),
             port: adapter.port.number(),
-            transport: if adapter.context.device().is_iwarp() { "IW" } else { "IB" }.into(),
-            // perftest calls EFA's link "IB" too.
+            transport: match adapter.port.link_layer() {
+                LinkLayer::Efa => "Unknown",
+                _ if adapter.context.device().is_iwarp() => "IW",
+                _ => "IB",
+            }
+            .into(),
+            // These are perftest's words, for EFA too.
             link: if adapter.port.link_layer() == LinkLayer::Ethernet { "Ethernet" } else { "IB" }
                 .into(),
             control_over_rdma: options.meeting.over_rdma,
