@@ -87,7 +87,7 @@ class End:
         if "-I" in options:  # perftest overrides it on a device that it does not know.
             text = re.sub(r"(?<=inline data : )\d+", "N", text)
         if "-R" in options:  # perftest's server names the first device, whichever is dialled.
-            text = re.sub(r"(Device +: \D+)\d+", r"\1N", text)
+            text = re.sub(r"(Device +: \S+)\d", r"\1N", text)
         text = re.sub(r"(?<=:255:255:127)[:\d]+", "", text)  # The embedded device's address is random.
         text = re.sub(r"0x[0-9a-f]+|(?<=\d, )[\d.e+]+|\d+\.\d+|-?nan|(?<==)\d+", "N", text)
         return re.sub(r" +(?=[ \t\n])", "", text).splitlines()

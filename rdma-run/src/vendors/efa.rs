@@ -82,7 +82,6 @@ abi! {
 /// A completion queue's doorbell. Polling writes it too, without the bit that arms, so it is trapped.
 struct Doorbell {
     _page: Rc<Pages>,
-    consumer: Cell<u16>,
     arm: Cell<Option<u32>>,
 }
 
@@ -148,11 +147,7 @@ impl Driver for Efa {
         if request.channel >= 0 {
             let page = mappings.add_trapped()?;
             (response.mask, response.doorbell) = (1, page.offset);
-            let new = doorbell.insert(Rc::new(Doorbell {
-                _page: page,
-                consumer: Cell::new(0),
-                arm: Cell::new(None),
-            }));
+            let new = doorbell.insert(Rc::new(Doorbell { _page: page, arm: Cell::new(None) }));
             self.doorbells.retain(|_, doorbell| doorbell.strong_count() > 0);
             self.doorbells.insert(response.doorbell, Rc::downgrade(new));
         }
@@ -206,11 +201,10 @@ impl Driver for Efa {
     }
 
     fn store(&mut self, offset: u64, value: u64) {
-        if let Some(doorbell) = self.doorbells.get(&offset).and_then(Weak::upgrade) {
-            doorbell.consumer.set(value as u16);
-            if value >> 31 == 1 {
-                doorbell.arm.set(Some(value as u32));
-            }
+        if value >> 31 == 1
+            && let Some(doorbell) = self.doorbells.get(&offset).and_then(Weak::upgrade)
+        {
+            doorbell.arm.set(Some(value as u32));
         }
     }
 }
@@ -362,7 +356,7 @@ struct Completions {
     count: u32,
     tells_source: bool,
     produced: u32,
-    /// Only a queue with a channel has one. No other can know that it overruns.
+    /// Only a queue with a channel has one.
     doorbell: Option<Rc<Doorbell>>,
     events: u32,
 }
@@ -374,10 +368,9 @@ impl Completions {
 }
 
 impl CompletionRing for Completions {
+    /// An overrun cannot be told: the provider does not say how far it has read when a poll ends at an
+    /// empty queue.
     fn push(&mut self, mut entry: Entry) -> io::Result<bool> {
-        if self.doorbell.as_ref().is_some_and(|it| self.unread(it.consumer.get()) >= self.count) {
-            return Ok(false);
-        }
         if !self.tells_source {
             entry.truncate(16);
         }
