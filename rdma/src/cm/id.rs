@@ -14,7 +14,7 @@ use rdma_sys::*;
 use rustix::net::SocketAddrAny;
 
 use super::ece;
-use crate::device::Provider;
+use crate::device::{Provider, allow_opening};
 use crate::os::{Object, set_nonblocking};
 use crate::{Context, Error, ErrorKind, Feature, Gid, Result};
 
@@ -50,7 +50,7 @@ impl Channel {
     /// Takes and acknowledges the next event.
     pub(super) fn next_event(self: &Arc<Self>) -> Result<Option<Event>> {
         let (provider, mut raw) = (self.context.provider(), null_mut());
-        let opening = self.context.allow_opening();
+        let opening = allow_opening();
         // SAFETY: the channel is alive.
         if unsafe { (provider.rdma_get_cm_event)(self.raw.get(), &mut raw) } != 0 {
             return match io::Error::last_os_error() {
@@ -208,7 +208,7 @@ impl Id {
         action: impl fmt::Display,
         call: impl FnOnce(Provider, *mut rdma_cm_id) -> c_int,
     ) -> Result<()> {
-        let _opening = self.channel.context.allow_opening();
+        let _opening = allow_opening();
         self.provider().check(call(self.provider(), self.as_raw()), action)
     }
 

@@ -10,7 +10,7 @@ use crate::{Context, Error, ErrorKind, Result};
 /// The name of the embedded device.
 pub(super) const SOFT: &str = "soft";
 
-/// Written while a device is being opened, when its driver is not known yet.
+/// Read while a device may be being opened, whose driver is not known yet. Written to keep that off.
 static OPENING: RwLock<()> = RwLock::new(());
 
 /// An RDMA device that can be opened.
@@ -114,7 +114,7 @@ impl Device {
     ///
     /// Fails if its device node is missing or not accessible.
     pub fn open(&self) -> Result<Context> {
-        let opening = OPENING.write().unwrap_or_else(PoisonError::into_inner);
+        let opening = allow_opening();
         // SAFETY: the device is alive, and this provider's.
         let raw = unsafe { (self.provider().ibv_open_device)(self.as_raw()) };
         let raw = Object::new(raw).ok_or_else(|| self.open_error(io::Error::last_os_error()))?;
@@ -181,14 +181,14 @@ impl Device {
 
 impl Context {
     /// Keeps devices from being opened, where that would change the limits under a new queue pair.
-    pub(crate) fn hold_limits(&self) -> Option<RwLockReadGuard<'static, ()>> {
-        self.quirks().shares_limits.then(|| OPENING.read().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    /// For a call in which librdmacm may open a device for itself.
-    pub(crate) fn allow_opening(&self) -> Option<RwLockWriteGuard<'static, ()>> {
+    pub(crate) fn hold_limits(&self) -> Option<RwLockWriteGuard<'static, ()>> {
         self.quirks().shares_limits.then(|| OPENING.write().unwrap_or_else(PoisonError::into_inner))
     }
+}
+
+/// For a call that may open a device. librdmacm opens whichever an address leads to.
+pub(crate) fn allow_opening() -> RwLockReadGuard<'static, ()> {
+    OPENING.read().unwrap_or_else(PoisonError::into_inner)
 }
 
 debug_as!(Device, this { name: this.name });

@@ -18,6 +18,7 @@ pub use feature::Feature;
 pub use gid::{Gid, GidEntry, GidKind};
 pub(crate) use ip::{Host, HostAddress, Reach};
 pub use list::Device;
+pub(crate) use list::allow_opening;
 pub use port::{LinkLayer, Mtu, PhysicalState, Port, PortState, Speed, Width};
 pub(crate) use provider::Provider;
 pub(crate) use quirks::Quirks;
