@@ -46,7 +46,10 @@ fn main() -> ExitCode {
         return ExitCode::FAILURE;
     }
     let mut tests = Vec::from_iter(scenes().into_iter().map(scene::test));
+    // No device that has connections skips a scene.
+    let mut skips = "";
     if scene::remote_server().is_none() {
+        skips = include_str!("skips.txt");
         tests.extend(connections::tests());
         tests.extend(devices::tests());
         tests.extend(faults::tests());
@@ -57,8 +60,8 @@ fn main() -> ExitCode {
     }
     let needs =
         |test: Test| test.needs(Feature::ReliableConnection).needs(Feature::ConnectionManager);
-    let suite = Suite::new(include_str!("skips.txt")).tests(tests.into_iter().map(needs));
-    suite
+    Suite::new(skips)
+        .tests(tests.into_iter().map(needs))
         .peer("cramped server", memory::cramped_server)
         .peer("victim", faults::victim)
         .peer("crowded server", memory::crowded_server)
