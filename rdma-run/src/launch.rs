@@ -1,13 +1,12 @@
 //! Starting the program with the shim in it, and ending as it does.
 
-use std::ffi::{OsString, c_int, c_void};
+use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
-use std::sync::atomic::{AtomicI32, Ordering};
-use std::{env, fs, mem, ptr, thread};
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -17,6 +16,7 @@ use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions, WaitStat
 use crate::host::{Host, prefix_of};
 use crate::options::Options;
 use crate::server::Server;
+use crate::signals::Held;
 use crate::sysfs::Sysfs;
 use crate::{protocol, report};
 
@@ -26,18 +26,18 @@ pub const OWN_FAILURE: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-static CHILD: AtomicI32 = AtomicI32::new(0);
-
 pub fn run(options: &Options) -> Result<ExitCode> {
     if options.quiet {
         report::hide_refusals();
     }
     let host = Host::new(options)?;
+    let signals = Held::new();
     let folder = tempfile::tempdir().context("cannot make a temporary folder; check TMPDIR")?;
     let sysfs = Sysfs::create(folder.path(), &host).context("cannot write the model's sysfs")?;
     let listener = UnixListener::bind(folder.path().join(protocol::SOCKET))
         .context("cannot make the model's socket; set TMPDIR to a folder with a short path")?;
     let mut command = command(options, folder.path(), &sysfs, &host)?;
+    signals.release_in(&mut command);
 
     // Yama lets a process reach only its descendants, so orphans must stay among them.
     process::set_child_subreaper(Some(process::getpid()))?;
@@ -50,7 +50,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             );
         }
     };
-    forward_signals(child);
+    signals.forward_to(child);
     // The model holds a descriptor for every one that it hands out, to all processes together.
     let most = process::getrlimit(Resource::Nofile).maximum;
     process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
@@ -107,30 +107,6 @@ fn command(options: &Options, folder: &Path, sysfs: &Sysfs, host: &Host) -> Resu
     // SAFETY: the closure makes one system call.
     unsafe { command.pre_exec(end_with_the_model) };
     Ok(command)
-}
-
-fn forward_signals(child: Pid) {
-    extern "C" fn forward(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
-        // SAFETY: the kernel passes the signal's description, and `kill` is safe in a handler.
-        unsafe {
-            // The terminal's signals have reached the child already.
-            if (*info).si_code != libc::SI_KERNEL {
-                libc::kill(CHILD.load(Ordering::Relaxed), signal);
-            }
-        }
-    }
-    CHILD.store(child.as_raw_nonzero().get(), Ordering::Relaxed);
-    for signal in
-        [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2]
-    {
-        // SAFETY: zeros are a valid action, and the handler has the type that the flags say.
-        unsafe {
-            let mut action: libc::sigaction = mem::zeroed();
-            action.sa_sigaction = forward as *const () as usize;
-            action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
-            libc::sigaction(signal, &action, ptr::null_mut());
-        }
-    }
 }
 
 /// Also reaps the orphans that end before it.

@@ -22,6 +22,7 @@ mod process;
 mod protocol;
 mod report;
 mod server;
+mod signals;
 mod sysfs;
 mod vendors;
 

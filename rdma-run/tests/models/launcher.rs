@@ -37,6 +37,20 @@ fn a_signal_reaches_the_program_and_the_folder_goes() -> Outcome {
 }
 
 #[test]
+fn a_signal_that_comes_before_the_program_waits_for_it() -> Outcome {
+    let temporary = tempfile::tempdir()?;
+    let is_empty = || std::fs::read_dir(&temporary).unwrap().next().is_none();
+    let mut command = rdma_run("--model mlx5-roce --crowded-gids -- sleep 30");
+    let mut run = command.env("TMPDIR", temporary.path()).spawn()?;
+    while is_empty() {
+        assert_eq!(run.try_wait()?, None);
+    }
+    kill_process(Pid::from_child(&run), Signal::TERM)?;
+    assert_eq!((run.wait()?.signal(), is_empty()), (Some(libc::SIGTERM), true));
+    Ok(())
+}
+
+#[test]
 fn an_option_of_another_model_is_refused() {
     for (arguments, fix) in [
         ("--model efa --crowded-gids", "a RoCE model"),
