@@ -24,6 +24,8 @@ struct Rig {
     peer: PeerId,
     /// The region is the middle third.
     memory: Mapping,
+    /// Its seals show that the memory keeps its pages, without which the kernel makes every copy.
+    _file: OwnedFd,
 }
 
 impl Rig {
@@ -32,7 +34,7 @@ impl Rig {
         let address = IpAddr::from(Ipv4Addr::new(127, a, b, c));
         let (mut engine, mut link) =
             (Engine::new(Tuning::LARGEST, [0; 32]), ShmLink::new().unwrap());
-        let (memory, _) = Mapping::create(c"test", 3 * REGION, true).unwrap();
+        let (memory, _file) = Mapping::create(c"test", 3 * REGION, true).unwrap();
         // SAFETY: the mapping outlives the engine, and is only seen as atomics.
         let region =
             unsafe { HostMemory::new(memory.start().as_ptr().add(REGION), REGION, true, false) };
@@ -52,7 +54,7 @@ impl Rig {
         let path = Path::new(address, address);
         let peer = link.reach(&mut engine, &path).unwrap();
         link.serve(&mut engine);
-        let mut rig = Self { engine, link, path, qp, peer, memory };
+        let mut rig = Self { engine, link, path, qp, peer, memory, _file };
         rig.reconnect();
         rig
     }
