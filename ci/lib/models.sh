@@ -38,9 +38,10 @@ stock_programs() {
   pingpong rc -s 16 -e
   [[ $RDMA_RUN_MODEL == irdma ]] || pingpong srq -q 4 -r 16
   [[ $RDMA_RUN_MODEL != mlx5-* ]] || { pingpong uc && pingpong rc -N -t -o; }
-  timeout 60 rping -s -a "$RDMA_TEST_ADDR" -p 7174 -C 20 -V &
+  local rping=(timeout 60 "$CI_DIR/lib/stock-rping" -a "$RDMA_TEST_ADDR" -p 7174 -C 20 -V)
+  "${rping[@]}" -s &
   wait_until 60 test -e "$RDMA_RUN_FOLDER/listening/7174"
-  timeout 60 rping -c -a "$RDMA_TEST_ADDR" -p 7174 -C 20 -V
+  "${rping[@]}" -c -v | grep '^ping data: rdma-ping-19:'
   wait $!
 }
 
