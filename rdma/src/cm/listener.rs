@@ -29,6 +29,7 @@ pub struct Listener<T = Rc> {
     devices: Arc<Devices>,
     /// Whether it listens on the wildcard in place of loopback, and so must turn other hosts away.
     is_local_only: bool,
+    exhausted_reply: Vec<u8>,
     transport: PhantomData<fn() -> T>,
 }
 
@@ -84,7 +85,8 @@ impl<T: Transport> Listener<T> {
             if is_local_only {
                 address.set_ip(asked.ip());
             }
-            Ok(Self { id, address, devices, is_local_only, transport: PhantomData })
+            let (exhausted_reply, transport) = (Vec::new(), PhantomData);
+            Ok(Self { id, address, devices, is_local_only, exhausted_reply, transport })
         };
         let nothing = Err(Error::invalid("the name has no address"));
         socket_addresses(address)?
@@ -99,12 +101,25 @@ impl<T: Transport> Listener<T> {
         as_raw: *mut rdma_cm_id = this.id.as_raw();
     }
 
+    /// Sets the private data with which the listener rejects a request when the process has no file
+    /// descriptor left for it. The client finds it in [`Error::private_data`]. It starts out empty.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the data is longer than [`Incoming::reject`] allows.
+    pub fn set_exhausted_reply(&mut self, private_data: &[u8]) -> Result<()> {
+        check_reject_data::<T>(private_data)?;
+        self.exhausted_reply = private_data.to_vec();
+        Ok(())
+    }
+
     /// Takes the next client's request, if there is one.
     ///
     /// # Errors
     ///
     /// Fails if the device is removed, or there is no descriptor left for the request, which is then
-    /// rejected. The listener can go on after the latter.
+    /// rejected with the [exhausted reply](Self::set_exhausted_reply). The listener can go on after
+    /// the latter.
     pub fn try_next(&mut self) -> Result<Option<Incoming<T>>> {
         while let Some(mut event) = self.id.channel.next_event()? {
             if let Some(mut id) = event.newcomer.take() {
@@ -112,7 +127,11 @@ impl<T: Transport> Listener<T> {
                     let _client_may_be_gone = id.reject(&[]);
                     continue;
                 }
-                id.move_to_own_channel()?;
+                id.move_to_own_channel().inspect_err(|error| {
+                    if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+                        let _client_may_be_gone = id.reject(&self.exhausted_reply);
+                    }
+                })?;
                 let (addresses, device_name) =
                     (id.addresses(), id.device_name().unwrap_or_default());
                 let (private_data, depths) = (event.private_data, event.depths);
@@ -150,6 +169,10 @@ impl<T> AsFd for Listener<T> {
 }
 
 debug_as!(Listener<T>, this { address: this.address });
+
+fn check_reject_data<T: Transport>(data: &[u8]) -> Result<()> {
+    check_private_data(data, if T::RAW == Ud::RAW { MAX_ANSWER_DATA } else { MAX_REJECT_DATA })
+}
 
 /// A client that waits for an answer. Dropping this rejects it.
 pub struct Incoming<T = Rc> {
@@ -193,10 +216,7 @@ impl<T: Transport> Incoming<T> {
     ///
     /// Fails if the data is too long; the client is then rejected without it.
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
-        check_private_data(
-            private_data,
-            if T::RAW == Ud::RAW { MAX_ANSWER_DATA } else { MAX_REJECT_DATA },
-        )?;
+        check_reject_data::<T>(private_data)?;
         self.answer(|id| id.reject(private_data)).map(drop)
     }
 
