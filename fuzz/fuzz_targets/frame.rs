@@ -3,19 +3,19 @@
 #![no_main]
 #![allow(dead_code, reason = "the two files are the library's, and only part of them is used")]
 
-#[path = "../../rdma/src/transport/credit.rs"]
+#[path = "../../rdma/src/transport/machine/credit.rs"]
 mod credit;
 #[path = "../../rdma/src/transport/wire.rs"]
 mod wire;
 
-use credit::{Credit, MIN_SLOTS};
+use credit::{Credit, MIN_CREDITS};
 use wire::{HEADER_LEN, Header, Hello, MAX_LEN, MIN_WINDOW, Malformed, Record, Refusal};
 
 fn frame(bytes: &[u8]) -> Result<(), Malformed> {
     let (header, mut records) = Header::parse(bytes)?;
     assert_eq!(header.to_bytes(), bytes[..HEADER_LEN]);
 
-    let mut credit = Credit::new(MIN_SLOTS);
+    let mut credit = Credit::new(MIN_CREDITS);
     credit.open(0, MIN_WINDOW as u32);
     credit.note_posted();
     credit.tell();

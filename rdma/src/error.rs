@@ -16,6 +16,7 @@ struct Details {
     message: String,
     errno: Option<i32>,
     private_data: Vec<u8>,
+    loss: Option<Loss>,
 }
 
 /// The kinds of [`Error`] that a program may want to tell apart.
@@ -63,11 +64,30 @@ pub enum ErrorKind {
     Rejected,
     /// One end has closed the connection, or this direction of it, in good order.
     Closed,
-    /// The peer died or left without closing, or the path to it failed.
+    /// The peer died or left without closing, or the path to it failed. [`Error::loss`] tells which.
     ConnectionLost,
     /// The peer broke the protocol or exceeded a limit.
     Protocol,
     /// Any other failure of the device or the system.
+    Other,
+    /// The program cancelled it.
+    Cancelled,
+}
+
+/// Why a connection of the [transport](crate::transport) was lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Loss {
+    /// The peer disconnected without closing, or its end of the connection failed.
+    Peer,
+    /// Nothing answered for the [`peer_timeout`](crate::transport::Settings::peer_timeout): the
+    /// network is at fault, or the peer's host.
+    NoAnswer,
+    /// This end's own port is down.
+    PortDown,
+    /// The peer's adapter refused a transfer, whose export has been revoked or never was.
+    AccessRefused,
+    /// Something else, which the error's text names.
     Other,
 }
 
@@ -80,7 +100,16 @@ impl Error {
             message: message.into(),
             errno: None,
             private_data: Vec::new(),
+            loss: None,
         }))
+    }
+
+    /// An error of the kind [`ConnectionLost`](ErrorKind::ConnectionLost), with its reason.
+    #[cold]
+    pub fn lost(loss: Loss, message: impl Into<String>) -> Self {
+        let mut error = Self::new(ErrorKind::ConnectionLost, message);
+        error.0.loss = Some(loss);
+        error
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -140,6 +169,8 @@ impl Error {
         raw_os_error: Option<i32> = this.0.errno;
         /// What a peer that rejected a connection sent along, padded with zeros.
         private_data: &[u8] = &this.0.private_data;
+        /// Why the transport lost a connection, if that is the error.
+        loss: Option<Loss> = this.0.loss;
     }
 }
 

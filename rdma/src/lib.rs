@@ -75,7 +75,7 @@ pub use device::{
     LinkLayer, Mtu, PhysicalState, Port, PortState, Speed, Width,
 };
 pub use domain::ProtectionDomain;
-pub use error::{Error, ErrorKind, Refused, Result};
+pub use error::{Error, ErrorKind, Loss, Refused, Result};
 pub use memory::{
     Access, Buffer, BufferPool, Export, Memory, MemoryRegion, MemoryWindow, OpaqueRegion,
     OpaqueSlice, RegionBuilder, RemoteRegion, SharedBuffer, Target,

@@ -1,102 +1,236 @@
 //! The registered memory that an endpoint's connections share.
 
+use std::mem;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
 use super::errors::invalid;
+use super::lock;
+use super::machine::Shortage;
 use super::wire::{FRAME_LEN, MAX_LEN};
-use crate::{Buffer, BufferPool, ProtectionDomain, Result};
+use crate::{Buffer, BufferPool, ErrorKind, ProtectionDomain, Result};
 
 /// A class doubles as it grows, by registrations of about these sizes.
 const SMALLEST_GROWTH: usize = 384 << 10;
 const LARGEST_GROWTH: usize = 1 << 20;
+/// A pool that nobody has drawn on for this long is freed.
+pub const TRIM_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Buffers of one size. One that is dropped, on any thread, returns to its pool.
+/// Every endpoint's long buffers. The locked-memory limit is the process's, so what one endpoint
+/// leaves idle may be what another lacks.
+static ALL: Mutex<Vec<Weak<Mutex<LongClasses>>>> = Mutex::new(Vec::new());
+
+/// By the logarithm of their size.
+type LongClasses = [Class; MAX_LEN.ilog2() as usize + 1];
+
+/// A buffer that is dropped, on any thread, returns to its pool.
+struct Pool {
+    buffers: BufferPool,
+    count: usize,
+    /// Whether a buffer was taken since the last trim.
+    is_wanted: bool,
+}
+
+impl Pool {
+    fn is_idle(&self) -> bool {
+        self.buffers.available() == self.count
+    }
+}
+
+/// Buffers of one size.
 #[derive(Default)]
 struct Class {
-    /// Each with its number of buffers.
-    pools: Vec<(BufferPool, usize)>,
-    /// The pool that last had a buffer.
+    pools: Vec<Pool>,
+    /// The pool that last had a buffer. Light traffic stays with it, and lets the others go.
     cursor: usize,
-    /// Whether a buffer was taken since the last trim.
-    wanted: bool,
 }
 
 impl Class {
-    fn take(&mut self, domain: &ProtectionDomain, len: usize) -> Result<Buffer> {
-        self.wanted = true;
-        loop {
-            for index in (self.cursor..self.pools.len()).chain(0..self.cursor) {
-                if let Some(buffer) = self.pools[index].0.take() {
-                    self.cursor = index;
-                    return Ok(buffer);
-                }
-            }
-            let held: usize = self.pools.iter().map(|(_, count)| count * len).sum();
-            let count = (held.clamp(SMALLEST_GROWTH, LARGEST_GROWTH) / len).max(1);
-            self.pools.push((domain.region().relaxed_ordering().pool(count, len, 64)?, count));
-        }
+    fn len(&self) -> usize {
+        self.pools.iter().map(|pool| pool.count * pool.buffers.buffer_len()).sum()
     }
 
-    fn trim(&mut self) {
-        if !std::mem::take(&mut self.wanted) {
-            self.pools.retain(|(pool, count)| pool.available() < *count);
-            self.cursor = 0;
-        }
+    fn take(&mut self) -> Option<Buffer> {
+        (self.cursor..self.pools.len()).chain(0..self.cursor).find_map(|index| {
+            let buffer = self.pools[index].buffers.take()?;
+            (self.cursor, self.pools[index].is_wanted) = (index, true);
+            Some(buffer)
+        })
+    }
+
+    /// Adds a pool of `len`-byte buffers, and takes one.
+    fn grow(&mut self, domain: &ProtectionDomain, len: usize, most: usize) -> Result<Buffer> {
+        let count = (self.len().clamp(SMALLEST_GROWTH, LARGEST_GROWTH) / len).clamp(1, most);
+        let buffers = domain.region().relaxed_ordering().pool(count, len, 64)?;
+        let buffer = buffers.take().expect("a new pool is full");
+        self.cursor = self.pools.len();
+        self.pools.push(Pool { buffers, count, is_wanted: true });
+        Ok(buffer)
+    }
+
+    fn free(&mut self, mut is_spared: impl FnMut(&mut Pool) -> bool) {
+        self.pools.retain_mut(|pool| is_spared(pool) || !pool.is_idle());
+        self.cursor = 0;
     }
 }
 
-pub(super) struct Buffers {
-    pub(super) domain: ProtectionDomain,
+/// Frees the idle long buffers of every endpoint. Returns whether any are left, and so in use.
+fn reclaim() -> bool {
+    let all: Vec<_> = lock(&ALL).iter().filter_map(Weak::upgrade).collect();
+    let mut any = false;
+    for classes in all {
+        for class in lock(&classes).iter_mut() {
+            class.free(|_| false);
+            any |= !class.pools.is_empty();
+        }
+    }
+    any
+}
+
+/// Tries something that pins memory, and if there is too little, once more with idle pools freed.
+pub fn with_reclaim<T>(mut pin: impl FnMut() -> Result<T>) -> Result<T> {
+    pin().or_else(|error| match error.kind() {
+        ErrorKind::LockedMemoryLimit | ErrorKind::OutOfResources => {
+            reclaim();
+            pin()
+        }
+        _ => Err(error),
+    })
+}
+
+pub struct Buffers {
+    pub domain: ProtectionDomain,
     /// Frames that go round without touching their pool's lock.
     spare: Vec<Buffer>,
     frames: Class,
-    /// By the logarithm of their size.
-    large: [Class; MAX_LEN.ilog2() as usize + 1],
+    /// Made when the first is wanted.
+    long: Option<Arc<Mutex<LongClasses>>>,
+    /// When to look for idle pools, if there is more than one pool of frames to look at.
+    pub next_trim: Option<Instant>,
 }
 
 impl Buffers {
-    pub(super) fn new(domain: ProtectionDomain) -> Self {
-        Self { domain, spare: Vec::new(), frames: Class::default(), large: Default::default() }
+    pub fn new(domain: ProtectionDomain) -> Self {
+        Self { domain, spare: Vec::new(), frames: Class::default(), long: None, next_trim: None }
+    }
+
+    /// The bytes that are registered.
+    pub fn len(&self) -> usize {
+        let long = self.long.iter().map(|long| lock(long).iter().map(Class::len).sum::<usize>());
+        self.frames.len() + long.sum::<usize>()
     }
 
     /// A buffer for a frame, with any view.
     #[inline]
-    pub(super) fn frame(&mut self) -> Result<Buffer> {
-        match self.spare.pop() {
+    pub fn frame(&mut self) -> Result<Buffer, Shortage> {
+        match self.spare.pop().or_else(|| self.frames.take()) {
             Some(frame) => Ok(frame),
-            None => self.frames.take(&self.domain, FRAME_LEN),
+            None => self.grow_frames(),
         }
+    }
+
+    #[cold]
+    fn grow_frames(&mut self) -> Result<Buffer, Shortage> {
+        let frame = self.frames.grow(&self.domain, FRAME_LEN, usize::MAX).or_else(|_| {
+            let may_pass = reclaim();
+            self.frames
+                .grow(&self.domain, FRAME_LEN, 4)
+                .map_err(|cause| Shortage { cause, may_pass })
+        });
+        self.schedule_trim(Instant::now());
+        frame
     }
 
     /// Takes back what [`frame`](Self::frame) gave.
     #[inline]
-    pub(super) fn recycle(&mut self, frame: Buffer) {
+    pub fn recycle(&mut self, frame: Buffer) {
         self.spare.push(frame);
     }
 
     /// A buffer with `len` bytes in view.
-    pub(super) fn take(&mut self, len: usize) -> Result<Buffer> {
-        let mut buffer = if len <= FRAME_LEN {
-            self.frame()?
-        } else if len <= MAX_LEN {
-            let capacity = len.next_power_of_two();
-            self.large[capacity.ilog2() as usize].take(&self.domain, capacity)?
-        } else {
-            return Err(invalid(format!("{len} bytes are more than a message's 1 GiB")));
-        };
-        buffer.set_view(..len)?;
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Result<Buffer, Shortage> {
+        let mut buffer = if len <= FRAME_LEN { self.frame() } else { self.long(len) }?;
+        buffer.set_view(..len).expect("its class holds the length");
         Ok(buffer)
     }
 
-    pub(super) fn copy_of(&mut self, bytes: &[u8]) -> Result<Buffer> {
-        let mut buffer = self.take(bytes.len())?;
-        buffer.copy_from_slice(bytes);
-        Ok(buffer)
-    }
-
-    /// Frees the sizes that nobody has asked for since the last call.
-    pub(super) fn trim(&mut self) {
-        if !self.frames.wanted && self.frames.pools.len() > 1 {
-            self.spare.clear();
+    fn long(&mut self, len: usize) -> Result<Buffer, Shortage> {
+        if len > MAX_LEN {
+            let cause = invalid(format!("{len} bytes are more than a message's 1 GiB"));
+            return Err(Shortage { cause, may_pass: false });
         }
-        self.large.iter_mut().chain([&mut self.frames]).for_each(Class::trim);
+        let (capacity, long) = (len.next_power_of_two(), &*self.long.get_or_insert_with(enlist));
+        let (domain, index) = (&self.domain, capacity.ilog2() as usize);
+        if let Some(buffer) = lock(long)[index].take() {
+            return Ok(buffer);
+        }
+        let grow = |most| lock(long)[index].grow(domain, capacity, most);
+        let buffer = grow(usize::MAX).or_else(|_| {
+            let may_pass = reclaim();
+            // The last resort is not rounded up, and is freed as soon as it is dropped.
+            grow(1)
+                .or_else(|_| Ok(domain.region().relaxed_ordering().allocate(len)?.into_buffer()?))
+                .map_err(|cause| Shortage { cause, may_pass })
+        });
+        self.schedule_trim(Instant::now());
+        buffer
+    }
+
+    fn schedule_trim(&mut self, now: Instant) {
+        let has_long = |long: &Arc<Mutex<LongClasses>>| lock(long).iter().any(|it| it.len() > 0);
+        if self.frames.pools.len() > 1 || self.long.as_ref().is_some_and(has_long) {
+            self.next_trim.get_or_insert(now + TRIM_INTERVAL);
+        }
+    }
+
+    /// Frees the pools that nobody has drawn on since the last time, if it is time.
+    pub fn trim(&mut self, now: Instant) {
+        if self.next_trim.take_if(|at| *at <= now).is_none() {
+            return;
+        }
+        let was_wanted = |pool: &mut Pool| mem::take(&mut pool.is_wanted);
+        if self.frames.pools.len() > 1 {
+            self.spare.clear();
+            self.frames.free(was_wanted);
+        }
+        if let Some(long) = &self.long {
+            lock(long).iter_mut().for_each(|class| class.free(was_wanted));
+        }
+        self.schedule_trim(now);
+    }
+}
+
+fn enlist() -> Arc<Mutex<LongClasses>> {
+    let (classes, mut all) = (Arc::default(), lock(&ALL));
+    if all.len() == all.capacity() {
+        all.retain(|other| other.strong_count() > 0);
+        let live = all.len();
+        all.reserve(live);
+    }
+    all.push(Arc::downgrade(&classes));
+    classes
+}
+
+#[cfg(all(test, feature = "soft"))]
+mod tests {
+    use super::*;
+    use crate::Context;
+
+    #[test]
+    fn the_peak_is_freed_while_light_traffic_goes_on_and_the_rest_when_it_stops() {
+        let domain = Context::open("soft").unwrap().protection_domain().unwrap();
+        let mut buffers = Buffers::new(domain);
+        let burst = [1 << 20, 100].map(|len| Vec::from_iter((0..100).map(|_| buffers.take(len))));
+        assert!(buffers.len() > 100 << 20);
+        drop(burst);
+
+        for _ in 0..2 {
+            drop(buffers.take(1 << 20).unwrap());
+            buffers.trim(buffers.next_trim.unwrap());
+        }
+        assert!(buffers.len() <= 2 << 20, "{} bytes are kept", buffers.len());
+        buffers.next_trim.inspect(|&at| buffers.trim(at));
+        assert_eq!((buffers.len(), buffers.next_trim), (0, None));
     }
 }

@@ -2,30 +2,35 @@
 
 use std::fmt::Display;
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Loss};
 
 #[cold]
-pub(super) fn invalid(message: impl Into<String>) -> Error {
+pub fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
 #[cold]
-pub(super) fn timed_out(waiting_for: &str) -> Error {
+pub fn timed_out(waiting_for: &str) -> Error {
     Error::new(ErrorKind::TimedOut, format!("timed out waiting for {waiting_for}"))
 }
 
 #[cold]
-pub(super) fn closed(message: impl Into<String>) -> Error {
+pub fn closed(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Closed, message)
 }
 
 #[cold]
-pub(super) fn lost(cause: impl Display) -> Error {
-    Error::new(ErrorKind::ConnectionLost, format!("the connection is lost: {cause}"))
+pub fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the transfer was cancelled")
+}
+
+#[cold]
+pub fn lost(loss: Loss, cause: impl Display) -> Error {
+    Error::lost(loss, format!("the connection is lost: {cause}"))
 }
 
 /// `deed` completes "the peer ...".
 #[cold]
-pub(super) fn violation(deed: impl Display) -> Error {
+pub fn violation(deed: impl Display) -> Error {
     Error::new(ErrorKind::Protocol, format!("the peer {deed}, so its connection was ended"))
 }

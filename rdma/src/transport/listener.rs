@@ -2,12 +2,15 @@ use std::collections::VecDeque;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
+use std::{iter, process};
 
+use rustix::io::Errno;
+
+use super::endpoint::{readable, sleep_on};
 use super::errors::timed_out;
-use super::waiting::{readable, sleep_on};
 use super::wire::{Hello, Refusal};
-use super::{Connection, Endpoint, PeerId, Settings};
-use crate::{Context, Deadline, ErrorKind, Feature, Result, cm};
+use super::{Connection, Endpoint, PeerId, Settings, trace};
+use crate::{Context, Deadline, Error, ErrorKind, Feature, Result, cm};
 
 /// How long a client that was accepted keeps the next one waiting.
 const HEAD_START: Duration = Duration::from_millis(100);
@@ -34,7 +37,7 @@ struct Unconfirmed {
 
 impl Unconfirmed {
     fn begin(client: Incoming) -> Result<Self> {
-        let mut endpoint = client.own_endpoint()?;
+        let (mut endpoint, client) = client.with_own_endpoint()?;
         Ok(Self { id: endpoint.accept(client)?, endpoint, head_start: HEAD_START.into() })
     }
 
@@ -55,7 +58,8 @@ impl Settings {
     pub fn listen(&self, context: &Context, address: impl ToSocketAddrs) -> Result<Listener> {
         self.check()?;
         context.ensure(Feature::ReliableConnection)?;
-        let manager = cm::Listener::bind(context, address)?;
+        let mut manager = cm::Listener::bind(context, address)?;
+        manager.set_exhausted_reply(&Refusal::OutOfDescriptors.to_bytes())?;
         Ok(Listener { manager, settings: Box::new(self.clone()), unconfirmed: VecDeque::new() })
     }
 }
@@ -99,6 +103,12 @@ impl Listener {
             }
             self.sleep(deadline)?;
         }
+    }
+
+    /// The outcomes of [`accept`](Self::accept), with no deadline and without end. An error is that
+    /// of one client, or of a shortage that may pass, so a server can log it and go on.
+    pub fn incoming(&mut self) -> impl Iterator<Item = Result<Connection>> {
+        iter::repeat_with(|| self.accept(Deadline::NEVER))
     }
 
     fn say_yes(&mut self, client: Incoming) -> Result<()> {
@@ -178,14 +188,29 @@ impl Listener {
         while let Some(request) = self.manager.try_next()? {
             match Hello::parse(request.private_data()) {
                 Ok(hello) => {
-                    let rest = Box::new(Rest { request, settings: self.settings.clone() });
+                    let rest = Box::new(Rest {
+                        addresses: (request.local_addr(), request.peer_addr()),
+                        device_name: request.device_name().into(),
+                        request: Some(request),
+                        settings: self.settings.clone(),
+                        owner: process::id(),
+                    });
                     return Ok(Some(Incoming { hello, rest }));
                 }
-                Err(refusal) => drop(request.reject(&refusal.to_bytes())),
+                Err(refusal) => refuse(request, refusal),
             }
         }
         Ok(None)
     }
+}
+
+fn refuse(request: cm::Incoming, refusal: Refusal) {
+    trace::refused(request.peer_addr(), refusal);
+    let _client_may_be_gone = request.reject(&refusal.to_bytes());
+}
+
+pub(super) fn lacks_descriptors(error: &Error) -> bool {
+    matches!(error.raw_os_error().map(Errno::from_raw_os_error), Some(Errno::MFILE | Errno::NFILE))
 }
 
 /// Whether an error in accepting would strike the next client too.
@@ -209,19 +234,33 @@ pub struct Incoming {
 
 #[derive(Debug)]
 struct Rest {
-    request: cm::Incoming,
+    /// Taken by the answer.
+    request: Option<cm::Incoming>,
+    addresses: (SocketAddr, SocketAddr),
+    device_name: String,
     settings: Box<Settings>,
+    /// The process whose client it is. A forked child must not answer for it.
+    owner: u32,
+}
+
+impl Drop for Rest {
+    /// A rejection with no reason would make the client dial again.
+    fn drop(&mut self) {
+        if let Some(request) = self.request.take().filter(|_| self.owner == process::id()) {
+            refuse(request, Refusal::Unwanted);
+        }
+    }
 }
 
 impl Incoming {
     /// The address that the client asked for.
     pub fn local_addr(&self) -> SocketAddr {
-        self.rest.request.local_addr()
+        self.rest.addresses.0
     }
 
     /// The client's address, as it claims.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.rest.request.peer_addr()
+        self.rest.addresses.1
     }
 
     /// The [session](Connection::session) that the client asks to go on with, if it is reconnecting.
@@ -235,8 +274,8 @@ impl Incoming {
     ///
     /// Fails at the deadline, if the client gives up, or if it [resumes](Connection::resume).
     pub fn accept(self, deadline: impl Into<Deadline>) -> Result<Connection> {
-        let mut endpoint = self.own_endpoint()?;
-        let id = endpoint.accept(self)?;
+        let (mut endpoint, client) = self.with_own_endpoint()?;
+        let id = endpoint.accept(client)?;
         Connection::establish(endpoint, id, deadline.into())
     }
 
@@ -246,18 +285,24 @@ impl Incoming {
     }
 
     pub(super) fn device_name(&self) -> &str {
-        self.rest.request.device_name()
+        &self.rest.device_name
     }
 
     pub(super) fn context(&self) -> Result<Context> {
-        self.rest.request.context()
+        self.rest.request.as_ref().expect("only an answer takes the request").context()
     }
 
     /// An endpoint for this client alone, on the device that it came to.
-    pub(super) fn own_endpoint(&self) -> Result<Endpoint> {
+    pub(super) fn with_own_endpoint(self) -> Result<(Endpoint, Self)> {
         let mut settings = Settings::clone(&self.rest.settings);
         settings.domain.take_if(|domain| domain.context().device().name() != self.device_name());
-        settings.endpoint(&self.context()?, 1)
+        match self.context().and_then(|context| settings.endpoint(&context, 1)) {
+            Ok(endpoint) => Ok((endpoint, self)),
+            Err(error) => {
+                self.refuse_for(&error);
+                Err(error)
+            }
+        }
     }
 
     pub(super) fn if_new(self) -> Option<Self> {
@@ -269,10 +314,18 @@ impl Incoming {
     }
 
     pub(super) fn refuse(self, refusal: Refusal) {
-        let _client_may_be_gone = self.into_request().reject(&refusal.to_bytes());
+        self.into_request().into_iter().for_each(|request| refuse(request, refusal));
     }
 
-    pub(super) fn into_request(self) -> cm::Incoming {
-        self.rest.request
+    /// Says no because this end failed to make the connection.
+    pub(super) fn refuse_for(self, error: &Error) {
+        self.refuse(match lacks_descriptors(error) {
+            true => Refusal::OutOfDescriptors,
+            false => Refusal::OutOfResources,
+        });
+    }
+
+    pub(super) fn into_request(mut self) -> Option<cm::Incoming> {
+        self.rest.request.take()
     }
 }

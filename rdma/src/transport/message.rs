@@ -1,11 +1,88 @@
 use std::fmt;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut, Range};
 
-use super::buffers::Buffers;
+use super::machine::Carrier;
 use crate::{Buffer, Memory, OpaqueSlice, Result, SharedBuffer};
 
 /// The longest message that is held by value.
 pub(super) const SHORT_LEN: usize = 48;
+
+/// Bytes in registered memory, or on the heap while none is to be had.
+#[derive(Debug)]
+pub(super) enum Buf {
+    Registered(Buffer),
+    #[expect(clippy::box_collection, reason = "the usual variant is one word, and is moved often")]
+    Heap(Box<Vec<u8>>),
+}
+
+impl Buf {
+    /// Up to a frame's worth, so that what the heap takes is bounded by the windows.
+    #[inline]
+    pub(super) fn new(len: usize, carrier: &mut impl Carrier) -> Self {
+        carrier.allocate(len).unwrap_or_else(|_| Self::heap(vec![0; len]))
+    }
+
+    #[cold]
+    pub(super) fn heap(bytes: Vec<u8>) -> Self {
+        Self::Heap(Box::new(bytes))
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        match self {
+            Self::Registered(buffer) => buffer.capacity(),
+            Self::Heap(bytes) => bytes.capacity(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn truncate(&mut self, len: usize) {
+        match self {
+            Self::Registered(buffer) => buffer.truncate(len),
+            Self::Heap(bytes) => bytes.truncate(len),
+        }
+    }
+
+    /// Narrows a view that begins where the buffer does.
+    #[inline]
+    pub(super) fn set_view(&mut self, range: Range<usize>) {
+        match self {
+            Self::Registered(buffer) => buffer.set_view(range).expect("it lies within the view"),
+            Self::Heap(bytes) => **bytes = bytes[range].to_vec(),
+        }
+    }
+
+    /// Returns whether they fitted.
+    #[inline]
+    pub(super) fn extend(&mut self, more: &[u8]) -> bool {
+        match self {
+            Self::Registered(buffer) => return buffer.extend_from_slice(more).is_ok(),
+            Self::Heap(bytes) => bytes.extend_from_slice(more),
+        }
+        true
+    }
+}
+
+impl Deref for Buf {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Registered(buffer) => buffer,
+            Self::Heap(bytes) => bytes,
+        }
+    }
+}
+
+impl DerefMut for Buf {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Registered(buffer) => buffer,
+            Self::Heap(bytes) => bytes,
+        }
+    }
+}
 
 /// Bytes from the peer. It derefs to `[u8]`, and can go to any thread.
 ///
@@ -20,47 +97,54 @@ pub struct Message {
 
 enum Storage {
     Short { len: usize },
-    Registered(Buffer),
+    Long(Buf),
 }
 
 impl Message {
     #[inline(always)]
-    pub(super) fn copy_of(source: &[u8], buffers: &mut Buffers) -> Result<Self> {
+    pub(super) fn copy_of(source: &[u8], carrier: &mut impl Carrier) -> Self {
         if source.len() > SHORT_LEN {
-            return buffers.copy_of(source).map(Self::in_buffer);
+            let mut buffer = Buf::new(source.len(), carrier);
+            buffer.copy_from_slice(source);
+            return Self::in_buffer(buffer);
         }
         let mut short = [0; SHORT_LEN];
         short[..source.len()].copy_from_slice(source);
-        Ok(Self { storage: Storage::Short { len: source.len() }, short })
+        Self { storage: Storage::Short { len: source.len() }, short }
     }
 
     /// Copies the first `len` bytes. A short message takes what follows along, as one fixed copy.
     #[inline(always)]
-    pub(super) fn copy_from_front(
-        source: &[u8],
-        len: usize,
-        buffers: &mut Buffers,
-    ) -> Result<Self> {
+    pub(super) fn copy_from_front(source: &[u8], len: usize, carrier: &mut impl Carrier) -> Self {
         match source.first_chunk() {
-            Some(&short) if len <= SHORT_LEN => Ok(Self { storage: Storage::Short { len }, short }),
-            _ => Self::copy_of(&source[..len], buffers),
+            Some(&short) if len <= SHORT_LEN => Self { storage: Storage::Short { len }, short },
+            _ => Self::copy_of(&source[..len], carrier),
         }
     }
 
     #[inline]
-    pub(super) fn in_buffer(buffer: Buffer) -> Self {
-        Self { storage: Storage::Registered(buffer), short: [0; SHORT_LEN] }
+    pub(super) fn in_buffer(buffer: Buf) -> Self {
+        Self { storage: Storage::Long(buffer), short: [0; SHORT_LEN] }
+    }
+
+    /// The bytes that it keeps from other use.
+    pub(super) fn memory(&self) -> usize {
+        match &self.storage {
+            Storage::Short { .. } => 0,
+            Storage::Long(buffer) => buffer.capacity(),
+        }
     }
 
     /// The registered buffer that holds the message, with the message as its view.
     ///
     /// # Errors
     ///
-    /// Gives back a message so short that it has none.
+    /// Gives back a message that has none: one of up to 48 bytes, or one of up to 8 KiB that came
+    /// while no memory could be registered.
     pub fn into_buffer(self) -> Result<Buffer, Self> {
         match self.storage {
-            Storage::Registered(buffer) => Ok(buffer),
-            Storage::Short { .. } => Err(self),
+            Storage::Long(Buf::Registered(buffer)) => Ok(buffer),
+            _ => Err(self),
         }
     }
 }
@@ -80,7 +164,7 @@ impl Deref for Message {
     fn deref(&self) -> &[u8] {
         match &self.storage {
             Storage::Short { len } => &self.short[..*len],
-            Storage::Registered(buffer) => buffer,
+            Storage::Long(buffer) => buffer,
         }
     }
 }
@@ -171,7 +255,7 @@ impl From<Message> for Body<'_> {
 
 impl From<Buffer> for Body<'_> {
     fn from(buffer: Buffer) -> Self {
-        Message::in_buffer(buffer).into()
+        Message::in_buffer(Buf::Registered(buffer)).into()
     }
 }
 

@@ -29,43 +29,55 @@
 //! | run code that was written for TCP | [`Stream`] |
 //! | serve many connections, or join an event loop | [`Endpoint`], [`Peer`] |
 //! | use tokio | `AsyncConnection`, `AsyncListener`, `AsyncStream`, `AsyncEndpoint` |
-//! | read and write a peer's memory | [`Export`], [`Plan`], [`Transfer`], [`Stripe`] |
+//! | read and write a peer's memory | [`Export`], [`Plan`], [`Transfer`], [`Stripe`], `AsyncStripe` |
+//! | watch it | [`Statistics`], and the feature `tracing` |
 //!
-//! There are no hidden threads. A connection does its work inside the calls that are made on it, so
-//! an end that makes none soon holds the other back.
+//! A connection does its work inside the calls that are made on it, so an end that makes none soon
+//! holds the other back. The only hidden thread finishes closes that outlast a drop.
 
 #![forbid(unsafe_code)]
 
 mod adapter;
 mod buffers;
-mod calls;
 mod channel;
 mod connection;
-mod credit;
 mod endpoint;
 mod errors;
-mod inbox;
-mod joining;
 mod listener;
+mod machine;
 mod message;
-mod outbox;
-mod peer;
 mod settings;
+mod statistics;
 mod stream;
 #[cfg(feature = "tokio")]
 mod tokio;
+mod trace;
 mod transfer;
-mod waiting;
 mod wire;
 
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 #[cfg(feature = "tokio")]
-pub use self::tokio::{AsyncConnection, AsyncEndpoint, AsyncListener, AsyncStream};
-pub use calls::{CallId, Request};
+pub use self::tokio::{
+    AsyncConnection, AsyncEndpoint, AsyncListener, AsyncStream, AsyncStripe, AsyncTransfer,
+};
 pub use connection::{Connection, Offer};
-pub use endpoint::{Endpoint, Event};
+pub use endpoint::{Endpoint, Event, Peer, PeerId};
 pub use listener::{Incoming, Listener};
+pub use machine::{CallId, Request, TransferId};
 pub use message::{Body, Message};
-pub use peer::{Peer, PeerId};
 pub use settings::Settings;
-pub use stream::Stream;
-pub use transfer::{Block, Descriptor, Export, Plan, Stripe, Transfer, TransferId};
+pub use statistics::Statistics;
+pub use stream::{ReadHalf, Stream, WriteHalf};
+pub use transfer::{Block, Descriptor, Export, Plan, Stripe, Transfer};
+
+/// A number that nobody can guess: `std` seeds its hashers from the system.
+fn random() -> u64 {
+    RandomState::new().hash_one(())
+}
+
+/// A panic of the program's under one of these locks leaves nothing half done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

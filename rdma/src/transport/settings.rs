@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use super::errors::invalid;
+use super::machine::PROBES_PER_TIMEOUT;
 use super::wire::{MAX_LEN, MIN_WINDOW};
 use crate::{ProtectionDomain, QueuePairBuilder, Result, WaitMode};
 
@@ -21,33 +22,41 @@ pub struct Settings {
     pub(super) pool_len: usize,
     pub(super) queue_depth: Option<u32>,
     pub(super) keep_alive: Option<Duration>,
-    pub(super) linger: Duration,
+    linger: Option<Duration>,
     pub(super) wait_mode: WaitMode,
     pub(super) domain: Option<ProtectionDomain>,
     pub(super) pairs: QueuePairBuilder,
 }
 
-/// The shallowest queue that has room for slots, payloads and transfers together.
+/// The shallowest queue that has room for frames, payloads and transfers together.
 pub(super) const MIN_DEPTH: u32 = 16;
 const MAX_DEPTH: u32 = 4096;
+const PEER_TIMEOUT: Duration = Duration::from_secs(15);
+const LINGER: Duration = Duration::from_secs(5);
+/// How long a close goes on after its connection was dropped, as TCP keeps an orphaned socket.
+const ORPHAN_TIMEOUT: Duration = Duration::from_secs(120);
+/// The unit of `ack_timeout`, and how often every device will send a packet: once, and six retries.
+const ACK_TIMEOUT_UNIT: Duration = Duration::from_nanos(4096);
+const MOST_TRIES: u32 = 7;
 
 impl Settings {
     /// The defaults.
     pub fn new() -> Self {
-        Self {
+        let settings = Self {
             max_message: 64 << 20,
             window: 4 << 20,
             max_calls: 256,
             pool_len: 16 << 20,
             queue_depth: None,
-            keep_alive: Some(Duration::from_secs(5)),
-            linger: Duration::from_secs(5),
+            keep_alive: None,
+            linger: None,
             wait_mode: WaitMode::default(),
             domain: None,
             // RNR is retried for ever, as by default. Credits see to it that a receive is posted, but
             // an adapter also answers with RNR while it fetches a page of an on-demand region.
             pairs: QueuePairBuilder::new(),
-        }
+        };
+        settings.peer_timeout(PEER_TIMEOUT)
     }
 
     /// The longest message, request or reply that this end takes, up to 1 GiB. Default: 64 MiB.
@@ -84,17 +93,43 @@ impl Settings {
         Self { queue_depth: Some(queue_depth), ..self }
     }
 
-    /// After how much silence the peer's adapter is probed. The connection is lost if the probe
-    /// fails, or after six such times of silence. Default: 5 seconds.
+    /// How long a peer may be silent before its connection is lost: short for failover, long for
+    /// patience. Default: 15 seconds; at least 6 ms.
+    ///
+    /// Busy or idle, a connection is lost between this time and a third more after the peer's
+    /// adapter stops answering. A peer that is only slow, or whose program is busy, is not silent.
+    /// It sets the queue pairs' `ack_timeout` and `retry_count` to match, so a longer time also makes
+    /// an adapter slower to resend a lost packet that has none behind it.
+    #[must_use]
+    pub fn peer_timeout(self, timeout: Duration) -> Self {
+        let wait = |code: u8| ACK_TIMEOUT_UNIT * (1 << code);
+        let code = (1..31).find(|&code| wait(code) * MOST_TRIES >= timeout).unwrap_or(31);
+        let retries = (1..MOST_TRIES).take_while(|&tries| wait(code) * tries < timeout).count();
+        Self { keep_alive: Some(timeout / PROBES_PER_TIMEOUT), ..self }
+            .queue_pairs(|pairs| pairs.ack_timeout(code).retry_count(retries as u8))
+    }
+
+    /// After how much silence the peer's adapter is probed, or `None` for never. The connection is
+    /// lost if the probe fails, or has no answer for six such times. Prefer
+    /// [`peer_timeout`](Self::peer_timeout), which sets this to a sixth and the adapter's retries too.
     #[must_use]
     pub fn keep_alive(self, keep_alive: Option<Duration>) -> Self {
         Self { keep_alive, ..self }
     }
 
-    /// How long a connection that is dropped may take to close in good order. Default: 5 seconds.
+    /// How long a connection that is dropped may take to close in good order.
+    ///
+    /// By default a drop waits for 5 seconds, and a close that is not done by then goes on in the
+    /// background, for up to 2 minutes while the peer lives. Connections that one thread drops in a
+    /// row share one wait. Dropping tokio's types never waits, but the thread does as it ends.
     #[must_use]
     pub fn linger(self, linger: Duration) -> Self {
-        Self { linger, ..self }
+        Self { linger: Some(linger), ..self }
+    }
+
+    /// How long a drop waits for a close, and how long the close may take in all.
+    pub(super) fn close_times(&self) -> (Duration, Duration) {
+        self.linger.map_or((LINGER, ORPHAN_TIMEOUT), |linger| (linger, linger))
     }
 
     /// How blocking calls pass the time.
@@ -156,7 +191,7 @@ impl Settings {
         }
         if self.keep_alive.is_some_and(|time| time < Duration::from_millis(1)) {
             return Err(invalid(
-                "`keep_alive` must be at least a millisecond, or `None` for never",
+                "`peer_timeout` must be at least 6 ms, and `keep_alive` 1 ms or `None` for never",
             ));
         }
         Ok(())

@@ -1,21 +1,21 @@
 //! The bytes on the wire, as docs/transport-wire.md describes them. This needs only `std`.
 
 /// The longest message that travels inside a frame.
-pub(super) const EAGER_LIMIT: usize = 8192;
-pub(super) const HEADER_LEN: usize = 8;
+pub const EAGER_LIMIT: usize = 8192;
+pub const HEADER_LEN: usize = 8;
 /// The longest frame: a header, and a request of the longest eager length.
-pub(super) const FRAME_LEN: usize = HEADER_LEN + 2 * WORD + EAGER_LIMIT;
-pub(super) const WORD: usize = 4;
+pub const FRAME_LEN: usize = HEADER_LEN + 2 * WORD + EAGER_LIMIT;
+pub const WORD: usize = 4;
 
 /// The upper bound of a message limit and of a window.
-pub(super) const MAX_LEN: usize = 1 << 30;
-pub(super) const MIN_WINDOW: usize = 1 << 15;
+pub const MAX_LEN: usize = 1 << 30;
+pub const MIN_WINDOW: usize = 1 << 15;
 
 const MAGIC: [u8; 3] = *b"RDT";
 const VERSION: u8 = 1;
 
 /// What the peer did wrong, to follow the words "the peer".
-pub(super) type Malformed = &'static str;
+pub type Malformed = &'static str;
 
 /// Takes fields off the front of some bytes.
 struct Fields<'a>(&'a [u8]);
@@ -40,77 +40,77 @@ impl Fields<'_> {
 
 /// The start of every frame. Both counts run from the start of the connection, and wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Header {
+pub struct Header {
     /// How many receives the sender has posted for frames.
-    pub(super) slots: u16,
-    /// Whether the frame was sent only to use up a slot.
-    pub(super) filler: bool,
+    pub credits: u16,
+    /// Whether the frame was sent only to use up a credit.
+    pub filler: bool,
     /// The cost of the messages that the sender's program has taken.
-    pub(super) consumed: u32,
+    pub consumed: u32,
 }
 
 impl Header {
     #[inline]
-    pub(super) fn to_bytes(self) -> [u8; HEADER_LEN] {
-        let Self { slots, filler, consumed } = self;
-        (u64::from(slots) | u64::from(filler) << 16 | u64::from(consumed) << 32).to_le_bytes()
+    pub fn to_bytes(self) -> [u8; HEADER_LEN] {
+        let Self { credits, filler, consumed } = self;
+        (u64::from(credits) | u64::from(filler) << 16 | u64::from(consumed) << 32).to_le_bytes()
     }
 
     /// The header, and the records behind it.
     #[inline]
-    pub(super) fn parse(frame: &[u8]) -> Result<(Self, &[u8]), Malformed> {
+    pub fn parse(frame: &[u8]) -> Result<(Self, &[u8]), Malformed> {
         let mut fields = Fields(frame);
         let (first, consumed) = (fields.word()?, fields.word()?);
         if first >> 17 != 0 {
             return Err("set an unknown flag in a frame");
         }
-        Ok((Self { slots: first as u16, filler: first >> 16 != 0, consumed }, fields.0))
+        Ok((Self { credits: first as u16, filler: first >> 16 != 0, consumed }, fields.0))
     }
 }
 
 /// The bytes of a message, request or reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Content<'a> {
+pub enum Content<'a> {
     Here(&'a [u8]),
-    /// So many bytes follow as a SEND of their own, once they are granted a receive.
-    Announced(u32),
+    /// A request to send: so many bytes follow as a SEND of their own, once that is cleared.
+    Rendezvous(u32),
 }
 
 impl Content<'_> {
     #[inline]
-    pub(super) fn len(self) -> usize {
+    pub fn len(self) -> usize {
         match self {
             Self::Here(bytes) => bytes.len(),
-            Self::Announced(len) => len as usize,
+            Self::Rendezvous(len) => len as usize,
         }
     }
 
     /// What it takes of a window.
     #[inline]
-    pub(super) fn cost(self) -> u32 {
+    pub fn cost(self) -> u32 {
         match self {
             Self::Here(bytes) => (WORD + bytes.len()) as u32,
-            Self::Announced(len) => len.max(EAGER_LIMIT as u32),
+            Self::Rendezvous(len) => len.max(EAGER_LIMIT as u32),
         }
     }
 }
 
-/// What some content is. A call is known by its place in the caller's table.
+/// What some content is. A call is known by its index in the caller's table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub enum Purpose {
     Message,
     Request(u32),
     Reply(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Record<'a> {
+pub enum Record<'a> {
     Data(Purpose, Content<'a>),
     Cancel(u32),
     /// Takes the place of the reply to a call that was cancelled.
     Cancelled(u32),
-    /// The next `count` announced payloads have receives, straight after frame number `after`.
-    Grant {
+    /// The next `count` rendezvous payloads have receives, straight after frame number `after`.
+    ClearToSend {
         after: u16,
         count: u16,
     },
@@ -123,16 +123,16 @@ pub(super) enum Record<'a> {
 }
 
 mod kind {
-    pub(super) const MESSAGE: u32 = 1;
-    pub(super) const REQUEST: u32 = 2;
-    pub(super) const REPLY: u32 = 3;
-    pub(super) const CANCEL: u32 = 4;
-    pub(super) const CANCELLED: u32 = 5;
-    pub(super) const GRANT: u32 = 6;
-    pub(super) const FINISH: u32 = 7;
-    pub(super) const CLOSE: u32 = 8;
+    pub const MESSAGE: u32 = 1;
+    pub const REQUEST: u32 = 2;
+    pub const REPLY: u32 = 3;
+    pub const CANCEL: u32 = 4;
+    pub const CANCELLED: u32 = 5;
+    pub const CLEAR_TO_SEND: u32 = 6;
+    pub const FINISH: u32 = 7;
+    pub const CLOSE: u32 = 8;
     /// Added to one of the first three.
-    pub(super) const ANNOUNCED: u32 = 0x80;
+    pub const RENDEZVOUS: u32 = 0x80;
 }
 
 impl<'a> Record<'a> {
@@ -148,13 +148,13 @@ impl<'a> Record<'a> {
                 };
                 match content {
                     Content::Here(bytes) => (kind, call, None, bytes),
-                    Content::Announced(len) => (kind | kind::ANNOUNCED, call, Some(len), &[]),
+                    Content::Rendezvous(len) => (kind | kind::RENDEZVOUS, call, Some(len), &[]),
                 }
             }
             Self::Cancel(call) => (kind::CANCEL, Some(call), None, &[]),
             Self::Cancelled(call) => (kind::CANCELLED, Some(call), None, &[]),
-            Self::Grant { after, count } => {
-                (kind::GRANT, Some(u32::from(after) | u32::from(count) << 16), None, &[])
+            Self::ClearToSend { after, count } => {
+                (kind::CLEAR_TO_SEND, Some(u32::from(after) | u32::from(count) << 16), None, &[])
             }
             Self::Finish => (kind::FINISH, None, None, &[]),
             Self::Close { taken } => {
@@ -164,14 +164,14 @@ impl<'a> Record<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn len(self) -> usize {
+    pub fn len(self) -> usize {
         let (_, first, second, bytes) = self.parts();
         WORD * (1 + usize::from(first.is_some()) + usize::from(second.is_some())) + bytes.len()
     }
 
     /// `into` must be exactly [`len`](Self::len) bytes.
     #[inline(always)]
-    pub(super) fn emit(self, into: &mut [u8]) {
+    pub fn emit(self, into: &mut [u8]) {
         let (kind, first, second, bytes) = self.parts();
         let (lead, mut at) = (kind | ((into.len() - WORD) as u32) << 8, 0);
         for word in [Some(lead), first, second].into_iter().flatten() {
@@ -183,7 +183,7 @@ impl<'a> Record<'a> {
 
     /// The first record, and the bytes behind it.
     #[inline(always)]
-    pub(super) fn parse(records: &'a [u8]) -> Result<(Self, &'a [u8]), Malformed> {
+    pub fn parse(records: &'a [u8]) -> Result<(Self, &'a [u8]), Malformed> {
         let mut fields = Fields(records);
         let lead = fields.word()?;
         let (body, rest) = fields
@@ -197,23 +197,23 @@ impl<'a> Record<'a> {
     }
 
     fn parse_body(code: u32, mut body: Fields<'a>) -> Result<Self, Malformed> {
-        let data = |purpose, body: &mut Fields<'a>| match code & kind::ANNOUNCED {
+        let data = |purpose, body: &mut Fields<'a>| match code & kind::RENDEZVOUS {
             0 if body.0.len() > EAGER_LIMIT => Err("put too long a message in a frame"),
             0 => Ok(Self::Data(purpose, Content::Here(std::mem::take(&mut body.0)))),
             _ => match body.word()? {
                 0 => Err("announced an empty payload"),
-                len => Ok(Self::Data(purpose, Content::Announced(len))),
+                len => Ok(Self::Data(purpose, Content::Rendezvous(len))),
             },
         };
-        let record = match (code & !kind::ANNOUNCED, code) {
+        let record = match (code & !kind::RENDEZVOUS, code) {
             (kind::MESSAGE, _) => data(Purpose::Message, &mut body)?,
             (kind::REQUEST, _) => data(Purpose::Request(body.word()?), &mut body)?,
             (kind::REPLY, _) => data(Purpose::Reply(body.word()?), &mut body)?,
             (_, kind::CANCEL) => Self::Cancel(body.word()?),
             (_, kind::CANCELLED) => Self::Cancelled(body.word()?),
-            (_, kind::GRANT) => {
+            (_, kind::CLEAR_TO_SEND) => {
                 let word = body.word()?;
-                Self::Grant { after: word as u16, count: (word >> 16) as u16 }
+                Self::ClearToSend { after: word as u16, count: (word >> 16) as u16 }
             }
             (_, kind::FINISH) => Self::Finish,
             (_, kind::CLOSE) => Self::Close { taken: body.long()? },
@@ -229,34 +229,34 @@ impl<'a> Record<'a> {
 
 /// What each end says of itself as a connection is made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Hello {
-    pub(super) max_message: u32,
-    pub(super) window: u32,
-    pub(super) max_calls: u16,
-    /// The slots that the other end may use at once. The end that dials gives none.
-    pub(super) slots: u8,
+pub struct Hello {
+    pub max_message: u32,
+    pub window: u32,
+    pub max_calls: u16,
+    /// The credits that the other end may use at once. The end that dials gives none.
+    pub credits: u8,
     /// Whether this takes the place of an earlier connection of the session.
-    pub(super) resumes: bool,
-    pub(super) session: u64,
+    pub resumes: bool,
+    pub session: u64,
     /// How many of the session's messages this end's program has taken.
-    pub(super) taken: u64,
+    pub taken: u64,
     /// Names this end's protection domain in descriptors.
-    pub(super) domain: u64,
+    pub domain: u64,
     /// On iWARP, the address and key of a byte to READ.
-    pub(super) probe: (u64, u32),
+    pub probe: (u64, u32),
 }
 
 impl Hello {
-    pub(super) const LEN: usize = 52;
+    pub const LEN: usize = 52;
 
-    pub(super) fn to_bytes(self) -> Vec<u8> {
+    pub fn to_bytes(self) -> Vec<u8> {
         let fields: [&[u8]; 11] = [
             &MAGIC,
             &[VERSION],
             &self.max_message.to_le_bytes(),
             &self.window.to_le_bytes(),
             &self.max_calls.to_le_bytes(),
-            &[self.slots, self.resumes.into()],
+            &[self.credits, self.resumes.into()],
             &self.session.to_le_bytes(),
             &self.taken.to_le_bytes(),
             &self.domain.to_le_bytes(),
@@ -267,7 +267,7 @@ impl Hello {
     }
 
     /// Ignores what follows, since connection managers pad.
-    pub(super) fn parse(bytes: &[u8]) -> Result<Self, Refusal> {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Refusal> {
         match bytes.strip_prefix(&MAGIC) {
             Some([VERSION, rest @ ..]) => Self::parse_fields(Fields(rest))
                 .ok()
@@ -280,14 +280,14 @@ impl Hello {
 
     fn parse_fields(mut fields: Fields<'_>) -> Result<Self, Malformed> {
         let (max_message, window) = (fields.word()?, fields.word()?);
-        let [calls_low, calls_high, slots, flags @ 0..=1] = fields.take()? else {
+        let [calls_low, calls_high, credits, flags @ 0..=1] = fields.take()? else {
             return Err("set an unknown flag");
         };
         Ok(Self {
             max_message,
             window,
             max_calls: u16::from_le_bytes([calls_low, calls_high]),
-            slots,
+            credits,
             resumes: flags == 1,
             session: fields.long()?,
             taken: fields.long()?,
@@ -305,28 +305,33 @@ impl Hello {
 
 /// Why a hello is turned down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Refusal {
+pub enum Refusal {
     Malformed = 1,
     Version = 2,
     UnknownSession = 3,
     Full = 4,
     Unwanted = 5,
+    /// The client may try again at once.
+    Busy = 6,
+    OutOfDescriptors = 7,
+    OutOfResources = 8,
 }
 
 impl Refusal {
-    pub(super) fn to_bytes(self) -> Vec<u8> {
+    pub fn to_bytes(self) -> Vec<u8> {
         [&MAGIC[..], &[VERSION, self as u8]].concat()
     }
 
     /// The codes are the same in every version.
-    pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
         let code = *bytes.strip_prefix(&MAGIC)?.get(1)?;
-        [Self::Malformed, Self::Version, Self::UnknownSession, Self::Full, Self::Unwanted]
+        use Refusal::*;
+        [Malformed, Version, UnknownSession, Full, Unwanted, Busy, OutOfDescriptors, OutOfResources]
             .into_iter()
             .find(|&refusal| refusal as u8 == code)
     }
 
-    pub(super) fn reason(self) -> &'static str {
+    pub fn reason(self) -> &'static str {
         match self {
             Self::Malformed => "the two ends do not both speak rdma::transport",
             Self::Version => {
@@ -337,6 +342,14 @@ impl Refusal {
             }
             Self::Full => "the server has no room for another connection",
             Self::Unwanted => "the server's program turned the connection down",
+            Self::Busy => "too many clients wait for the server's program; try again later",
+            Self::OutOfDescriptors => {
+                "the server is out of file descriptors; try again later, or raise its `ulimit -n`"
+            }
+            Self::OutOfResources => {
+                "the server could not set the connection up; it may be out of locked memory \
+                 (`ulimit -l`), and its own error says"
+            }
         }
     }
 }

@@ -21,8 +21,8 @@ impl Connection {
         let mut pacer = self.endpoint.pacer(deadline);
         self.wait_on(&mut pacer, "room to call", |peer| Ok(peer.can_call()?.then_some(())))?;
         let mut peer = self.nonblocking();
-        let (channel, common) = peer.parts();
-        let call = channel.call(request.into(), Deadline::NEVER, common)?;
+        let (machine, verbs) = &mut peer.parts();
+        let call = machine.call(request.into(), Deadline::NEVER, verbs)?;
         let reply = self.wait_on(&mut pacer, "the reply to a call", |peer| {
             peer.parts().0.caller.take_outcome(call).transpose()
         });
@@ -45,8 +45,8 @@ impl Connection {
         self.nonblocking().keep_pace()?;
         self.wait(deadline, "room to call", |peer| Ok(peer.can_call()?.then_some(())))?;
         let mut peer = self.nonblocking();
-        let (channel, common) = peer.parts();
-        Ok(channel.call(request.into(), deadline, common)?)
+        let (machine, verbs) = &mut peer.parts();
+        Ok(machine.call(request.into(), deadline, verbs)?)
     }
 
     /// Waits until one of the calls that were started has its outcome.
@@ -60,7 +60,7 @@ impl Connection {
         deadline: impl Into<Deadline>,
     ) -> Result<(CallId, Result<Message>)> {
         self.wait(deadline, "a reply", |peer| match peer.try_next_reply() {
-            None if !peer.parts().0.caller.awaits_any() => Err(invalid("no call is open")),
+            None if peer.machine().caller.awaited() == 0 => Err(invalid("no call is open")),
             outcome => Ok(outcome),
         })
     }
@@ -89,9 +89,9 @@ impl Connection {
         deadline: impl Into<Deadline>,
     ) -> Result<()> {
         let mut peer = self.nonblocking();
-        let (channel, common) = peer.parts();
-        channel.end_burst();
-        channel.reply(request, reply.into(), common)?;
+        let (machine, verbs) = &mut peer.parts();
+        machine.end_burst();
+        machine.reply(request, reply.into(), verbs)?;
         until_closed(self.flush_taken(&mut self.endpoint.pacer(deadline))).map(drop)
     }
 }

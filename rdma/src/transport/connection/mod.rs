@@ -1,18 +1,20 @@
 mod calls;
 mod making;
+mod transfers;
 
 use std::net::SocketAddr;
 use std::{fmt, thread};
 
 pub use self::making::Offer;
-use super::waiting::Pacer;
-use super::{Body, Endpoint, Message, Peer, PeerId, Transfer};
+use super::endpoint::Pacer;
+use super::{Body, Endpoint, Message, Peer, PeerId, Statistics};
 use crate::{Buffer, Deadline, ErrorKind, ProtectionDomain, Result};
 
 /// One connection, with blocking calls. It can move to another thread.
 ///
 /// A call that times out has done nothing, unless it says otherwise, and the connection goes on.
-/// Dropping it [closes](Self::close) it, within the [`linger`](super::Settings::linger) time.
+/// Dropping it [closes](Self::close) it, and [lingers](super::Settings::linger) for that. A forked
+/// child that drops it leaves the parent's alone.
 pub struct Connection {
     pub(super) endpoint: Box<Endpoint>,
     pub(super) id: PeerId,
@@ -67,9 +69,9 @@ impl Connection {
         let mut pacer = self.endpoint.pacer(deadline);
         self.wait_on(&mut pacer, "room to send", |peer| Ok(peer.can_send()?.then_some(())))?;
         let mut peer = self.nonblocking();
-        let (channel, common) = peer.parts();
-        channel.end_burst();
-        channel.send(message.into(), common)?;
+        let (machine, verbs) = &mut peer.parts();
+        machine.end_burst();
+        machine.send(message.into(), verbs)?;
         self.flush_taken(&mut pacer)
     }
 
@@ -98,8 +100,8 @@ impl Connection {
         self.nonblocking().keep_pace()?;
         self.wait(deadline, "room to send", |peer| Ok(peer.can_send()?.then_some(())))?;
         let mut peer = self.nonblocking();
-        let (channel, common) = peer.parts();
-        Ok(channel.send(message.into(), common)?)
+        let (machine, verbs) = &mut peer.parts();
+        Ok(machine.send(message.into(), verbs)?)
     }
 
     /// Waits until the adapter has all that is queued.
@@ -138,41 +140,6 @@ impl Connection {
         self.flush(deadline)
     }
 
-    /// Runs a transfer, and returns once all of it has landed. The peer's program takes no part.
-    ///
-    /// # Errors
-    ///
-    /// Fails as [`Peer::start_transfer`] does, and if the connection is lost. At the deadline the
-    /// transfer is cancelled, though what the adapter has still lands.
-    pub fn transfer(&mut self, transfer: Transfer, deadline: impl Into<Deadline>) -> Result<()> {
-        self.transfer_with_progress(transfer, deadline, |_| {})
-    }
-
-    /// Like [`transfer`](Self::transfer), and calls `report` with the bytes moved as they grow.
-    ///
-    /// # Errors
-    ///
-    /// Fails as `transfer` does.
-    pub fn transfer_with_progress(
-        &mut self,
-        transfer: Transfer,
-        deadline: impl Into<Deadline>,
-        mut report: impl FnMut(u64),
-    ) -> Result<()> {
-        let (mut pacer, mut reported) = (self.endpoint.pacer(deadline), 0);
-        let notifies = transfer.notice().is_some();
-        let id = self.nonblocking().start_transfer(transfer)?;
-        let landed = self.wait_on(&mut pacer, "a transfer", |peer| {
-            if let Some(moved) = peer.transferred(id).filter(|&moved| moved != reported) {
-                reported = moved;
-                report(moved);
-            }
-            Ok(peer.try_finish_transfer(id)?.then_some(()))
-        });
-        landed.inspect_err(|_| self.nonblocking().cancel_transfer(id))?;
-        if notifies { self.flush_taken(&mut pacer) } else { Ok(()) }
-    }
-
     /// Closes in good order, and returns once the peer's adapter has all that was sent.
     ///
     /// # Errors
@@ -180,12 +147,20 @@ impl Connection {
     /// Fails at the deadline, if the connection is lost first, or if the peer closed with messages
     /// unread.
     pub fn close(mut self, deadline: impl Into<Deadline>) -> Result<()> {
-        self.close_in_place(deadline.into())
-    }
-
-    fn close_in_place(&mut self, deadline: Deadline) -> Result<()> {
         self.nonblocking().start_close(deadline);
         self.wait(Deadline::NEVER, "the close", |peer| Ok(peer.is_closed()?.then_some(())))
+    }
+
+    /// Whether the peer has closed, or the connection is lost. It does not wait. Messages that came
+    /// before may still be there to receive.
+    pub fn is_closed(&mut self) -> bool {
+        self.endpoint.tick = None;
+        self.progress().is_err() || self.nonblocking().machine().is_open().is_err()
+    }
+
+    /// What it has done, and what it holds now, its pools included.
+    pub fn statistics(&mut self) -> Statistics {
+        self.endpoint.statistics()
     }
 
     /// The operations that do not block. Call [`progress`](Self::progress) between them.
@@ -220,17 +195,17 @@ impl Connection {
 
     /// This end's address, unless the connection was made from an offer.
     pub fn local_addr(&self) -> Option<SocketAddr> {
-        self.endpoint.channel(self.id).addresses.map(|(local, _)| local)
+        self.endpoint.channel(self.id).link.addresses.map(|(local, _)| local)
     }
 
     /// The peer's address, unless the connection was made from an offer.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        self.endpoint.channel(self.id).addresses.map(|(_, peer)| peer)
+        self.endpoint.channel(self.id).link.addresses.map(|(_, peer)| peer)
     }
 
     /// A random number that both ends know the connection by, and that outlasts a reconnect.
     pub fn session(&self) -> u64 {
-        self.endpoint.channel(self.id).session.id
+        self.endpoint.channel(self.id).machine.session.id
     }
 }
 
@@ -238,7 +213,7 @@ impl Drop for Connection {
     fn drop(&mut self) {
         // After a panic, the peer must not take what it has for all that there was.
         if !thread::panicking() {
-            let _nobody_to_tell = self.close_in_place(self.endpoint.common.settings.linger.into());
+            self.endpoint.remove(self.id);
         }
     }
 }

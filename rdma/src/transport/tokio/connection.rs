@@ -1,3 +1,4 @@
+use std::convert::Infallible;
 use std::fmt;
 use std::future::poll_fn;
 use std::net::SocketAddr;
@@ -8,18 +9,21 @@ use std::task::{self, Poll};
 use ::tokio::net::ToSocketAddrs;
 use ::tokio::sync::oneshot;
 
-use super::super::connection::until_closed;
-use super::super::errors::lost;
-use super::super::{Body, Endpoint, Incoming, Message, Peer, PeerId, Request, Settings, Transfer};
-use super::AsyncEndpoint;
-use super::driver::{Handle, State, Waiters};
-use crate::{Buffer, Context, Deadline, ProtectionDomain, Result};
+use super::driver::{Handle, State, runtime_ended};
+use super::waiters::{Place, Topic, Waiters};
+use super::{AsyncEndpoint, AsyncTransfer};
+use crate::transport::connection::until_closed;
+use crate::transport::{
+    Body, Incoming, Message, Peer, PeerId, Request, Settings, Statistics, Transfer,
+};
+use crate::{Buffer, Context, Deadline, Error, ProtectionDomain, Result};
 
 /// A connection for tokio. Clones share it, so any number of tasks can use it at once.
 ///
 /// Every future is safe to cancel, so `tokio::time::timeout` gives it a deadline: a send has then
 /// not happened, a receive has taken nothing, and a call or a transfer is cancelled. When the last
-/// clone is dropped, the connection closes in good order, within the `linger` time.
+/// clone is dropped, the connection closes in good order, as [`Settings::linger`] describes. No drop
+/// blocks.
 #[derive(Clone)]
 pub struct AsyncConnection(Arc<Owner>);
 
@@ -50,6 +54,21 @@ impl<F: FnOnce(&mut State, PeerId)> Drop for OnCancel<'_, F> {
             self.0.handle.with(|state| undo(state, self.0.id));
         }
     }
+}
+
+/// A wait, which gives up its place in line when it is dropped.
+struct Wait<'a>(&'a AsyncConnection, Place);
+
+impl Drop for Wait<'_> {
+    fn drop(&mut self) {
+        self.0.leave(&mut self.1);
+    }
+}
+
+pub(super) fn try_flush(peer: &mut Peer<'_>) -> Result<Option<()>> {
+    let (machine, verbs) = &mut peer.parts();
+    machine.catch_up(verbs);
+    Ok(machine.is_flushed()?.then_some(()))
 }
 
 impl Settings {
@@ -84,7 +103,14 @@ impl AsyncConnection {
     ///
     /// Fails as [`Endpoint::accept`] does, and outside a runtime.
     pub fn accept(client: Incoming) -> Result<Self> {
-        AsyncEndpoint::new(client.own_endpoint()?)?.accept(client)
+        let (endpoint, client) = client.with_own_endpoint()?;
+        match AsyncEndpoint::new(endpoint) {
+            Ok(endpoint) => endpoint.accept(client),
+            Err(error) => {
+                client.refuse_for(&error);
+                Err(error)
+            }
+        }
     }
 
     pub(super) fn new(handle: Arc<Handle>, id: PeerId) -> Self {
@@ -97,60 +123,88 @@ impl AsyncConnection {
     }
 
     async fn await_handshake(&self) -> Result<Range<u64>> {
-        self.until(|peer| Ok(peer.is_connected()?.then(|| peer.undelivered()))).await
+        self.until(Topic::Connected, |peer| Ok(peer.is_connected()?.then(|| peer.undelivered())))
+            .await
     }
 
+    /// The caller must [`leave`](Self::leave) the place if it stops polling.
     pub(super) fn poll<T>(
         &self,
+        place: &mut Place,
         context: &mut task::Context<'_>,
         attempt: impl FnOnce(&mut Peer<'_>) -> Result<Option<T>>,
     ) -> Poll<Result<T>> {
-        self.0.handle.poll_peer(self.0.id, context, |peer, _| attempt(peer))
+        self.0.handle.poll_peer((self.0.id, place), context, |peer, _| attempt(peer))
+    }
+
+    pub(super) fn leave(&self, place: &mut Place) {
+        if place.is_taken() {
+            self.0.handle.with(|State { endpoint, waiters, .. }| {
+                let machine = &endpoint.channel(self.0.id).machine;
+                waiters.entry(self.0.id).or_default().leave_connection(place, machine);
+            });
+        }
     }
 
     async fn until<T>(
         &self,
+        topic: Topic,
         mut attempt: impl FnMut(&mut Peer<'_>) -> Result<Option<T>>,
     ) -> Result<T> {
-        poll_fn(|context| self.poll(context, &mut attempt)).await
+        let mut wait = Wait(self, Place::new(topic));
+        poll_fn(|context| self.poll(&mut wait.1, context, &mut attempt)).await
     }
 
-    /// Waits until `is_possible`, and then acts under the same lock.
+    /// Waits until there is room, and then acts under the same lock.
     async fn when<T>(
         &self,
-        is_possible: impl Fn(&mut Peer<'_>) -> Result<bool>,
+        room: Topic,
+        has_room: impl Fn(&Peer<'_>) -> Result<bool>,
         act: impl FnOnce(&mut Peer<'_>, &mut Waiters) -> Result<T>,
     ) -> Result<T> {
-        let mut act = Some(act);
+        let (mut wait, mut act) = (Wait(self, Place::new(room)), Some(act));
         poll_fn(|context| {
-            self.0.handle.poll_peer(self.0.id, context, |peer, waiters| match is_possible(peer)? {
-                true => act.take().map(|act| act(peer, waiters)).transpose(),
-                false => Ok(None),
+            self.0.handle.poll_peer((self.0.id, &mut wait.1), context, |peer, waiters| {
+                peer.keep_pace()?;
+                match has_room(peer)? {
+                    true => act.take().map(|act| act(peer, waiters)).transpose(),
+                    false => Ok(None),
+                }
             })
         })
         .await
     }
 
-    fn endpoint<T>(&self, action: impl FnOnce(&mut Endpoint) -> T) -> T {
-        self.0.handle.with(|state| action(&mut state.endpoint))
+    pub(super) fn peer<T>(&self, action: impl FnOnce(&mut Peer<'_>) -> T) -> T {
+        self.0.handle.with(|state| action(&mut Peer::new(&mut state.endpoint, self.0.id)))
     }
 
-    pub(super) fn peer<T>(&self, action: impl FnOnce(&mut Peer<'_>) -> T) -> T {
-        self.endpoint(|endpoint| action(&mut Peer::new(endpoint, self.0.id)))
+    /// Like [`peer`](Self::peer), for something that only a running driver would see through.
+    fn start<T>(&self, action: impl FnOnce(&mut Peer<'_>) -> Result<T>) -> Result<T> {
+        self.0.handle.start(|endpoint| action(&mut Peer::new(endpoint, self.0.id)))
     }
 
     /// Sends a message, once there is room. Small ones share a packet when the sender is ahead.
     ///
     /// # Errors
     ///
-    /// Fails if the message is too long for the peer, or the connection is closed or lost.
+    /// Fails if the message is too long for the peer, the connection is closed or lost, or its
+    /// runtime has ended.
     pub async fn send<'a>(&self, message: impl Into<Body<'a>>) -> Result<()> {
-        let has_room = |peer: &mut Peer<'_>| peer.keep_pace().and_then(|()| peer.can_send());
-        self.when(has_room, |peer, _| {
-            let (channel, common) = peer.parts();
-            Ok(channel.send(message.into(), common)?)
-        })
-        .await
+        let send = |peer: &mut Peer<'_>, _: &mut Waiters| {
+            let (machine, verbs) = &mut peer.parts();
+            Ok(machine.send(message.into(), verbs)?)
+        };
+        self.when(Topic::SendRoom, |peer| peer.can_send(), send).await
+    }
+
+    /// Waits until the adapter has all that was sent, so that it arrives even if the runtime stops.
+    ///
+    /// # Errors
+    ///
+    /// `ConnectionLost` or `Closed` if the connection ends first.
+    pub async fn flush(&self) -> Result<()> {
+        self.until(Topic::Flushed, try_flush).await
     }
 
     /// Waits for the next message. `None` means that the peer has finished or closed.
@@ -159,7 +213,7 @@ impl AsyncConnection {
     ///
     /// Fails after the last message that arrived on a connection that was lost.
     pub async fn receive(&self) -> Result<Option<Message>> {
-        until_closed(self.until(|peer| peer.try_receive()).await)
+        until_closed(self.until(Topic::Message, |peer| peer.try_receive()).await)
     }
 
     /// Does what [`Peer::finish`] does.
@@ -168,7 +222,7 @@ impl AsyncConnection {
     ///
     /// Fails if the connection is lost.
     pub fn finish(&self) -> Result<()> {
-        self.peer(|peer| peer.finish())
+        self.start(|peer| peer.finish())
     }
 
     /// Makes a call, and waits for its reply.
@@ -178,23 +232,21 @@ impl AsyncConnection {
     /// Fails as [`send`](Self::send) does, and if the connection ends first.
     pub async fn call<'a>(&self, request: impl Into<Body<'a>>) -> Result<Message> {
         let (sender, reply) = oneshot::channel();
-        let has_room = |peer: &mut Peer<'_>| peer.keep_pace().and_then(|()| peer.can_call());
-        let started = self.when(has_room, |peer, waiters| {
-            let (channel, common) = peer.parts();
-            let call = channel.call(request.into(), Deadline::NEVER, common)?;
+        let start = |peer: &mut Peer<'_>, waiters: &mut Waiters| {
+            let (machine, verbs) = &mut peer.parts();
+            let call = machine.call(request.into(), Deadline::NEVER, verbs)?;
             waiters.calls.insert(call, sender);
             Ok(call)
-        });
-        let call = started.await?;
+        };
+        let call = self.when(Topic::CallRoom, |peer| peer.can_call(), start).await?;
         let cancel = move |state: &mut State, id| {
             state.waiters.get_mut(&id).map(|waiters| waiters.calls.remove(&call));
             Peer::new(&mut state.endpoint, id).cancel_call(call);
         };
         let mut guard = OnCancel(&self.0, Some(cancel));
-        self.0.handle.with(|state| state.check())?;
         let outcome = reply.await;
         guard.1 = None;
-        outcome.unwrap_or_else(|_| Err(lost("the task that drove it has ended")))
+        outcome.unwrap_or_else(|_| Err(runtime_ended()))
     }
 
     /// Waits for the peer's next call. `None` means that the peer has closed.
@@ -203,7 +255,7 @@ impl AsyncConnection {
     ///
     /// Fails if the connection is lost.
     pub async fn receive_request(&self) -> Result<Option<Request>> {
-        until_closed(self.until(|peer| peer.try_receive_request()).await)
+        until_closed(self.until(Topic::Request, |peer| peer.try_receive_request()).await)
     }
 
     /// Does what [`Peer::reply`] does.
@@ -213,27 +265,52 @@ impl AsyncConnection {
     /// Fails as that does.
     pub fn reply<'a>(&self, request: &Request, reply: impl Into<Body<'a>>) -> Result<()> {
         let reply = reply.into();
-        Ok(self.peer(|peer| peer.reply(request, reply))?)
+        self.start(|peer| Ok(peer.reply(request, reply)?))
     }
 
     /// Waits until a request is no longer [awaited](Peer::is_awaited), so that work on it can stop.
     pub async fn cancelled(&self, request: &Request) {
-        let _also_over = self.until(|peer| Ok((!peer.is_awaited(request)).then_some(()))).await;
+        let is_over = |peer: &mut Peer<'_>| {
+            peer.parts().0.callee.watch(request.id());
+            Ok((!peer.is_awaited(request)).then_some(()))
+        };
+        let _also_over = self.until(Topic::Call(request.id().serial()), is_over).await;
     }
 
-    /// Runs a transfer, and returns once all of it has landed.
+    /// Starts a transfer, which takes turns with the others and goes on by itself.
     ///
     /// # Errors
     ///
-    /// Fails as [`Peer::start_transfer`] does, and if the connection is lost.
+    /// Before anything is moved: `InvalidInput` if a block lies outside either region;
+    /// `PermissionDenied` if the memory was not exported for this to this connection; `WrongDomain`
+    /// if the local region is not registered in its domain; `Closed` or `ConnectionLost`.
+    pub fn start_transfer(&self, transfer: Transfer) -> Result<AsyncTransfer> {
+        let id = self.start(|peer| peer.start_job(transfer.unordered(), true))?;
+        Ok(AsyncTransfer::direct(self.clone(), id))
+    }
+
+    /// Runs a transfer, and returns once all of it has landed. If this is dropped, up to 5 MiB may
+    /// still land: to reuse the memory, [start](Self::start_transfer) it and cancel that instead.
+    ///
+    /// # Errors
+    ///
+    /// Those of `start_transfer`, and `ConnectionLost` if the connection is lost meanwhile.
     pub async fn transfer(&self, transfer: Transfer) -> Result<()> {
-        let is_open = |peer: &mut Peer<'_>| peer.parts().0.is_open();
-        let started = self.when(is_open, |peer, _| peer.start_transfer(transfer)).await?;
-        let cancel = move |state: &mut State, id| {
-            Peer::new(&mut state.endpoint, id).cancel_transfer(started)
-        };
-        let _guard = OnCancel(&self.0, Some(cancel));
-        self.until(|peer| Ok(peer.try_finish_transfer(started)?.then_some(()))).await
+        self.await_handshake().await?;
+        self.start_transfer(transfer)?.await
+    }
+
+    /// Whether either end has closed, or the connection is lost. Messages that came before may still
+    /// be there to receive.
+    pub fn is_closed(&self) -> bool {
+        self.start(|peer| peer.machine().is_open()).is_err()
+    }
+
+    /// Waits until it [is closed](Self::is_closed), and says why: `Closed` if that was in good order.
+    pub async fn closed(&self) -> Error {
+        let never = |peer: &mut Peer<'_>| peer.machine().is_open().map(|_| None::<Infallible>);
+        let Err(why) = self.until(Topic::Closing, never).await;
+        why
     }
 
     /// Closes in good order, for every clone, and returns once the peer's adapter has all that was
@@ -244,7 +321,7 @@ impl AsyncConnection {
     /// Fails if the connection is lost first, or the peer closed with messages unread.
     pub async fn close(&self) -> Result<()> {
         self.peer(|peer| peer.start_close(Deadline::NEVER));
-        self.until(|peer| Ok(peer.is_closed()?.then_some(()))).await
+        self.until(Topic::Ended, |peer| Ok(peer.is_closed()?.then_some(()))).await
     }
 
     /// Does what [`Connection::reconnect`](super::super::Connection::reconnect) does. No other task
@@ -255,7 +332,7 @@ impl AsyncConnection {
     ///
     /// Fails as that does.
     pub async fn reconnect(&self) -> Result<Range<u64>> {
-        self.endpoint(|endpoint| endpoint.reconnect(self.0.id, Deadline::NEVER))?;
+        self.0.handle.start(|endpoint| endpoint.reconnect(self.0.id, Deadline::NEVER))?;
         self.await_resumption().await
     }
 
@@ -266,7 +343,7 @@ impl AsyncConnection {
     ///
     /// Fails as that does.
     pub async fn resume(&self, client: Incoming) -> Result<Range<u64>> {
-        self.endpoint(|endpoint| endpoint.resume(self.0.id, client))?;
+        self.0.handle.start(|endpoint| endpoint.resume(self.0.id, client))?;
         self.await_resumption().await
     }
 
@@ -290,6 +367,11 @@ impl AsyncConnection {
     /// Fails as that does.
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
         self.peer(|peer| peer.buffer(len))
+    }
+
+    /// What it has done, and what it holds now.
+    pub fn statistics(&self) -> Statistics {
+        self.peer(|peer| peer.statistics())
     }
 
     /// Where to register memory for this connection, and to export it to its peer.

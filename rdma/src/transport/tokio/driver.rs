@@ -4,31 +4,24 @@ use std::collections::HashMap;
 use std::future::poll_fn;
 use std::os::fd::OwnedFd;
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Instant;
 
 use ::tokio::io::unix::AsyncFd;
-use ::tokio::sync::oneshot;
 use ::tokio::task::coop;
 
-use super::super::errors::lost;
-use super::super::{CallId, Endpoint, Message, Peer, PeerId};
-use crate::{Deadline, Error, Result};
-
-/// Who waits on one connection.
-#[derive(Default)]
-pub(super) struct Waiters {
-    /// Each tries again at any news. A future that was dropped leaves its task's until then.
-    wakers: Vec<Waker>,
-    pub(super) calls: HashMap<CallId, oneshot::Sender<Result<Message>>>,
-}
+use super::waiters::{Place, Topic, Waiters};
+use crate::transport::endpoint::OnDrop;
+use crate::transport::errors::lost;
+use crate::transport::{Endpoint, Peer, PeerId, lock};
+use crate::{Deadline, Error, Loss, Result};
 
 pub(super) struct State {
     pub(super) endpoint: Endpoint,
     pub(super) waiters: HashMap<PeerId, Waiters>,
-    /// Those who wait for a client.
-    pub(super) acceptors: Vec<Waker>,
+    /// Those who wait for a client, which to the endpoint is a [`Topic::Request`].
+    pub(super) acceptors: Waiters,
     /// The driver, while it sleeps, and when it will wake by itself.
     sleeper: Option<(Waker, Deadline)>,
     /// Whether a handle is left. Without, the driver ends once every connection has closed.
@@ -40,23 +33,18 @@ pub(super) struct State {
 /// The program's hold on a driven endpoint.
 pub(super) struct Handle(Arc<Mutex<State>>);
 
-fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub(super) fn enlist(wakers: &mut Vec<Waker>, context: &Context<'_>) {
-    if !wakers.iter().any(|known| known.will_wake(context.waker())) {
-        wakers.push(context.waker().clone());
-    }
+pub(super) fn runtime_ended() -> Error {
+    lost(Loss::Other, "the runtime that drove it has shut down")
 }
 
 impl Handle {
-    pub(super) fn spawn(endpoint: Endpoint) -> Result<Arc<Self>> {
+    pub(super) fn spawn(mut endpoint: Endpoint) -> Result<Arc<Self>> {
+        endpoint.on_drop = OnDrop::Defer;
         let fd = crate::watch(&endpoint)?;
         let state = Arc::new(Mutex::new(State {
             endpoint,
             waiters: HashMap::new(),
-            acceptors: Vec::new(),
+            acceptors: Waiters::default(),
             sleeper: None,
             held: true,
             failure: None,
@@ -81,24 +69,36 @@ impl Handle {
         value
     }
 
-    /// Makes an attempt, and if it gives nothing, has the task woken at the connection's next news.
+    /// Like [`with`](Self::with), for something that only a running driver would see through.
+    pub(super) fn start<T>(&self, action: impl FnOnce(&mut Endpoint) -> Result<T>) -> Result<T> {
+        self.with(|state| state.check().and_then(|()| action(&mut state.endpoint)))
+    }
+
+    /// Makes an attempt, and if it gives nothing, has the task woken when its topic is due.
     pub(super) fn poll_peer<T>(
         &self,
-        id: PeerId,
+        (id, place): (PeerId, &mut Place),
         context: &mut Context<'_>,
         attempt: impl FnOnce(&mut Peer<'_>, &mut Waiters) -> Result<Option<T>>,
     ) -> Poll<Result<T>> {
         // A connection that is always ready must not keep the driver from running.
         let budget = ready!(coop::poll_proceed(context));
-        let outcome = self.with(|state| {
-            let mut peer = state.endpoint.peer(id)?;
-            let waiters = state.waiters.entry(id).or_default();
-            let value = attempt(&mut peer, waiters)?;
-            if value.is_none() {
-                state.failure.clone().map_or(Ok(()), Err)?;
-                enlist(&mut waiters.wakers, context);
+        let outcome = self.with(|State { endpoint, waiters, failure, .. }| {
+            let (mut peer, waiters) = (endpoint.peer(id)?, waiters.entry(id).or_default());
+            // What has arrived can still be taken, but nothing would see a send through.
+            let outcome = match failure {
+                Some(error) if place.is_for_sending() => Err(error.clone()),
+                _ => attempt(&mut peer, waiters),
+            };
+            let outcome = match (outcome, failure) {
+                (Ok(None), Some(error)) => Err(error.clone()),
+                (outcome, _) => outcome,
+            };
+            match outcome {
+                Ok(None) => waiters.enlist(place, context.waker()),
+                _ => waiters.leave_connection(place, peer.machine()),
             }
-            Ok(value)
+            outcome
         });
         let outcome = ready!(outcome.transpose().map_or(Poll::Pending, Poll::Ready));
         budget.made_progress();
@@ -120,22 +120,16 @@ impl State {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Hands out the news. Returns whether there was any.
+    /// Wakes those for whom something has changed. Returns whether a connection had anything.
     fn dispatch(&mut self) -> bool {
         if !self.endpoint.incoming.is_empty() {
-            self.acceptors.drain(..).for_each(Waker::wake);
+            self.acceptors.wake_first(Topic::Request);
         }
         let mut any = false;
         while let Some(id) = self.endpoint.next_ready() {
             any = true;
-            let (Some(waiters), Ok(mut peer)) = (self.waiters.get_mut(&id), self.endpoint.peer(id))
-            else {
-                continue;
-            };
-            while let Some((call, outcome)) = peer.try_next_reply() {
-                waiters.calls.remove(&call).map(|caller| caller.send(outcome));
-            }
-            waiters.wakers.drain(..).for_each(Waker::wake);
+            let waiters = self.waiters.entry(id).or_default();
+            waiters.dispatch(Peer::new(&mut self.endpoint, id).parts().0);
         }
         any
     }
@@ -193,7 +187,7 @@ impl Driver {
         if state.dispatch() || busy || !state.endpoint.arm_device()? {
             return Ok(Next::Again);
         }
-        if !state.held && state.endpoint.channels.iter().all(Option::is_none) {
+        if !state.held && state.endpoint.len() == 0 {
             return Ok(Next::End);
         }
         let deadline = state.endpoint.next_deadline();
@@ -206,10 +200,8 @@ impl Drop for Driver {
     /// Nobody may be left waiting, also when the runtime shuts down.
     fn drop(&mut self) {
         let mut state = lock(&self.state);
-        state.failure.get_or_insert_with(|| lost("the runtime that drove it has shut down"));
-        state.acceptors.drain(..).for_each(Waker::wake);
-        for (_, waiters) in state.waiters.drain() {
-            waiters.wakers.into_iter().for_each(Waker::wake);
-        }
+        state.failure.get_or_insert_with(runtime_ended);
+        state.acceptors.wake_all();
+        state.waiters.drain().for_each(|(_, mut waiters)| waiters.wake_all());
     }
 }

@@ -4,15 +4,19 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use ::tokio::io::unix::AsyncFd;
 use ::tokio::net::{ToSocketAddrs, lookup_host};
 
+use super::super::channel::Dial;
 use super::super::errors::invalid;
 use super::super::listener::is_our_fault;
-use super::super::{Endpoint, Incoming, Listener};
+use super::super::machine::PROBES_PER_TIMEOUT;
+use super::super::{Endpoint, Incoming, Listener, Statistics};
 use super::AsyncConnection;
-use super::driver::{Handle, enlist};
+use super::driver::Handle;
+use super::waiters::{Place, Topic};
 use crate::{Context, Deadline, Error, ProtectionDomain, Result};
 
 /// An [`Endpoint`] that a task of the current tokio runtime drives. Clones share it.
@@ -32,7 +36,7 @@ impl AsyncEndpoint {
     ///
     /// Fails outside a runtime, which must have I/O and time enabled, and if it has connections.
     pub fn new(endpoint: Endpoint) -> Result<Self> {
-        if endpoint.channels.iter().any(Option::is_some) {
+        if endpoint.len() > 0 {
             return Err(invalid("the endpoint already has connections, which nothing could reach"));
         }
         Handle::spawn(endpoint).map(Self)
@@ -47,8 +51,11 @@ impl AsyncEndpoint {
         let found = lookup_host(to).await.map_err(|cause| {
             invalid(format!("cannot look up the address: {cause}; write it as HOST:PORT"))
         });
-        let addresses: Vec<_> = found?.collect();
-        let id = self.0.with(|state| state.endpoint.connect(&addresses[..], Deadline::NEVER))?;
+        self.connect_by(Dial::new(found?.collect(), None, Deadline::NEVER)).await
+    }
+
+    pub(super) async fn connect_by(&self, dial: Dial) -> Result<AsyncConnection> {
+        let id = self.0.start(|endpoint| endpoint.connect_by(dial))?;
         AsyncConnection::new(self.0.clone(), id).established().await
     }
 
@@ -58,12 +65,13 @@ impl AsyncEndpoint {
     ///
     /// Fails if the device does.
     pub async fn next(&self) -> Result<Incoming> {
+        let mut acceptor = Acceptor(&self.0, Place::new(Topic::Request));
         poll_fn(|context| {
             self.0.with(|state| {
                 state.check()?;
                 let client = state.endpoint.incoming.pop_front();
                 if client.is_none() {
-                    enlist(&mut state.acceptors, context);
+                    state.acceptors.enlist(&mut acceptor.1, context.waker());
                 }
                 client.map_or(Poll::Pending, |client| Poll::Ready(Ok(client)))
             })
@@ -77,7 +85,7 @@ impl AsyncEndpoint {
     ///
     /// Fails as [`Endpoint::accept`] does.
     pub fn accept(&self, client: Incoming) -> Result<AsyncConnection> {
-        let id = self.0.with(|state| state.endpoint.accept(client))?;
+        let id = self.0.start(|endpoint| endpoint.accept(client))?;
         Ok(AsyncConnection::new(self.0.clone(), id))
     }
 
@@ -91,10 +99,10 @@ impl AsyncEndpoint {
         &self,
         exchange: impl AsyncFnOnce(Vec<u8>) -> Result<Vec<u8>, E>,
     ) -> Result<AsyncConnection, E> {
-        let (id, offer) = self.0.with(|state| state.endpoint.offer())?;
+        let (id, offer) = self.0.start(Endpoint::offer)?;
         let connection = AsyncConnection::new(self.0.clone(), id);
         let answer = exchange(offer).await?;
-        self.0.with(|state| state.endpoint.take_answer(id, &answer))?;
+        self.0.start(|endpoint| endpoint.take_answer(id, &answer))?;
         Ok(connection.established().await?)
     }
 
@@ -104,7 +112,7 @@ impl AsyncEndpoint {
     ///
     /// Fails as that does.
     pub fn answer(&self, offer: &[u8]) -> Result<(AsyncConnection, Vec<u8>)> {
-        let (id, answer) = self.0.with(|state| state.endpoint.answer(offer))?;
+        let (id, answer) = self.0.start(|endpoint| endpoint.answer(offer))?;
         Ok((AsyncConnection::new(self.0.clone(), id), answer))
     }
 
@@ -112,6 +120,27 @@ impl AsyncEndpoint {
     /// [`AsyncConnection::domain`].
     pub fn domain(&self) -> ProtectionDomain {
         self.0.with(|state| state.endpoint.domain().clone())
+    }
+
+    /// The sums over its connections, and the memory in its pools.
+    pub fn statistics(&self) -> Statistics {
+        self.0.with(|state| state.endpoint.statistics())
+    }
+
+    pub(super) fn peer_timeout(&self) -> Duration {
+        let interval = self.0.with(|state| state.endpoint.common.settings.keep_alive);
+        interval.map_or(Duration::MAX, |interval| interval.saturating_mul(PROBES_PER_TIMEOUT))
+    }
+}
+
+/// A wait for a client, which leaves the line when it is dropped.
+struct Acceptor<'a>(&'a Handle, Place);
+
+impl Drop for Acceptor<'_> {
+    fn drop(&mut self) {
+        if self.1.is_taken() {
+            self.0.with(|it| it.acceptors.leave(&mut self.1, |_| !it.endpoint.incoming.is_empty()));
+        }
     }
 }
 

@@ -4,8 +4,14 @@
 mod connection;
 mod driver;
 mod endpoint;
+mod sharing;
 mod stream;
+mod stripe;
+mod transfer;
+mod waiters;
 
 pub use connection::AsyncConnection;
 pub use endpoint::{AsyncEndpoint, AsyncListener};
 pub use stream::AsyncStream;
+pub use stripe::AsyncStripe;
+pub use transfer::AsyncTransfer;

@@ -8,20 +8,28 @@ use ::tokio::net::ToSocketAddrs;
 use super::super::connection::until_closed;
 use super::super::stream::Reader;
 use super::AsyncConnection;
+use super::connection::try_flush;
+use super::waiters::{Place, Topic};
 use crate::Result;
 
 /// An [`AsyncConnection`] as a stream of bytes, like `tokio::net::TcpStream`.
 ///
-/// Shutting it down ends the writing half, and reading goes on.
+/// Shutting it down ends the writing half, and reading goes on. What was written before a drop is
+/// still delivered, as the [`linger`](super::super::Settings::linger) setting describes.
 #[derive(Debug)]
 pub struct AsyncStream {
     connection: AsyncConnection,
     reader: Reader,
+    readable: Place,
+    writable: Place,
+    flushed: Place,
 }
 
 impl From<AsyncConnection> for AsyncStream {
     fn from(connection: AsyncConnection) -> Self {
-        Self { connection, reader: Reader::default() }
+        let [readable, writable, flushed] =
+            [Topic::Readable, Topic::Writable, Topic::Flushed].map(Place::new);
+        Self { connection, reader: Reader::default(), readable, writable, flushed }
     }
 }
 
@@ -47,8 +55,8 @@ impl AsyncRead for AsyncStream {
         context: &mut Context<'_>,
         into: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self { connection, reader } = self.get_mut();
-        let read = connection.poll(context, |peer| {
+        let Self { connection, reader, readable, .. } = self.get_mut();
+        let read = connection.poll(readable, context, |peer| {
             let is_ready = into.remaining() == 0 || reader.fill(peer)?;
             reader.drain(peer, into.remaining(), |bytes| into.put_slice(bytes));
             Ok(is_ready.then_some(()))
@@ -63,25 +71,30 @@ impl AsyncWrite for AsyncStream {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let written = self.connection.poll(context, |peer| {
+        let Self { connection, writable, .. } = self.get_mut();
+        let written = connection.poll(writable, context, |peer| {
             peer.keep_pace()?;
-            let (channel, common) = peer.parts();
-            Ok(Some(channel.send_chunks(bytes, common)?).filter(|&len| len > 0 || bytes.is_empty()))
+            let (machine, verbs) = &mut peer.parts();
+            Ok(Some(machine.write(bytes, verbs)?).filter(|&len| len > 0 || bytes.is_empty()))
         });
         written.map_err(io::Error::from)
     }
 
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let flushed = self.connection.poll(context, |peer| {
-            let (channel, common) = peer.parts();
-            channel.catch_up(common);
-            Ok(peer.is_flushed()?.then_some(()))
-        });
-        flushed.map_err(io::Error::from)
+        let Self { connection, flushed, .. } = self.get_mut();
+        connection.poll(flushed, context, try_flush).map_err(io::Error::from)
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.connection.finish()?;
         self.poll_flush(context)
+    }
+}
+
+impl Drop for AsyncStream {
+    fn drop(&mut self) {
+        for place in [&mut self.readable, &mut self.writable, &mut self.flushed] {
+            self.connection.leave(place);
+        }
     }
 }

@@ -1,24 +1,30 @@
 //! Bulk transfers: one-sided READs and WRITEs of lists of blocks.
 
-mod engine;
 mod export;
 mod plan;
+mod shares;
 mod stripe;
 
 use std::ops::Range;
 
-pub(super) use self::engine::{Step, Transfers};
 pub(super) use self::export::domain_name;
 pub use self::export::{Descriptor, Export};
 pub use self::plan::{Block, Plan};
+#[cfg(feature = "tokio")]
+pub(super) use self::shares::{
+    SHARES_PER_RAIL, Share, Shares, flow_label, is_fault_of_transfer, no_rail_left,
+};
 pub use self::stripe::Stripe;
-use crate::{Access, OpaqueRegion};
+use super::channel::Regions;
+use super::errors::invalid;
+use super::machine::{Job, Leg};
+use super::wire::EAGER_LIMIT;
+use crate::{Access, Error, ErrorKind, Memory, OpaqueRegion, ProtectionDomain, Result};
 
-/// Names a transfer that has been started.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct TransferId(pub(super) u64);
+/// The most pairs of regions in a transfer.
+const MAX_PARTS: usize = 1 << 16;
 
-/// A [`Plan`] to run between a local region and a peer's. Blocks land in any order.
+/// A [`Plan`] to run between a local region and a peer's, or [several](Self::and). Blocks land in any order.
 ///
 /// ```no_run
 /// # use rdma::{Deadline, transport::*};
@@ -32,6 +38,13 @@ pub struct TransferId(pub(super) u64);
 #[derive(Clone, Debug)]
 #[must_use = "a transfer does nothing until it is started"]
 pub struct Transfer {
+    parts: Vec<Part>,
+    notice: Option<Vec<u8>>,
+    is_ordered: bool,
+}
+
+#[derive(Clone, Debug)]
+struct Part {
     /// `READ` or `WRITE`.
     access: Access,
     local: OpaqueRegion,
@@ -39,26 +52,43 @@ pub struct Transfer {
     plan: Plan,
     /// Which of the plan's pieces to move: all, but on one rail of a stripe.
     pieces: Range<usize>,
-    notice: Option<Vec<u8>>,
 }
 
 impl Transfer {
     /// Copies each block from the peer's memory into `local`. For iWARP, that must be a
     /// [`read_target`](crate::RegionBuilder::read_target).
     pub fn read(local: &OpaqueRegion, remote: &Descriptor, plan: &Plan) -> Self {
-        Self { access: Access::READ, ..Self::write(local, remote, plan) }
+        Self::new(Access::READ, local, remote, plan)
     }
 
     /// Copies each block from `local` into the peer's memory.
     pub fn write(local: &OpaqueRegion, remote: &Descriptor, plan: &Plan) -> Self {
-        Self {
-            access: Access::WRITE,
-            local: local.clone(),
-            remote: remote.clone(),
-            plan: plan.clone(),
-            pieces: 0..plan.pieces().len(),
-            notice: None,
-        }
+        Self::new(Access::WRITE, local, remote, plan)
+    }
+
+    fn new(access: Access, local: &OpaqueRegion, remote: &Descriptor, plan: &Plan) -> Self {
+        let (local, remote, plan) = (local.clone(), remote.clone(), plan.clone());
+        let part = Part { access, local, remote, pieces: 0..plan.pieces().len(), plan };
+        Self { parts: vec![part], ..Self::probe() }
+    }
+
+    /// Moves nothing, and finishes once the peer's adapter has all that was posted before it.
+    pub(super) fn probe() -> Self {
+        Self { parts: Vec::new(), notice: None, is_ordered: true }
+    }
+
+    /// Makes one transfer of the two, such as for the layers of a cache that lie in regions of their
+    /// own; up to 65,536 in all. It has one progress, one cancel and one notice: the later that is set.
+    pub fn and(mut self, other: Self) -> Self {
+        self.parts.extend(other.parts);
+        let is_ordered = self.is_ordered && other.is_ordered;
+        Self { notice: other.notice.or(self.notice), is_ordered, ..self }
+    }
+
+    /// Lets it take turns with the connection's other transfers, where it would start and finish
+    /// behind them. In tokio every transfer does.
+    pub fn unordered(self) -> Self {
+        Self { is_ordered: false, ..self }
     }
 
     /// Sends the peer this message, of up to 8 KiB, once every block has landed.
@@ -66,7 +96,64 @@ impl Transfer {
         Self { notice: Some(message.as_ref().to_vec()), ..self }
     }
 
-    pub(super) fn notice(&self) -> Option<&[u8]> {
-        self.notice.as_deref()
+    pub(super) fn has_notice(&self) -> bool {
+        self.notice.is_some()
+    }
+
+    /// Refuses what any adapter would answer by ending the connection.
+    fn check(&self) -> Result<()> {
+        if self.parts.len() > MAX_PARTS {
+            return Err(invalid(format!("a transfer joins at most {MAX_PARTS} others")));
+        }
+        if self.notice.as_ref().is_some_and(|notice| notice.len() > EAGER_LIMIT) {
+            return Err(invalid(format!("a notice is at most {EAGER_LIMIT} bytes")));
+        }
+        self.parts.iter().try_for_each(Part::check)
+    }
+
+    /// Binds it to a connection's two domains: this end's, and the peer's by its name.
+    pub(super) fn into_job(
+        self,
+        domain: &ProtectionDomain,
+        theirs: u64,
+        is_watched: bool,
+    ) -> Result<Job<Regions>> {
+        self.check()?;
+        let legs = self.parts.into_iter().map(|part| part.into_leg(domain, theirs));
+        let legs = legs.collect::<Result<_>>()?;
+        Ok(Job { legs, notice: self.notice, is_ordered: self.is_ordered, is_watched })
+    }
+}
+
+impl Part {
+    fn check(&self) -> Result<()> {
+        if !self.remote.access().contains(self.access) {
+            let verb = if self.access == Access::READ { "reading" } else { "writing" };
+            let message = format!("the peer did not export this memory for {verb}");
+            return Err(Error::new(ErrorKind::PermissionDenied, message));
+        }
+        let (local_end, remote_end) = self.plan.ends();
+        for (end, len, side) in
+            [(local_end, self.local.len(), "local"), (remote_end, self.remote.len(), "exported")]
+        {
+            if end > len {
+                let message =
+                    format!("a block ends at {end}, but the {side} memory has {len} bytes");
+                return Err(invalid(message));
+            }
+        }
+        Ok(())
+    }
+
+    fn into_leg(self, domain: &ProtectionDomain, theirs: u64) -> Result<Leg<Regions>> {
+        let Self { access, local, remote, plan, pieces } = self;
+        let remote = remote.in_domain(theirs).ok_or_else(|| {
+            let message = "the peer did not export this memory to the domain of this connection";
+            Error::new(ErrorKind::PermissionDenied, message)
+        })?;
+        let (mut memory, is_write) = (Memory::from(local.slice(..0)?), access == Access::WRITE);
+        if is_write { memory.check_domain(domain) } else { memory.check_read_target(domain) }?;
+        let regions = Regions { local, remote, spare: Vec::from_iter(memory.pop_opaque()) };
+        Ok(Leg { regions, is_write, plan, pieces })
     }
 }

@@ -12,9 +12,9 @@ const MAX_PLAN_LEN: u64 = 1 << 42;
 /// Some bytes to move: where they lie in the local region, and where in the exported range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Block {
-    pub(super) local: usize,
-    pub(super) remote: usize,
-    pub(super) len: usize,
+    pub(in crate::transport) local: usize,
+    pub(in crate::transport) remote: usize,
+    pub(in crate::transport) len: usize,
 }
 
 impl Block {
@@ -102,7 +102,7 @@ impl Plan {
         self.0.pieces.len()
     }
 
-    pub(super) fn pieces(&self) -> &[Block] {
+    pub(in crate::transport) fn pieces(&self) -> &[Block] {
         &self.0.pieces
     }
 

@@ -1,24 +1,23 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::ops::Range;
 use std::os::fd::AsFd;
 
-use super::super::errors::{invalid, lost};
-use super::super::joining::random;
-use super::super::waiting::{readable, sleep_on};
-use super::super::{Connection, Settings};
-use super::{Transfer, TransferId};
-use crate::{Context, Deadline, Error, ErrorKind, OpaqueRegion, ProtectionDomain, Result};
-
-/// A rail takes work in shares of up to so many bytes and requests, and holds so many at once.
-const SHARE_LEN: usize = 2 << 20;
-const SHARE_REQUESTS: usize = 64;
-const SHARES_PER_RAIL: usize = 3;
+use super::Transfer;
+use super::shares::{
+    SHARES_PER_RAIL, Share, Shares, flow_label, is_fault_of_transfer, no_rail_left,
+};
+use crate::transport::channel::Dial;
+use crate::transport::endpoint::{readable, sleep_on};
+use crate::transport::errors::{invalid, lost};
+use crate::transport::machine::Certainty;
+use crate::transport::{Connection, Settings, TransferId, random};
+use crate::{Context, Deadline, Error, Loss, OpaqueRegion, ProtectionDomain, Result};
 
 /// Several connections to one peer, its *rails*, which share the work of each transfer.
 ///
 /// A faster rail takes more. When one fails, the others move what it had not confirmed. The peer
-/// accepts them as ordinary connections, and exports its memory to the domains of all.
+/// accepts them as ordinary connections, and exports its memory to the domains of all. For tokio
+/// there is `AsyncStripe`, which also dials a failed rail again.
 #[derive(Debug)]
 pub struct Stripe {
     rails: Vec<Connection>,
@@ -38,16 +37,14 @@ impl Settings {
         paths: impl IntoIterator<Item = (&'a Context, SocketAddr)>,
         deadline: impl Into<Deadline>,
     ) -> Result<Stripe> {
-        let (deadline, first_label) = (deadline.into(), random() as u32);
+        let (deadline, seed) = (deadline.into(), random());
         let mut stripe = Stripe { rails: Vec::new(), failures: Vec::new() };
         let mut domains = Vec::from_iter(self.domain.clone());
-        for (index, (context, address)) in (0u32..).zip(paths) {
-            let label = 1 + (first_label % 0xf_0000 + index) % 0xf_ffff;
+        for (index, (context, address)) in paths.into_iter().enumerate() {
             let dialled = domain_on(context, &mut domains).and_then(|domain| {
-                let settings =
-                    self.clone().domain(&domain).queue_pairs(|pairs| pairs.flow_label(label));
-                let mut endpoint = Box::new(settings.endpoint(context, 1)?);
-                Ok(Connection { id: endpoint.connect(address, deadline)?, endpoint })
+                let mut endpoint = Box::new(self.clone().domain(&domain).endpoint(context, 1)?);
+                let dial = Dial::new(vec![address], Some(flow_label(seed, index)), deadline);
+                Ok(Connection { id: endpoint.connect_by(dial)?, endpoint })
             });
             match dialled {
                 Ok(rail) => stripe.rails.push(rail),
@@ -104,15 +101,9 @@ impl Stripe {
     /// # Errors
     ///
     /// Fails as [`Connection::transfer`] does, but of lost connections only when the last is.
-    pub fn transfer(
-        &mut self,
-        mut transfer: Transfer,
-        deadline: impl Into<Deadline>,
-    ) -> Result<()> {
-        let deadline = deadline.into();
-        let notice = transfer.notice.take();
-        let held = self.rails.iter().map(|_| VecDeque::new()).collect();
-        let mut work = Work { waiting: [transfer.pieces.clone()].into(), transfer, held };
+    pub fn transfer(&mut self, transfer: Transfer, deadline: impl Into<Deadline>) -> Result<()> {
+        let (deadline, (shares, notice)) = (deadline.into(), Shares::of(transfer)?);
+        let mut work = Work { shares, held: self.rails.iter().map(|_| VecDeque::new()).collect() };
         let moved = self.drive(deadline, "a transfer", |this| work.advance(this));
         for (rail, shares) in self.rails.iter_mut().zip(work.held) {
             shares.into_iter().for_each(|(id, _)| rail.nonblocking().cancel_transfer(id));
@@ -123,24 +114,19 @@ impl Stripe {
 
     /// Waits until every rail has carried a request there and back, or has failed.
     fn probe(&mut self, deadline: Deadline) -> Result<()> {
-        let has_answered = |rail: &mut Connection| {
-            let mut peer = rail.nonblocking();
-            let (channel, common) = peer.parts();
-            channel.prove(common)
-        };
+        let mut probes = vec![Probe::Connecting; self.rails.len()];
         let waited = self.drive(deadline, "a rail to answer", |this| {
-            let mut all = true;
             for index in (0..this.rails.len()).rev() {
-                match has_answered(&mut this.rails[index]) {
-                    Ok(answered) => all &= answered,
-                    Err(error) => this.give_up(index, error),
+                if let Err(error) = probes[index].advance(&mut this.rails[index]) {
+                    probes.remove(index);
+                    this.give_up(index, error);
                 }
             }
-            this.require_rail().map(|()| all)
+            this.require_rail().map(|()| probes.iter().all(|&probe| probe == Probe::Answered))
         });
         if let Err(error) = waited {
             for index in (0..self.rails.len()).rev() {
-                if !has_answered(&mut self.rails[index]).unwrap_or(false) {
+                if probes[index] != Probe::Answered {
                     self.give_up(index, error.clone());
                 }
             }
@@ -156,9 +142,7 @@ impl Stripe {
     fn require_rail(&self) -> Result<()> {
         match self.failures.last() {
             _ if !self.rails.is_empty() => Ok(()),
-            Some(last) => {
-                Err(Error::new(last.kind(), format!("no rail is left; of the last: {last}")))
-            }
+            Some(last) => Err(no_rail_left(last)),
             None => Err(invalid("a stripe needs at least one rail")),
         }
     }
@@ -182,9 +166,9 @@ impl Stripe {
                 // A device that fails takes only its own rails along.
                 busy |= rail.progress().unwrap_or_else(|error| {
                     let mut peer = rail.nonblocking();
-                    let (channel, common) = peer.parts();
-                    channel.fail(lost(error), common);
-                    channel.end(common);
+                    let (machine, verbs) = &mut peer.parts();
+                    machine.fail(lost(Loss::Other, error), Certainty::Cause, verbs);
+                    machine.end(verbs);
                     true
                 });
             }
@@ -205,13 +189,33 @@ impl Stripe {
     }
 }
 
+/// How far a new rail has got.
+#[derive(Clone, Copy, PartialEq)]
+enum Probe {
+    Connecting,
+    Sent(TransferId),
+    Answered,
+}
+
+impl Probe {
+    fn advance(&mut self, rail: &mut Connection) -> Result<()> {
+        let mut peer = rail.nonblocking();
+        *self = match *self {
+            Self::Connecting if peer.is_connected()? => {
+                Self::Sent(peer.start_transfer(Transfer::probe())?)
+            }
+            Self::Sent(id) if peer.try_finish_transfer(id)? => Self::Answered,
+            unchanged => unchanged,
+        };
+        Ok(())
+    }
+}
+
 /// A transfer that is being shared out.
 struct Work {
-    transfer: Transfer,
-    /// The pieces that no rail has.
-    waiting: VecDeque<Range<usize>>,
+    shares: Shares,
     /// By rail, the shares under way.
-    held: Vec<VecDeque<(TransferId, Range<usize>)>>,
+    held: Vec<VecDeque<(TransferId, Share)>>,
 }
 
 impl Work {
@@ -221,51 +225,32 @@ impl Work {
         while index < stripe.rails.len() {
             match self.feed(index, &mut stripe.rails[index]) {
                 Ok(()) => index += 1,
-                Err(error) if is_mistake(&error) => return Err(error),
+                Err(error) if is_fault_of_transfer(&error) => return Err(error),
                 Err(error) => {
-                    self.waiting
-                        .extend(self.held.remove(index).into_iter().map(|(_, share)| share));
+                    let held = self.held.remove(index);
+                    held.into_iter().for_each(|(_, share)| self.shares.put_back(share));
                     stripe.give_up(index, error);
                     index = 0;
                 }
             }
         }
         stripe.require_rail()?;
-        Ok(self.waiting.is_empty() && self.held.iter().all(VecDeque::is_empty))
+        Ok(self.shares.is_empty() && self.held.iter().all(VecDeque::is_empty))
     }
 
     fn feed(&mut self, index: usize, rail: &mut Connection) -> Result<()> {
-        let mut peer = rail.nonblocking();
-        while let Some(&(id, _)) = self.held[index].front()
+        let (mut peer, held) = (rail.nonblocking(), &mut self.held[index]);
+        while let Some(&(id, _)) = held.front()
             && peer.try_finish_transfer(id)?
         {
-            self.held[index].pop_front();
+            held.pop_front();
         }
-        while self.held[index].len() < SHARES_PER_RAIL
-            && peer.parts().0.is_open()?
-            && let Some(waiting) = self.waiting.front_mut()
+        while held.len() < SHARES_PER_RAIL
+            && peer.machine().is_open()?
+            && let Some(started) = self.shares.start_next(|share| peer.start_transfer(share))?
         {
-            let pieces = self.transfer.plan.pieces()[waiting.clone()].iter().take(SHARE_REQUESTS);
-            let totals = pieces.scan(0, |len, piece| {
-                *len += piece.len;
-                Some(*len)
-            });
-            let count = totals.take_while(|&len| len <= SHARE_LEN).count();
-            let share = waiting.start..waiting.start + count;
-            let id =
-                peer.start_transfer(Transfer { pieces: share.clone(), ..self.transfer.clone() })?;
-            waiting.start = share.end;
-            if share.end == waiting.end {
-                self.waiting.pop_front();
-            }
-            self.held[index].push_back((id, share));
+            held.push_back(started);
         }
         Ok(())
     }
-}
-
-/// Whether the transfer is at fault, and not the rail.
-fn is_mistake(error: &Error) -> bool {
-    use ErrorKind::*;
-    matches!(error.kind(), InvalidInput | PermissionDenied | WrongDomain | Unsupported(_))
 }

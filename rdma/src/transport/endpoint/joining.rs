@@ -1,28 +1,24 @@
 //! The ways in which an endpoint gains a connection.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::ToSocketAddrs;
 use std::time::Duration;
 
-use super::adapter::Adapter;
-use super::channel::{Channel, Common, Link, Session};
-use super::credit::MIN_SLOTS;
-use super::errors::{closed, invalid};
-use super::wire::{Hello, Refusal};
-use super::{Endpoint, Incoming, PeerId};
+use super::{Endpoint, PeerId};
+use crate::transport::adapter::Adapter;
+use crate::transport::buffers::with_reclaim;
+use crate::transport::channel::{Channel, Common, Dial, Link, Machine, Manager};
+use crate::transport::errors::{closed, invalid};
+use crate::transport::machine::{self, Carrier, Config, MIN_CREDITS, Session};
+use crate::transport::wire::{Hello, Refusal};
+use crate::transport::{Incoming, random};
 use crate::{Address, Deadline, Error, ErrorKind, Init, QueuePair, Rc, Result, cm};
 
 /// How long a client that was accepted may take to confirm.
-const ACCEPT_PATIENCE: Duration = Duration::from_secs(30);
+const ACCEPT_TIMEOUT: Duration = Duration::from_secs(30);
 /// The index of the adapter that the endpoint was made on.
 const OWN: usize = 0;
-/// A connection that has its endpoint to itself starts with this many slots.
-const SOLE_SLOTS: u16 = 32;
-
-/// A number that nobody can guess: `std` seeds its hashers from the system.
-pub(super) fn random() -> u64 {
-    RandomState::new().hash_one(())
-}
+/// A connection that has its endpoint to itself starts with this many credits.
+const SOLE_CREDITS: u16 = 32;
 
 fn blob(hello: Hello, address: &Address) -> Vec<u8> {
     [&hello.to_bytes()[..], &address.to_bytes()].concat()
@@ -32,6 +28,15 @@ fn parse_blob(blob: &[u8]) -> Result<(Hello, Address)> {
     let unusable = |why: Refusal| invalid(format!("cannot use these bytes: {}", why.reason()));
     let hello = Hello::parse(blob).map_err(unusable)?;
     Ok((hello, Address::from_bytes(&blob[Hello::LEN..])?))
+}
+
+/// How a connection comes about.
+enum Origin {
+    Dial(Dial),
+    /// A client, with the adapter that it came to.
+    Accept(Hello, usize),
+    Offer,
+    Answer(Hello),
 }
 
 /// A connection that has a place, a queue pair and its first receives.
@@ -46,38 +51,61 @@ impl Endpoint {
     /// Makes a connection, and has `link` start its handshake. On failure nothing is left of it.
     fn begin<T>(
         &mut self,
-        (adapter, session, theirs): (usize, Session, Option<Hello>),
-        give_up: Deadline,
+        origin: Origin,
+        session: Session,
         link: impl FnOnce(Begun<'_>) -> Result<T>,
     ) -> Result<(PeerId, T)> {
         self.require_room()?;
+        let is_managed = matches!(origin, Origin::Dial(_) | Origin::Accept(..));
+        let (adapter, peer, deadline, dial) = match origin {
+            Origin::Dial(dial) => (OWN, None, dial.deadline, Some(dial)),
+            Origin::Accept(peer, adapter) => (adapter, Some(peer), ACCEPT_TIMEOUT.into(), None),
+            Origin::Offer => (OWN, None, Deadline::NEVER, None),
+            Origin::Answer(peer) => (OWN, Some(peer), Deadline::NEVER, None),
+        };
         let index = self.vacant.pop().unwrap_or_else(|| {
             self.channels.push(None);
             self.channels.len() - 1
         });
-        let id = PeerId { index, serial: self.common.next_serial() };
-        let channel =
-            self.channels[index].insert(Box::new(Channel::new(id, adapter, session, give_up)));
-        let (common, slots) =
-            (&mut self.common, if self.capacity == 1 { SOLE_SLOTS } else { MIN_SLOTS });
-        let builder = common.settings.pairs.clone().label(index as u64);
-        let Adapter { buffers, depth, .. } = &common.adapters[adapter];
-        let builder = builder.send_depth(*depth).receive_depth(*depth);
-        let begun = builder.build(&buffers.domain, &self.completions[adapter]).and_then(|pair| {
+        self.serial = self.serial.wrapping_add(1);
+        let (id, common) = (PeerId { index, serial: self.serial }, &mut self.common);
+        let (settings, Adapter { buffers, depth, .. }) =
+            (&common.settings, &common.adapters[adapter]);
+        let config = Config {
+            max_message: settings.max_message as u32,
+            window: settings.window as u32,
+            max_calls: settings.max_calls,
+            depth: *depth as usize,
+            keep_alive: settings.keep_alive,
+            is_acknowledged: !buffers.domain.context().device().is_iwarp(),
+            is_managed,
+        };
+        let mut builder =
+            settings.pairs.clone().label(index as u64).send_depth(*depth).receive_depth(*depth);
+        if let Some(label) = dial.as_ref().and_then(|dial| dial.flow_label) {
+            builder = builder.flow_label(label);
+        }
+        let channel = self.channels[index].insert(Box::new(Channel {
+            machine: Machine::new(config, session, random(), deadline),
+            link: Link::new(id, adapter, dial),
+        }));
+        let credits = if self.capacity == 1 { SOLE_CREDITS } else { MIN_CREDITS };
+        let built = with_reclaim(|| builder.build(&buffers.domain, &self.completions[adapter]));
+        let begun = built.and_then(|pair| {
             let mut pair = pair.init()?;
-            theirs.map_or(Ok(()), |theirs| channel.meet(theirs, common))?;
-            let hello = channel.prepare(&mut pair, slots, common)?;
+            peer.map_or(Ok(()), |peer| channel.machine.on_hello(peer))?;
+            let hello = channel.prepare(&mut pair, credits, common)?;
             link(Begun { channel, common, pair, hello })
         });
-        if begun.is_err() {
+        if let Err(error) = &begun {
+            self.abort(index, error.clone())?;
             self.remove(id);
-            self.bury()?;
         }
         begun.map(|value| (id, value))
     }
 
-    fn require_room(&self) -> Result<()> {
-        if self.vacant.is_empty() && self.channels.len() >= self.capacity {
+    fn require_room(&mut self) -> Result<()> {
+        if self.len() >= self.capacity && !self.evict()? {
             let message = format!(
                 "the endpoint holds its {} connections; remove one, or give it a larger capacity",
                 self.capacity
@@ -101,20 +129,34 @@ impl Endpoint {
         let server = to.to_socket_addrs().map_err(|cause| {
             invalid(format!("cannot look up the address: {cause}; write it as HOST:PORT"))
         })?;
-        self.dial(
-            Session { id: random(), server: server.collect(), ..Session::default() },
-            deadline.into(),
-        )
+        self.connect_by(Dial::new(server.collect(), None, deadline.into()))
     }
 
-    fn dial(&mut self, session: Session, deadline: Deadline) -> Result<PeerId> {
-        let dialled =
-            self.begin((OWN, session, None), deadline, |Begun { channel, common, pair, hello }| {
-                let connector = cm::Connector::new().private_data(&hello.to_bytes());
-                let handshake = connector.start_connect(pair, &channel.session.server[..])?;
-                channel.set_link(Link::Shaking(handshake), common)
-            });
+    pub(in crate::transport) fn connect_by(&mut self, dial: Dial) -> Result<PeerId> {
+        self.dial(dial, Session { id: random(), ..Session::default() })
+    }
+
+    fn dial(&mut self, dial: Dial, session: Session) -> Result<PeerId> {
+        let server = dial.server.clone();
+        let dialled = self.begin(Origin::Dial(dial), session, |begun| {
+            let connector = cm::Connector::new().private_data(&begun.hello.to_bytes());
+            let handshake = connector.start_connect(begun.pair, &server[..])?;
+            begun.channel.set_manager(Manager::Shaking(handshake), begun.common)
+        });
         dialled.map(|(id, ())| id)
+    }
+
+    /// Tries again to connect to a server that was busy.
+    pub(super) fn redial(&mut self, id: PeerId) -> Result<()> {
+        let Some(old) = self.channels[id.index].as_mut().and_then(|it| it.link.dial.as_mut())
+        else {
+            return Ok(());
+        };
+        let dial = Dial { redials: old.redials + 1, redial_at: None, ..old.clone() };
+        match self.replace(id, |this, session| this.dial(dial, session)) {
+            Ok(()) => Ok(()),
+            Err(error) => self.abort(id.index, error),
+        }
     }
 
     /// Says yes to a client, which may have come to any listener, on any device. The outcome comes
@@ -138,14 +180,20 @@ impl Endpoint {
             client.refuse(Refusal::Full);
             return Err(error);
         }
-        let adapter = self.adapter_of(&client)?;
-        let admitted =
-            self.begin((adapter, session, Some(client.hello)), ACCEPT_PATIENCE.into(), |begun| {
-                let Begun { channel, common, pair, hello } = begun;
-                channel.addresses = Some((client.local_addr(), client.peer_addr()));
-                let handshake = client.into_request().start_accept(pair, &hello.to_bytes())?;
-                channel.set_link(Link::Shaking(handshake), common)
-            });
+        let (hello, addresses) = (client.hello, (client.local_addr(), client.peer_addr()));
+        let (adapter, mut unanswered) = (self.adapter_of(&client), Some(client));
+        let admitted = adapter.and_then(|adapter| {
+            self.begin(Origin::Accept(hello, adapter), session, |begun| {
+                begun.channel.link.addresses = Some(addresses);
+                let request = unanswered.take().and_then(Incoming::into_request);
+                let request = request.ok_or_else(|| invalid("the client is already answered"))?;
+                let handshake = request.start_accept(begun.pair, &begun.hello.to_bytes())?;
+                begun.channel.set_manager(Manager::Shaking(handshake), begun.common)
+            })
+        });
+        if let (Err(error), Some(client)) = (&admitted, unanswered) {
+            client.refuse_for(error);
+        }
         admitted.map(|(id, ())| id)
     }
 
@@ -158,10 +206,13 @@ impl Endpoint {
     ///
     /// Fails as [`connect`](Self::connect) does, and if this end did not dial.
     pub fn reconnect(&mut self, id: PeerId, deadline: impl Into<Deadline>) -> Result<()> {
-        if self.peer(id)?.parts().0.session.server.is_empty() {
+        self.peer(id)?;
+        let Some(Dial { server, flow_label, .. }) = self.channel(id).link.dial.clone() else {
             return Err(invalid("only the end that connected by address can reconnect"));
-        }
-        self.replace(id, |this, session| this.dial(session, deadline.into()))
+        };
+        self.give_up_for_another(id)?;
+        let dial = Dial::new(server, flow_label, deadline.into());
+        self.replace(id, |this, session| this.dial(dial, session))
     }
 
     /// The other side of [`reconnect`](Self::reconnect): puts the client in the place of the
@@ -177,26 +228,37 @@ impl Endpoint {
             client.refuse(Refusal::UnknownSession);
             return Err(invalid("the client does not ask to resume this connection's session"));
         }
+        self.give_up_for_another(id)?;
         self.replace(id, |this, session| this.admit(Session { resumes: true, ..session }, client))
     }
 
-    /// Messages that the program had not taken go with the old connection, and count as undelivered.
+    fn give_up_for_another(&mut self, id: PeerId) -> Result<()> {
+        self.abort(id.index, closed("the connection was given up for a new one"))
+    }
+
+    /// Puts a new connection of the session in the place of one that has failed. Messages that the
+    /// program had not taken go with the old one, and count as undelivered.
     fn replace(
         &mut self,
         id: PeerId,
         begin: impl FnOnce(&mut Self, Session) -> Result<PeerId>,
     ) -> Result<()> {
-        let mut peer = self.peer(id)?;
-        let (channel, common) = peer.parts();
-        channel.fail(closed("the connection was given up for a new one"), common);
-        self.bury()?;
         let Some(mut old) = self.channels[id.index].take() else { return Ok(()) };
+        let (machine, mut verbs) = old.parts(&mut self.common);
+        machine.release_credits(&mut verbs);
         self.vacant.push(id.index);
-        let begun = begin(self, old.session.clone());
-        self.vacant.retain(|&index| index != id.index);
+        let begun = begin(self, old.machine.session.clone());
         match &mut self.channels[id.index] {
-            Some(new) => new.succeed(&mut old, &mut self.common),
-            place => *place = Some(old),
+            Some(new) if begun.is_ok() => {
+                (new.link.id, new.link.is_ready) = (id, false);
+                let (machine, mut verbs) = new.parts(&mut self.common);
+                machine.succeed(&mut old.machine);
+                verbs.report(machine::Event::Ready);
+            }
+            place => {
+                self.vacant.retain(|&index| index != id.index);
+                *place = Some(old);
+            }
         }
         begun.map(drop)
     }
@@ -210,14 +272,10 @@ impl Endpoint {
     pub fn offer(&mut self) -> Result<(PeerId, Vec<u8>)> {
         self.require_direct()?;
         let session = Session { id: random(), ..Session::default() };
-        self.begin(
-            (OWN, session, None),
-            Deadline::NEVER,
-            |Begun { channel, common, pair, hello }| {
-                let offer = blob(hello, &pair.address());
-                channel.set_link(Link::Offered(pair), common).map(|()| offer)
-            },
-        )
+        self.begin(Origin::Offer, session, |Begun { channel, common, pair, hello }| {
+            let offer = blob(hello, &pair.address());
+            channel.set_manager(Manager::Offered(pair), common).map(|()| offer)
+        })
     }
 
     /// Takes up a peer's [`offer`](Self::offer), and gives the bytes to carry back to it. What is
@@ -229,19 +287,15 @@ impl Endpoint {
     pub fn answer(&mut self, offer: &[u8]) -> Result<(PeerId, Vec<u8>)> {
         self.require_direct()?;
         let (theirs, address) = parse_blob(offer)?;
-        if theirs.slots != 0 {
+        if theirs.credits != 0 {
             return Err(invalid("these bytes are an answer, not an offer"));
         }
         let session = Session { id: theirs.session, ..Session::default() };
-        self.begin(
-            (OWN, session, Some(theirs)),
-            Deadline::NEVER,
-            |Begun { channel, common, pair, hello }| {
-                let answer = blob(hello, &pair.address());
-                channel.establish(pair.connect(&address)?, common);
-                Ok(answer)
-            },
-        )
+        self.begin(Origin::Answer(theirs), session, |Begun { channel, common, pair, hello }| {
+            let answer = blob(hello, &pair.address());
+            channel.establish(pair.connect(&address)?, common);
+            Ok(answer)
+        })
     }
 
     /// Completes the connection that [`offer`](Self::offer) started.
@@ -251,11 +305,11 @@ impl Endpoint {
     /// Fails if the bytes are not the answer to that offer.
     pub fn take_answer(&mut self, id: PeerId, answer: &[u8]) -> Result<()> {
         let (theirs, address) = parse_blob(answer)?;
-        if theirs.slots == 0 {
+        if theirs.credits == 0 {
             return Err(invalid("these bytes are an offer, not an answer"));
         }
-        let mut peer = self.peer(id)?;
-        let (channel, common) = peer.parts();
+        self.peer(id)?;
+        let (channel, common) = self.channel_mut(id);
         channel.take_answer(theirs, &address, common)
     }
 

@@ -1,9 +1,12 @@
+mod split;
+
 use std::io::{self, BufRead, Read, Write};
 use std::net::ToSocketAddrs;
 use std::time::Duration;
 
+pub use self::split::{ReadHalf, WriteHalf};
 use super::connection::until_closed;
-use super::{Connection, Message, Peer};
+use super::{Connection, Message, Peer, Statistics};
 use crate::{Context, Deadline, Result};
 
 /// The reading side of a stream: the peer's messages, with their boundaries ignored.
@@ -44,12 +47,31 @@ impl Reader {
             left -= len;
         }
     }
+
+    /// Copies what has arrived, and returns how much that was.
+    fn copy(&mut self, peer: &mut Peer<'_>, into: &mut [u8]) -> usize {
+        let mut len = 0;
+        self.drain(peer, into.len(), |bytes| {
+            into[len..len + bytes.len()].copy_from_slice(bytes);
+            len += bytes.len();
+        });
+        len
+    }
+}
+
+/// Nothing makes progress between a blocking stream's calls, so a write queues nothing.
+fn write(peer: &mut Peer<'_>, bytes: &[u8]) -> Result<Option<usize>> {
+    if bytes.is_empty() {
+        return Ok(Some(0));
+    }
+    let (machine, verbs) = &mut peer.parts();
+    Ok(Some(machine.write_through(bytes, verbs)?).filter(|&len| len > 0))
 }
 
 /// A [`Connection`] as a stream of bytes, like `std::net::TcpStream`.
 ///
-/// A write returns once the adapter has the bytes, so there is no need to flush. A read gives 0 after
-/// the peer's [`shutdown`](Self::shutdown) or orderly close, and an error if the peer died.
+/// A write counts only the bytes that the adapter has, so there is no need to flush. A read gives 0
+/// after the peer's [`shutdown`](Self::shutdown) or orderly close, and an error if the peer died.
 #[derive(Debug)]
 pub struct Stream {
     connection: Connection,
@@ -106,6 +128,16 @@ impl Stream {
         self.connection.close(deadline)
     }
 
+    /// Whether the peer has closed, or the connection is lost. Bytes may still be there to read.
+    pub fn is_closed(&mut self) -> bool {
+        self.connection.is_closed()
+    }
+
+    /// What it has done, and what it holds now.
+    pub fn statistics(&mut self) -> Statistics {
+        self.connection.statistics()
+    }
+
     /// The connection, for its addresses and its domain.
     pub fn connection(&self) -> &Connection {
         &self.connection
@@ -129,30 +161,16 @@ impl BufRead for Stream {
 
 impl Read for Stream {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let mut len = 0;
-        if !into.is_empty() && !self.fill_buf()?.is_empty() {
-            self.reader.drain(&mut self.connection.nonblocking(), into.len(), |bytes| {
-                into[len..len + bytes.len()].copy_from_slice(bytes);
-                len += bytes.len();
-            });
+        if into.is_empty() || self.fill_buf()?.is_empty() {
+            return Ok(0);
         }
-        Ok(len)
+        Ok(self.reader.copy(&mut self.connection.nonblocking(), into))
     }
 }
 
 impl Write for Stream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if bytes.is_empty() {
-            return Ok(0);
-        }
-        let mut pacer = self.connection.endpoint.pacer(self.write_timeout);
-        let written = self.connection.wait_on(&mut pacer, "room to write", |peer| {
-            let (channel, common) = peer.parts();
-            channel.end_burst();
-            Ok(Some(channel.send_chunks(bytes, common)?).filter(|&len| len > 0))
-        })?;
-        self.connection.flush_taken(&mut pacer)?;
-        Ok(written)
+        Ok(self.connection.wait(self.write_timeout, "room to write", |peer| write(peer, bytes))?)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -6,15 +6,15 @@ use std::time::Instant;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use super::errors::timed_out;
 use super::{Endpoint, Event};
+use crate::transport::errors::timed_out;
 use crate::{Deadline, Error, Result, WaitMode};
 
 /// Reading the clock costs as much as a poll.
 const POLLS_PER_CLOCK_READING: u32 = 32;
 
 /// Sleeps until a descriptor is readable, a signal arrives or the deadline passes.
-pub(super) fn sleep_on(fds: &mut [PollFd<'_>], deadline: Deadline) -> Result<()> {
+pub fn sleep_on(fds: &mut [PollFd<'_>], deadline: Deadline) -> Result<()> {
     let timeout = deadline.remaining().and_then(|left| Timespec::try_from(left).ok());
     match poll(fds, timeout.as_ref()) {
         Ok(_) | Err(Errno::INTR) => Ok(()),
@@ -22,15 +22,15 @@ pub(super) fn sleep_on(fds: &mut [PollFd<'_>], deadline: Deadline) -> Result<()>
     }
 }
 
-pub(super) fn readable(fd: BorrowedFd<'_>) -> PollFd<'_> {
+pub fn readable(fd: BorrowedFd<'_>) -> PollFd<'_> {
     PollFd::from_borrowed_fd(fd, PollFlags::IN)
 }
 
 /// Decides between polling on, sleeping and giving up. A short wait never reads the clock.
-pub(super) struct Pacer<D> {
+pub struct Pacer<D> {
     /// Until the first reading, when it becomes the deadline.
-    patience: Option<D>,
-    pub(super) deadline: Deadline,
+    timeout: Option<D>,
+    pub deadline: Deadline,
     mode: WaitMode,
     polls: u32,
     idle_since: Option<Instant>,
@@ -38,9 +38,9 @@ pub(super) struct Pacer<D> {
 
 impl<D: Into<Deadline>> Pacer<D> {
     #[inline]
-    pub(super) fn new(patience: D, mode: WaitMode) -> Self {
-        let patience = Some(patience);
-        Self { patience, deadline: Deadline::NEVER, mode, polls: 0, idle_since: None }
+    pub fn new(timeout: D, mode: WaitMode) -> Self {
+        let timeout = Some(timeout);
+        Self { timeout, deadline: Deadline::NEVER, mode, polls: 0, idle_since: None }
     }
 
     /// Whether the clock was read so few polls ago that no timer can have fallen due.
@@ -51,7 +51,7 @@ impl<D: Into<Deadline>> Pacer<D> {
 
     /// Whether to sleep, after a poll that did not end the wait.
     #[inline]
-    pub(super) fn should_sleep(&mut self, busy: bool, waiting_for: &str) -> Result<bool> {
+    pub fn should_sleep(&mut self, busy: bool, waiting_for: &str) -> Result<bool> {
         self.polls = self.polls.wrapping_add(1);
         if busy {
             self.idle_since = None;
@@ -59,8 +59,8 @@ impl<D: Into<Deadline>> Pacer<D> {
         if !self.polls.is_multiple_of(POLLS_PER_CLOCK_READING) && self.mode != WaitMode::Sleep {
             return Ok(false);
         }
-        if let Some(patience) = self.patience.take() {
-            self.deadline = patience.into();
+        if let Some(timeout) = self.timeout.take() {
+            self.deadline = timeout.into();
         }
         let now = Instant::now();
         if self.deadline.instant().is_some_and(|at| at <= now) {
@@ -86,16 +86,16 @@ impl Endpoint {
     }
 
     /// Like `arm`, straight after a progress, for a caller that does not go by the news.
-    pub(super) fn arm_device(&mut self) -> Result<bool> {
+    pub(in crate::transport) fn arm_device(&mut self) -> Result<bool> {
         self.tick = None;
         let is_idle = !self.has_work();
         self.completions.iter_mut().try_fold(is_idle, |is_idle, queue| Ok(is_idle && queue.arm()?))
     }
 
     /// Whether something is left for the next progress, of which no descriptor will tell.
-    pub(super) fn has_work(&self) -> bool {
+    pub(in crate::transport) fn has_work(&self) -> bool {
         let common = &self.common;
-        common.deferred.len() + common.urgent.len() + common.doomed.len() > 0
+        common.deferred.len() + common.urgent.len() + common.failed.len() > 0
     }
 
     /// Makes progress until there is news.
@@ -110,12 +110,12 @@ impl Endpoint {
     }
 
     #[inline]
-    pub(super) fn pacer<D: Into<Deadline>>(&self, patience: D) -> Pacer<D> {
-        Pacer::new(patience, self.common.settings.wait_mode)
+    pub(in crate::transport) fn pacer<D: Into<Deadline>>(&self, timeout: D) -> Pacer<D> {
+        Pacer::new(timeout, self.common.settings.wait_mode)
     }
 
     #[inline(always)]
-    pub(super) fn wait_until<T>(
+    pub(in crate::transport) fn wait_until<T>(
         &mut self,
         pacer: &mut Pacer<impl Into<Deadline>>,
         waiting_for: &str,
@@ -140,26 +140,11 @@ impl Endpoint {
         }
     }
 
-    fn has_closes_under_way(&self) -> bool {
-        self.channels.iter().flatten().any(|channel| channel.released && !channel.ended)
-    }
-
     #[cold]
     fn sleep(&mut self, deadline: Deadline) -> Result<()> {
         if self.arm_device()? {
             sleep_on(&mut [readable(self.as_fd())], deadline.earliest(self.next_deadline()))?;
         }
         Ok(())
-    }
-}
-
-impl Drop for Endpoint {
-    /// Lets the connections that were removed finish closing.
-    fn drop(&mut self) {
-        if self.has_closes_under_way() && !std::thread::panicking() {
-            let mut pacer = self.pacer(self.common.settings.linger);
-            let closed = |this: &mut Self| Ok((!this.has_closes_under_way()).then_some(()));
-            let _nobody_to_tell = self.wait_until(&mut pacer, "the close", closed);
-        }
     }
 }

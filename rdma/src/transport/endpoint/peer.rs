@@ -2,21 +2,19 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::ops::Range;
 
-use super::channel::{Channel, Common};
-use super::errors::closed;
-use super::{Body, CallId, Endpoint, Message, Request, Transfer, TransferId};
+use super::Endpoint;
+use crate::transport::channel::{Channel, Common, Machine, Verbs};
+use crate::transport::errors::closed;
+use crate::transport::{Body, CallId, Message, Request, Statistics, Transfer, TransferId};
 use crate::{
     Buffer, Deadline, Error, ErrorKind, Memory, ProtectionDomain, QueuePair, Refused, Result,
 };
 
-/// While records are being batched, the adapter is asked after so many whether it has caught up.
-const RECORDS_PER_POLL: u32 = 32;
-
 /// Names one of an [`Endpoint`]'s connections. It is never used for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PeerId {
-    pub(super) index: usize,
-    pub(super) serial: u64,
+    pub(in crate::transport) index: usize,
+    pub(in crate::transport) serial: u64,
 }
 
 /// The operations of one of an [`Endpoint`]'s connections. None of them blocks.
@@ -33,14 +31,20 @@ const PRESENT: &str = "a connection keeps its place until it is removed";
 impl<'a> Peer<'a> {
     /// `id` must be a connection that has not been removed.
     #[inline]
-    pub(super) fn new(endpoint: &'a mut Endpoint, id: PeerId) -> Self {
+    pub(in crate::transport) fn new(endpoint: &'a mut Endpoint, id: PeerId) -> Self {
         Self { endpoint, id }
     }
 
+    /// The machine, and the carrier to call it with.
+    #[inline(always)]
+    pub(in crate::transport) fn parts(&mut self) -> (&mut Machine, Verbs<'_>) {
+        let (channel, common) = self.endpoint.channel_mut(self.id);
+        channel.parts(common)
+    }
+
     #[inline]
-    pub(super) fn parts(&mut self) -> (&mut Channel, &mut Common) {
-        let Endpoint { channels, common, .. } = self.endpoint;
-        (channels[self.id.index].as_mut().expect(PRESENT), common)
+    pub(in crate::transport) fn machine(&self) -> &Machine {
+        &self.channel().machine
     }
 
     #[inline]
@@ -54,33 +58,33 @@ impl<'a> Peer<'a> {
     ///
     /// Fails if the connection could not be made.
     pub fn is_connected(&self) -> Result<bool> {
-        self.channel().is_connected()
+        self.machine().is_connected()
     }
 
     /// This end's address, unless the connection was made from an offer or is still being dialled.
     pub fn local_addr(&self) -> Option<SocketAddr> {
-        self.channel().addresses.map(|(local, _)| local)
+        self.channel().link.addresses.map(|(local, _)| local)
     }
 
     /// The peer's address, likewise.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        self.channel().addresses.map(|(_, peer)| peer)
+        self.channel().link.addresses.map(|(_, peer)| peer)
     }
 
     /// A random number that both ends know the connection by, and that outlasts a reconnect.
     pub fn session(&self) -> u64 {
-        self.channel().session.id
+        self.machine().session.id
     }
 
     /// After a reconnect, the messages that the peer's program never took, counted from 0 at the
     /// start of the session. It took all before them, and the count goes on from the first of them.
     pub fn undelivered(&self) -> Range<u64> {
-        self.channel().undelivered.clone()
+        self.machine().session.undelivered.clone()
     }
 
     /// The longest message, request or reply that the peer takes, once it is connected.
     pub fn max_message(&self) -> usize {
-        self.channel().theirs.max_message as usize
+        self.machine().max_message()
     }
 
     /// Where to register memory for this connection, and to export it to its peer. It is the
@@ -96,13 +100,18 @@ impl<'a> Peer<'a> {
     /// `InvalidInput` for more than 1 GiB; `LockedMemoryLimit` or `OutOfResources` if the memory
     /// cannot be registered.
     pub fn buffer(&mut self, len: usize) -> Result<Buffer> {
-        let (channel, common) = self.parts();
-        common.adapters[channel.adapter].buffers.take(len)
+        self.parts().1.buffers().take(len).map_err(|shortage| shortage.cause)
+    }
+
+    /// What it has done, and what it holds now.
+    pub fn statistics(&mut self) -> Statistics {
+        let (machine, verbs) = self.parts();
+        machine.statistics(&verbs)
     }
 
     /// The queue pair, while the connection stands, to read its attributes.
     pub fn queue_pair(&self) -> Option<&QueuePair> {
-        self.channel().pair.as_ref()
+        self.channel().link.pair.as_ref()
     }
 
     /// Whether [`try_send`](Self::try_send) would take a message now, whatever its size.
@@ -112,7 +121,7 @@ impl<'a> Peer<'a> {
     /// Fails if it never will.
     #[inline]
     pub fn can_send(&self) -> Result<bool> {
-        self.channel().can_send()
+        self.machine().can_send()
     }
 
     /// Sends a message, or queues it.
@@ -125,8 +134,8 @@ impl<'a> Peer<'a> {
     pub fn try_send<'b>(&mut self, message: impl Into<Body<'b>>) -> Result<(), Refused<Memory>> {
         match self.keep_pace().and_then(|()| self.can_send()) {
             Ok(true) => {
-                let (channel, common) = self.parts();
-                channel.send(message.into(), common)
+                let (machine, verbs) = &mut self.parts();
+                machine.send(message.into(), verbs)
             }
             other => Err(turn_away(other.err(), message.into())),
         }
@@ -134,11 +143,8 @@ impl<'a> Peer<'a> {
 
     /// Polls now and then while records are queued, so that they wait only if the sender is ahead.
     #[inline(always)]
-    pub(super) fn keep_pace(&mut self) -> Result<()> {
-        let channel = self.channel();
-        let queues = channel.is_ahead() || !channel.outbox.is_empty();
-        let due = channel.outbox.batched.is_multiple_of(RECORDS_PER_POLL);
-        if (queues && due) || !channel.outbox.payloads.is_empty() {
+    pub(in crate::transport) fn keep_pace(&mut self) -> Result<()> {
+        if self.machine().should_poll() {
             self.endpoint.poll()?;
         }
         Ok(())
@@ -151,7 +157,7 @@ impl<'a> Peer<'a> {
     /// Fails once the connection is lost.
     #[inline]
     pub fn is_flushed(&self) -> Result<bool> {
-        self.channel().is_flushed()
+        self.machine().is_flushed()
     }
 
     /// Takes the next message, if it has arrived.
@@ -162,8 +168,8 @@ impl<'a> Peer<'a> {
     /// the last that arrived on a connection that was lost.
     #[inline(always)]
     pub fn try_receive(&mut self) -> Result<Option<Message>> {
-        let (channel, common) = self.parts();
-        channel.receive(common)
+        let (machine, verbs) = &mut self.parts();
+        machine.receive(verbs)
     }
 
     /// Tells the peer that no more messages follow. Its messages, and calls, go on.
@@ -172,8 +178,8 @@ impl<'a> Peer<'a> {
     ///
     /// Fails if the connection is lost.
     pub fn finish(&mut self) -> Result<()> {
-        let (channel, common) = self.parts();
-        channel.finish(common)
+        let (machine, verbs) = &mut self.parts();
+        machine.finish(verbs)
     }
 
     /// Whether [`try_call`](Self::try_call) would take a call now.
@@ -183,7 +189,7 @@ impl<'a> Peer<'a> {
     /// Fails if it never will.
     #[inline]
     pub fn can_call(&self) -> Result<bool> {
-        self.channel().can_call()
+        self.machine().can_call()
     }
 
     /// Starts a call. Unless it is cancelled it gets one outcome: the reply, or an error at the
@@ -200,8 +206,8 @@ impl<'a> Peer<'a> {
     ) -> Result<CallId, Refused<Memory>> {
         match self.keep_pace().and_then(|()| self.can_call()) {
             Ok(true) => {
-                let (channel, common) = self.parts();
-                channel.call(request.into(), deadline.into(), common)
+                let (machine, verbs) = &mut self.parts();
+                machine.call(request.into(), deadline.into(), verbs)
             }
             other => Err(turn_away(other.err(), request.into())),
         }
@@ -210,13 +216,13 @@ impl<'a> Peer<'a> {
     /// Takes the outcome of whichever call has one.
     #[inline]
     pub fn try_next_reply(&mut self) -> Option<(CallId, Result<Message>)> {
-        self.parts().0.caller.outcomes.pop_front()
+        self.parts().0.caller.next_outcome()
     }
 
     /// Gives up on a call, and tells the peer, which may have acted on it already.
     pub fn cancel_call(&mut self, call: CallId) {
-        let (channel, common) = self.parts();
-        channel.cancel(call, common);
+        let (machine, verbs) = &mut self.parts();
+        machine.cancel_call(call, verbs);
     }
 
     /// Takes the peer's next call, if one has arrived.
@@ -226,16 +232,16 @@ impl<'a> Peer<'a> {
     /// Fails once the connection is closed or lost.
     #[inline]
     pub fn try_receive_request(&mut self) -> Result<Option<Request>> {
-        let (channel, _) = self.parts();
-        match channel.callee.requests.pop_front() {
-            None => channel.is_open().map(|_| None),
+        let (machine, _) = self.parts();
+        match machine.callee.next_request() {
+            None => machine.is_open().map(|_| None),
             request => Ok(request),
         }
     }
 
     /// Whether a request's caller still waits: it has not cancelled, timed out, left or been answered.
     pub fn is_awaited(&self, request: &Request) -> bool {
-        self.channel().awaited_place(request).is_some()
+        self.machine().takes_replies() && self.machine().callee.index_of(request).is_some()
     }
 
     /// Answers a call, in any order. There is always room. A reply that is not
@@ -253,48 +259,67 @@ impl<'a> Peer<'a> {
         if let Err(error) = self.keep_pace() {
             return Err(turn_away(Some(error), reply.into()));
         }
-        let (channel, common) = self.parts();
-        channel.reply(request, reply.into(), common)
+        let (machine, verbs) = &mut self.parts();
+        machine.reply(request, reply.into(), verbs)
     }
 
-    /// Starts a transfer, behind any that are under way.
+    /// Starts a transfer, behind any that are under way unless it is [unordered](Transfer::unordered).
     ///
     /// # Errors
     ///
     /// Fails, before anything is moved, if a block lies outside either region, the memory was not
     /// exported for this to this connection, or the local region is not registered in its domain.
     pub fn start_transfer(&mut self, transfer: Transfer) -> Result<TransferId> {
-        let (channel, common) = self.parts();
-        channel.start_transfer(transfer, common)
+        self.start_job(transfer, false)
+    }
+
+    /// A transfer that `is_watched` is listed when it ends.
+    pub(in crate::transport) fn start_job(
+        &mut self,
+        transfer: Transfer,
+        is_watched: bool,
+    ) -> Result<TransferId> {
+        let domain = self.domain().clone();
+        let (machine, verbs) = &mut self.parts();
+        machine.start_transfer(|theirs| transfer.into_job(&domain, theirs, is_watched), verbs)
     }
 
     /// How many bytes a transfer has moved, until it is finished or cancelled.
     pub fn transferred(&self, transfer: TransferId) -> Option<u64> {
-        self.channel().transfers.moved(transfer)
+        self.machine().transfers.moved(transfer)
     }
 
     /// Whether all of a transfer has landed. After a yes or an error, the transfer is forgotten.
     ///
     /// # Errors
     ///
-    /// Fails if the transfer did; any part of it may then have landed.
+    /// `Cancelled` once a transfer that was [stopped](Self::stop_transfer) has come to rest;
+    /// `ConnectionLost` or `Closed` if the connection ended first. Any part of it may then have landed.
     pub fn try_finish_transfer(&mut self, transfer: TransferId) -> Result<bool> {
         self.parts().0.transfers.try_finish(transfer)
     }
 
-    /// Posts no more of a transfer, and forgets it. What the adapter already has still lands.
+    /// Posts no more of a transfer, and sends no notice that is not yet on its way. Once
+    /// [`try_finish_transfer`](Self::try_finish_transfer) has said yes or `Cancelled`, no more of its
+    /// bytes can land, and its memory can be reused at both ends.
+    pub fn stop_transfer(&mut self, transfer: TransferId) {
+        let (machine, verbs) = &mut self.parts();
+        machine.cancel_transfer(transfer, false, verbs);
+    }
+
+    /// Posts no more of a transfer, and forgets it. What the adapter already has still lands, up to
+    /// 5 MiB. To learn when it has, use [`stop_transfer`](Self::stop_transfer).
     pub fn cancel_transfer(&mut self, transfer: TransferId) {
-        let (channel, common) = self.parts();
-        if channel.transfers.cancel(transfer) {
-            channel.mark_ready(common);
-        }
-        channel.transmit(common);
+        let (machine, verbs) = &mut self.parts();
+        machine.cancel_transfer(transfer, true, verbs);
     }
 
     /// Starts to close in good order: what was sent, and transfers, are completed first.
     pub fn start_close(&mut self, deadline: impl Into<Deadline>) {
-        let (channel, common) = self.parts();
-        channel.begin_close(deadline.into(), common);
+        let (channel, common) = self.endpoint.channel_mut(self.id);
+        channel.stop_redialling(common);
+        let (machine, verbs) = &mut channel.parts(common);
+        machine.start_close(deadline.into(), verbs);
     }
 
     /// Whether the connection has ended, and the peer's adapter had all that was sent.
@@ -303,22 +328,27 @@ impl<'a> Peer<'a> {
     ///
     /// Fails if it has ended otherwise, or the peer closed with messages unread.
     pub fn is_closed(&self) -> Result<bool> {
-        if self.channel().ended { self.channel().verdict().map(|()| true) } else { Ok(false) }
+        let machine = self.machine();
+        if machine.has_ended() { machine.close_outcome().map(|()| true) } else { Ok(false) }
     }
 
     /// Ends the connection now. The peer sees it as lost.
     pub fn abort(&mut self) {
-        let (channel, common) = self.parts();
-        channel.fail(closed("this end has aborted the connection"), common);
-        let _the_next_progress_fails_too = self.endpoint.bury();
+        let error = closed("this end has aborted the connection");
+        let _the_next_progress_fails_too = self.endpoint.abort(self.id.index, error);
     }
 }
 
 impl Endpoint {
     /// `id` must be a connection that has not been removed.
     #[inline]
-    pub(super) fn channel(&self, id: PeerId) -> &Channel {
+    pub(in crate::transport) fn channel(&self, id: PeerId) -> &Channel {
         self.channels[id.index].as_ref().expect(PRESENT)
+    }
+
+    #[inline(always)]
+    pub(super) fn channel_mut(&mut self, id: PeerId) -> (&mut Channel, &mut Common) {
+        (self.channels[id.index].as_mut().expect(PRESENT), &mut self.common)
     }
 }
 

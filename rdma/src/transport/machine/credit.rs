@@ -1,30 +1,30 @@
 //! The two kinds of flow control.
 //!
-//! *Slots* are posted receives: a frame needs one, so it never finds none. They come back whether or
-//! not the program reads, so replies and credits always get through. The *window* bounds the
+//! *Credits* are posted receives: a frame needs one, so it never finds none. They come back whether or
+//! not the program reads, so replies and updates always get through. The *window* bounds the
 //! messages that the program has yet to take.
 
-use super::wire::{Header, Malformed};
+use super::{Header, Malformed};
 
-/// The fewest slots with which a credit does not call for a credit in return.
-pub(super) const MIN_SLOTS: u16 = 4;
+/// The fewest credits with which one update does not call for another in return.
+pub const MIN_CREDITS: u16 = 4;
 /// More than this many at once is no honest peer's offer.
 const MAX_OFFERED: u16 = 4096;
 
 /// Every count runs from the start of the connection, and wraps.
 #[derive(Debug, Default)]
-pub(super) struct Credit {
-    /// Our slots: those posted, those that the peer was told of, and those that it has filled.
+pub struct Credit {
+    /// Our credits: those posted, those that the peer was told of, and those that it has filled.
     posted: u16,
     told: u16,
     filled: u16,
     /// How many to keep posted.
-    pub(super) target: u16,
-    /// The peer's slots: those that it offered, and those that we have used.
+    pub target: u16,
+    /// The peer's credits: those that it offered, and those that we have used.
     offered: u16,
     used: u16,
 
-    pub(super) window: u32,
+    pub window: u32,
     /// The cost of the peer's messages: those that arrived, were taken, and were reported taken.
     arrived: u32,
     consumed: u32,
@@ -35,106 +35,106 @@ pub(super) struct Credit {
 }
 
 impl Credit {
-    pub(super) fn new(target: u16) -> Self {
+    pub fn new(target: u16) -> Self {
         Self { target, ..Self::default() }
     }
 
     #[inline]
-    pub(super) fn available(&self) -> u16 {
+    pub fn available(&self) -> u16 {
         self.offered.wrapping_sub(self.used)
     }
 
-    /// The last slot is only for a frame that brings new ones, or both ends could run dry.
+    /// The last credit is only for a frame that brings new ones, or both ends could run dry.
     #[inline]
-    pub(super) fn can_send(&self) -> bool {
+    pub fn can_send(&self) -> bool {
         self.available() >= if self.posted == self.told { 2 } else { 1 }
     }
 
     /// The number of frames sent.
     #[inline]
-    pub(super) fn used(&self) -> u16 {
+    pub fn used(&self) -> u16 {
         self.used
     }
 
     #[inline]
-    pub(super) fn posted(&self) -> u16 {
+    pub fn posted(&self) -> u16 {
         self.posted
     }
 
     /// How many more receives should be posted.
     #[inline]
-    pub(super) fn shortfall(&self) -> u16 {
-        self.target.saturating_sub(self.posted.wrapping_sub(self.filled))
+    pub fn shortfall(&self) -> u16 {
+        self.target.saturating_sub(self.unfilled())
     }
 
     #[inline]
-    pub(super) fn note_posted(&mut self) {
+    pub fn note_posted(&mut self) {
         self.posted = self.posted.wrapping_add(1);
     }
 
-    /// Tells of every posted slot by other means than a frame.
-    pub(super) fn tell(&mut self) -> u16 {
+    /// Tells of every posted receive by other means than a frame.
+    pub fn tell(&mut self) -> u16 {
         self.told = self.posted;
         self.told
     }
 
-    /// Uses a slot, and gives the header of the frame that goes into it.
+    /// Uses a credit, and gives the header of the frame that spends it.
     #[inline]
-    pub(super) fn stamp(&mut self, filler: bool) -> Header {
+    pub fn stamp(&mut self, filler: bool) -> Header {
         self.used = self.used.wrapping_add(1);
         self.reported = self.consumed;
-        Header { slots: self.tell(), filler, consumed: self.consumed }
+        Header { credits: self.tell(), filler, consumed: self.consumed }
     }
 
     #[inline]
-    pub(super) fn peer_is_short_of_slots(&self) -> bool {
+    pub fn peer_is_short(&self) -> bool {
         self.told.wrapping_sub(self.filled) < self.target / 2
     }
 
     #[inline]
-    pub(super) fn window_update_is_due(&self) -> bool {
+    pub fn window_update_is_due(&self) -> bool {
         self.consumed.wrapping_sub(self.reported) >= self.window / 4
     }
 
     /// Whether the peer should hear from us even if there is nothing else to say.
     #[inline]
-    pub(super) fn update_is_due(&self) -> bool {
-        (self.peer_is_short_of_slots() && self.posted != self.told) || self.window_update_is_due()
+    pub fn update_is_due(&self) -> bool {
+        (self.peer_is_short() && self.posted != self.told) || self.window_update_is_due()
     }
 
-    pub(super) fn open(&mut self, offered: u8, window: u32) {
+    pub fn open(&mut self, offered: u8, window: u32) {
         (self.offered, self.window) = (offered.into(), window);
     }
 
     #[inline]
-    pub(super) fn take_header(&mut self, header: Header) -> Result<(), Malformed> {
+    pub fn take_header(&mut self, header: Header) -> Result<(), Malformed> {
         if self.filled == self.told {
             return Err("sent a frame that it had no credit for");
         }
         self.filled = self.filled.wrapping_add(1);
-        if !(self.available()..=MAX_OFFERED).contains(&header.slots.wrapping_sub(self.used)) {
+        if !(self.available()..=MAX_OFFERED).contains(&header.credits.wrapping_sub(self.used)) {
             return Err("gave an impossible number of credits");
         }
         if header.consumed.wrapping_sub(self.released) > self.admitted.wrapping_sub(self.released) {
             return Err("claimed to have read more than was sent");
         }
-        (self.offered, self.released) = (header.slots, header.consumed);
+        (self.offered, self.released) = (header.credits, header.consumed);
         Ok(())
     }
 
     /// A message of any size may start while the window is not full.
     #[inline]
-    pub(super) fn window_is_open(&self) -> bool {
+    pub fn window_is_open(&self) -> bool {
         self.admitted.wrapping_sub(self.released) < self.window
     }
 
     #[inline]
-    pub(super) fn admit(&mut self, cost: u32) {
+    pub fn admit(&mut self, cost: u32) {
         self.admitted = self.admitted.wrapping_add(cost);
     }
 
     #[inline]
-    pub(super) fn arrive(&mut self, cost: u32) -> Result<(), Malformed> {
+    pub fn arrive(&mut self, cost: u32) -> Result<(), Malformed> {
         if self.arrived.wrapping_sub(self.reported) >= self.window {
             return Err("sent more than the window allows");
         }
@@ -142,8 +142,13 @@ impl Credit {
         Ok(())
     }
 
+    /// How many receives are posted for frames.
+    pub fn unfilled(&self) -> u16 {
+        self.posted.wrapping_sub(self.filled)
+    }
+
     #[inline]
-    pub(super) fn consume(&mut self, cost: u32) {
+    pub fn consume(&mut self, cost: u32) {
         self.consumed = self.consumed.wrapping_add(cost);
     }
 }
@@ -162,10 +167,10 @@ mod tests {
 
     impl End {
         fn new(to_send: u32) -> Self {
-            let mut end = Self { credit: Credit::new(MIN_SLOTS), to_send, in_flight: [].into() };
+            let mut end = Self { credit: Credit::new(MIN_CREDITS), to_send, in_flight: [].into() };
             end.repost();
             end.credit.tell();
-            end.credit.open(MIN_SLOTS as u8, 1 << 20);
+            end.credit.open(MIN_CREDITS as u8, 1 << 20);
             end
         }
 

@@ -1,0 +1,312 @@
+//! The verbs as a machine's carrier.
+
+use std::mem;
+use std::time::Instant;
+
+use rustix::event::epoll;
+
+use super::{Common, Link};
+use crate::transport::buffers::Buffers;
+use crate::transport::errors::{invalid, lost};
+use crate::transport::machine::{Carrier, Event, Payload, Piece, Probe, Receive, Shortage};
+use crate::transport::message::Buf;
+use crate::{
+    Buffer, Error, Loss, Memory, OpaqueRegion, OpaqueSlice, PortState, PostError, QueuePair,
+    Refused, RemoteRegion, Request, Result,
+};
+
+/// What a request is for: the low byte of its tag. That of a transfer's has the transfer's index in
+/// the next four bytes, and the leg's in the rest.
+pub(super) mod tag {
+    pub const FRAME_RECEIVE: u8 = 0;
+    pub const PAYLOAD_RECEIVE: u8 = 1;
+    pub const UNSIGNALLED_FRAME: u8 = 2;
+    pub const SIGNALLED_FRAME: u8 = 3;
+    pub const PAYLOAD: u8 = 4;
+    pub const KEEP_ALIVE_PROBE: u8 = 5;
+    pub const CLOSE_PROBE: u8 = 6;
+    pub const TRANSFER_PROBE: u8 = 7;
+    pub const PIECE: u8 = 8;
+
+    pub fn of_transfer(kind: u8, transfer: u32, leg: u32) -> u64 {
+        u64::from(kind) | u64::from(transfer) << 8 | u64::from(leg) << 40
+    }
+
+    /// The indexes of the transfer and of the leg.
+    pub fn transfer(tag: u64) -> (u32, u32) {
+        ((tag >> 8) as u32, (tag >> 40) as u32)
+    }
+}
+
+/// The memory at both ends of one leg of a transfer.
+pub struct Regions {
+    pub local: OpaqueRegion,
+    pub remote: RemoteRegion,
+    /// Slices that completions gave back, since making one allocates.
+    pub spare: Vec<OpaqueSlice>,
+}
+
+pub struct Verbs<'a> {
+    pub link: &'a mut Link,
+    pub common: &'a mut Common,
+}
+
+impl Verbs<'_> {
+    #[inline(always)]
+    pub fn buffers(&mut self) -> &mut Buffers {
+        &mut self.common.adapters[self.link.adapter].buffers
+    }
+
+    /// Makes `count` requests, and keeps count of those that the adapter has.
+    #[inline(always)]
+    fn on_pair<T>(
+        &mut self,
+        count: usize,
+        post: impl FnOnce(&mut QueuePair) -> Result<T, PostError>,
+    ) -> Result<()> {
+        let Some(pair) = &mut self.link.pair else { return Ok(()) };
+        self.link.outstanding += count;
+        post(pair).map(drop).map_err(|error| self.take_back(error))
+    }
+
+    #[cold]
+    pub(super) fn take_back(&mut self, refusal: PostError) -> Error {
+        let error = refusal.error().clone();
+        self.link.outstanding -= refusal.into_refused().len();
+        error
+    }
+
+    fn set_timer(&mut self, at: Option<Instant>) {
+        let (timers, index) = (&mut self.common.timers, self.link.id.index);
+        if let Some(old) = mem::replace(&mut self.link.timer, at) {
+            timers.remove(&(old, index));
+        }
+        timers.extend(at.map(|at| (at, index)));
+    }
+
+    #[cold]
+    fn disconnect(&mut self) {
+        self.set_timer(None);
+        let (pair, manager) = (self.link.pair.take(), mem::take(&mut self.link.manager));
+        if let Some(fd) = manager.fd() {
+            let _never_added = epoll::delete(&self.common.epoll, fd);
+        }
+        self.common.failed.push((self.link.id.index, pair, manager));
+    }
+
+    /// Copies bytes that lie in the domain of another of the endpoint's devices, such as a message
+    /// that one client sent and that goes on to the next.
+    #[cold]
+    fn copy_across(
+        &mut self,
+        mut memory: Memory,
+        error: Error,
+    ) -> Result<Payload, Refused<Memory>> {
+        let copy = |bytes: &[u8]| Ok(Payload::Copied(Buf::heap(bytes.to_vec())));
+        if self.common.adapters.iter().any(|it| memory.check_domain(&it.buffers.domain).is_ok()) {
+            if let Some(buffer) = memory.pop_buffer() {
+                return copy(&buffer);
+            }
+            if let Some(buffer) = memory.pop_shared() {
+                return copy(&buffer);
+            }
+        }
+        Err(Refused::new(error, memory))
+    }
+}
+
+#[inline(always)]
+fn registered(buffer: Buf) -> Result<Buffer> {
+    match buffer {
+        Buf::Registered(buffer) => Ok(buffer),
+        Buf::Heap(_) => Err(invalid("a buffer was posted before it was registered")),
+    }
+}
+
+#[inline(always)]
+fn inline_frame(frame: &[u8], signalled: bool) -> Request<'_, crate::op::Send> {
+    match signalled {
+        true => Request::send(frame).tag(tag::SIGNALLED_FRAME.into()),
+        false => Request::send(frame).tag(tag::UNSIGNALLED_FRAME.into()).unsignaled(),
+    }
+}
+
+impl Carrier for Verbs<'_> {
+    type Regions = Regions;
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    #[inline(always)]
+    fn report(&mut self, event: Event) {
+        let Self { link, common } = self;
+        match event {
+            Event::Ready if link.is_ready || link.is_removed => {}
+            Event::Ready => {
+                link.is_ready = true;
+                common.ready.push_back(link.id);
+            }
+            Event::Urgent if mem::replace(&mut link.is_urgent, true) => {}
+            Event::Urgent => common.urgent.push(link.id.index),
+            Event::Deferred if mem::replace(&mut link.is_deferred, true) => {}
+            Event::Deferred => common.deferred.push(link.id.index),
+            Event::Timer(at) if link.timer.is_some_and(|set| set <= at) => {}
+            Event::Timer(at) => self.set_timer(Some(at)),
+            Event::Failed => self.disconnect(),
+        }
+    }
+
+    /// Silence looks the same whether the peer or our own cable is at fault.
+    fn explain(&mut self, error: Error) -> Error {
+        if !matches!(error.loss(), Some(Loss::NoAnswer | Loss::Peer)) {
+            return error;
+        }
+        // An iWARP device has one port, and may not say so.
+        let port = || Some(self.link.pair.as_ref()?.query().ok()?.port().max(1));
+        self.link.port = self.link.port.or_else(port);
+        let context = self.common.adapters[self.link.adapter].buffers.domain.context();
+        match self.link.port.and_then(|port| context.port(port).ok()) {
+            Some(port) if port.state() != PortState::Active => {
+                let (device, number) = (context.device().name(), port.number());
+                let cause = format_args!(
+                    "this end's own port, {number} of {device}, is not active; check its cable, \
+                     its switch port and its network interface"
+                );
+                lost(Loss::PortDown, cause)
+            }
+            _ => error,
+        }
+    }
+
+    #[inline]
+    fn allocate(&mut self, len: usize) -> Result<Buf, Shortage> {
+        self.buffers().take(len).map(Buf::Registered)
+    }
+
+    #[inline(always)]
+    fn allocate_frame(&mut self) -> Result<Buf, Shortage> {
+        self.buffers().frame().map(Buf::Registered)
+    }
+
+    #[inline(always)]
+    fn recycle(&mut self, frame: Buf) {
+        if let Buf::Registered(frame) = frame {
+            self.buffers().recycle(frame);
+        }
+    }
+
+    #[inline]
+    fn register(&mut self, buffer: &mut Buf) -> Result<(), Shortage> {
+        if let Buf::Heap(bytes) = buffer {
+            let mut copy = self.allocate(bytes.len())?;
+            copy.copy_from_slice(bytes);
+            *buffer = copy;
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, memory: Memory) -> Result<Payload, Refused<Memory>> {
+        match memory.check_domain(&self.buffers().domain) {
+            Ok(()) => Ok(Payload::Lent(memory)),
+            Err(error) => self.copy_across(memory, error),
+        }
+    }
+
+    fn borrow_credits(&mut self, most: u16) -> u16 {
+        let lent = self.common.lendable.min(most.into());
+        self.common.lendable -= lent;
+        lent as u16
+    }
+
+    fn return_credits(&mut self, count: u16) {
+        self.common.lendable += usize::from(count);
+    }
+
+    #[inline(always)]
+    fn send_room(&self) -> usize {
+        self.link.pair.as_ref().map_or(0, QueuePair::send_room)
+    }
+
+    #[inline(always)]
+    fn receive_room(&self) -> usize {
+        self.link.pair.as_ref().map_or(0, QueuePair::receive_room)
+    }
+
+    #[inline(always)]
+    fn max_inline(&self) -> usize {
+        self.link.pair.as_ref().map_or(0, QueuePair::max_inline)
+    }
+
+    #[inline(always)]
+    fn post_receive(&mut self, buffer: Buf, purpose: Receive) -> Result<()> {
+        let (buffer, tag) = match purpose {
+            Receive::Frame => (registered(buffer)?, tag::FRAME_RECEIVE),
+            Receive::Payload => (registered(buffer)?, tag::PAYLOAD_RECEIVE),
+        };
+        self.on_pair(1, |pair| pair.post_receive(buffer, tag.into()))
+    }
+
+    #[inline(always)]
+    fn post_inline(&mut self, frame: &[u8], signalled: bool) -> Result<()> {
+        self.on_pair(1, |pair| pair.post(inline_frame(frame, signalled)))
+    }
+
+    fn stage_inline(&mut self, frame: &[u8], signalled: bool) -> Result<()> {
+        self.on_pair(1, |pair| pair.stage(inline_frame(frame, signalled)))
+    }
+
+    #[inline]
+    fn stage_frame(&mut self, frame: Buf) -> Result<()> {
+        let request = Request::send(registered(frame)?).tag(tag::SIGNALLED_FRAME.into());
+        self.on_pair(1, |pair| pair.stage(request))
+    }
+
+    fn stage_payload(&mut self, payload: Payload) -> Result<()> {
+        let memory = match payload {
+            Payload::Lent(memory) => memory,
+            Payload::Copied(buffer) => registered(buffer)?.into(),
+        };
+        self.on_pair(1, |pair| pair.stage(Request::send(memory).tag(tag::PAYLOAD.into())))
+    }
+
+    /// It is an empty WRITE. On iWARP that completes as it leaves, so only a READ will do.
+    fn stage_probe(&mut self, probe: Probe, (address, key): (u64, u32)) -> Result<()> {
+        let tag = match probe {
+            Probe::KeepAlive => tag::KEEP_ALIVE_PROBE.into(),
+            Probe::Close => tag::CLOSE_PROBE.into(),
+            Probe::Transfer(index) => tag::of_transfer(tag::TRANSFER_PROBE, index, 0),
+        };
+        match &self.common.adapters[self.link.adapter].probe {
+            Some(bytes) => {
+                let request = Request::read(bytes.slice(1..2)?, RemoteRegion::new(address, 1, key));
+                self.on_pair(1, |pair| pair.stage(request.tag(tag)))
+            }
+            None => {
+                let request = Request::write(&[], RemoteRegion::new(0, 0, 0));
+                self.on_pair(1, |pair| pair.stage(request.tag(tag)))
+            }
+        }
+    }
+
+    #[inline]
+    fn stage_piece(&mut self, regions: &mut Regions, piece: Piece) -> Result<()> {
+        let Piece { transfer, leg, block, is_write, signalled } = piece;
+        let range = block.local..block.local + block.len;
+        let slice = match regions.spare.pop() {
+            Some(mut slice) => slice.reslice(range).map(|()| slice)?,
+            None => regions.local.slice(range)?,
+        };
+        let remote = regions.remote.slice(block.remote..block.remote + block.len)?;
+        let tag = tag::of_transfer(tag::PIECE, transfer, leg);
+        self.on_pair(1, |pair| match is_write {
+            true => pair.stage(Request::write(slice, remote).signaled(signalled).tag(tag)),
+            false => pair.stage(Request::read(slice, remote).signaled(signalled).tag(tag)),
+        })
+    }
+
+    #[inline]
+    fn submit(&mut self) -> Result<()> {
+        self.on_pair(0, QueuePair::submit)
+    }
+}

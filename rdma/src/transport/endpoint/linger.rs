@@ -1,0 +1,224 @@
+//! The closes of connections that the program has let go of.
+//!
+//! They go on as the endpoint makes progress. If it is dropped first it waits for them, and what is
+//! left after the wait, or all where nothing may block, is finished by a thread of its own.
+
+use std::cell::RefCell;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant};
+use std::{mem, process, thread};
+
+use super::{Endpoint, PeerId, readable, sleep_on};
+use crate::transport::errors::closed;
+use crate::transport::lock;
+use crate::transport::machine::prune;
+use crate::{Deadline, Result};
+
+/// Once a drop has waited in vain, those that follow it within this time share that wait.
+const IN_A_ROW: Duration = Duration::from_secs(5);
+/// The thread's end still waits so long for those, which is enough for a peer that is well.
+const GRACE: Duration = Duration::from_millis(250);
+/// How often the closer looks for more work.
+const CLOSER_PERIOD: Duration = Duration::from_millis(10);
+
+/// What dropping an endpoint does about the closes under way.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OnDrop {
+    Wait,
+    /// Leaves the wait to the end of the thread, which may be a runtime's worker.
+    #[cfg(feature = "tokio")]
+    Defer,
+    Abort,
+}
+
+impl Endpoint {
+    /// Lets go of a connection. If it is established, it closes in good order as the endpoint makes
+    /// progress, and keeps its place meanwhile; after the [`linger`](super::Settings::linger) time
+    /// only if no other needs it. Every connection holds its place until this is called, also one
+    /// that has failed.
+    pub fn remove(&mut self, id: PeerId) {
+        if self.peer(id).is_err() || self.is_inherited() {
+            return;
+        }
+        let (linger, limit) = self.common.settings.close_times();
+        let (channel, common) = self.channel_mut(id);
+        channel.link.is_removed = true;
+        if channel.link.pair.is_some() {
+            let (machine, verbs) = &mut channel.parts(common);
+            machine.start_close(limit.into(), verbs);
+            let (mut closing, live) = (mem::take(&mut self.closing), self.len());
+            prune(&mut closing, live, |&(_, id)| self.is_closing(id));
+            closing.push_back((linger.into(), id));
+            self.closing = closing;
+        } else if !channel.machine.has_ended() {
+            let why = closed("this end gave the connection up");
+            let _the_next_progress_fails_too = self.abort(id.index, why);
+        }
+        self.vacate_if_done(id.index);
+    }
+
+    /// If the device refused to destroy the queue pair, its label must never be used again.
+    pub(super) fn vacate_if_done(&mut self, index: usize) {
+        let done = self.channels[index].take_if(|channel| {
+            channel.link.is_removed && channel.machine.has_ended() && channel.link.outstanding == 0
+        });
+        if let Some(mut channel) = done {
+            let (machine, verbs) = channel.parts(&mut self.common);
+            self.retired.add_totals(&machine.statistics(&verbs));
+            self.vacant.push(index);
+        }
+    }
+
+    fn is_closing(&self, id: PeerId) -> bool {
+        self.channels[id.index]
+            .as_ref()
+            .is_some_and(|it| it.link.id == id && !it.machine.has_ended())
+    }
+
+    /// The close that has been under way the longest, with the end of its linger.
+    fn oldest_close(&mut self) -> Option<(Deadline, PeerId)> {
+        while !self.is_closing(self.closing.front()?.1) {
+            self.closing.pop_front();
+        }
+        self.closing.front().copied()
+    }
+
+    /// Ends a close that has had its linger, if there is one. Returns whether that made room.
+    pub(super) fn evict(&mut self) -> Result<bool> {
+        if let Some((_, id)) = self.oldest_close().filter(|(linger, _)| linger.has_passed()) {
+            self.abort(id.index, closed("its place was needed before the peer had taken all"))?;
+        }
+        Ok(self.len() < self.capacity)
+    }
+
+    /// Gives the closes to the closer, for which this thread's end waits until `deadline`.
+    fn hand_over(&mut self, deadline: Deadline) {
+        self.stop_listening();
+        for index in 0..self.channels.len() {
+            if self.channels[index].as_ref().is_some_and(|channel| !channel.link.is_removed) {
+                let _failed_anyway = self.abort(index, closed("its endpoint was dropped"));
+            }
+        }
+        let shell = Self::empty(self.common.settings.clone(), self.common.epoll.clone(), 0);
+        let mut endpoint = mem::replace(self, shell);
+        endpoint.on_drop = OnDrop::Abort;
+        let _thread_has_ended = with_closer(|closer| closer.adopt(endpoint, deadline));
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if self.on_drop == OnDrop::Abort
+            || self.oldest_close().is_none()
+            || thread::panicking()
+            || self.is_inherited()
+        {
+            return;
+        }
+        let linger = self.closing.back().map_or(Deadline::NEVER, |&(linger, _)| linger);
+        // While the thread is ending there is no closer, and nothing to do but wait.
+        match with_closer(|closer| closer.has_just_waited()) {
+            Some(_) if self.on_drop != OnDrop::Wait => return self.hand_over(linger),
+            Some(true) => return self.hand_over(linger.earliest(GRACE)),
+            Some(false) | None => {}
+        }
+        let (mut pacer, waits) = (self.pacer(linger), !linger.has_passed());
+        let is_done = |this: &mut Self| Ok(this.oldest_close().is_none().then_some(()));
+        let _nobody_to_tell = self.wait_until(&mut pacer, "the close", is_done);
+        if waits && linger.has_passed() {
+            with_closer(|closer| closer.waited_until = Some(Instant::now()));
+        }
+        if self.oldest_close().is_some() {
+            self.hand_over(linger);
+        }
+    }
+}
+
+thread_local! {
+    static CLOSER: RefCell<Option<Closer>> = const { RefCell::new(None) };
+}
+
+fn with_closer<T>(action: impl FnOnce(&mut Closer) -> T) -> Option<T> {
+    let acted = CLOSER.try_with(|closer| {
+        let mut closer = closer.borrow_mut();
+        closer.take_if(|closer| closer.owner != process::id());
+        action(closer.get_or_insert_with(Closer::new))
+    });
+    acted.ok()
+}
+
+/// One thread's closes that have outlasted their drops. A thread runs only while there are any.
+struct Closer {
+    shared: Arc<(Mutex<Handover>, Condvar)>,
+    /// When a drop last ran out of linger.
+    waited_until: Option<Instant>,
+    /// How long the end of the thread that made them waits. The process may end with it.
+    exit_deadline: Deadline,
+    /// A forked child has none of the parent's threads.
+    owner: u32,
+}
+
+#[derive(Default)]
+struct Handover {
+    endpoints: Vec<Endpoint>,
+    is_running: bool,
+}
+
+impl Closer {
+    fn new() -> Self {
+        let (exit_deadline, owner) = (Instant::now().into(), process::id());
+        Self { shared: Arc::default(), waited_until: None, exit_deadline, owner }
+    }
+
+    fn has_just_waited(&self) -> bool {
+        self.waited_until.is_some_and(|at| at.elapsed() < IN_A_ROW)
+    }
+
+    fn adopt(&mut self, endpoint: Endpoint, deadline: Deadline) {
+        if self.exit_deadline.earliest(deadline) == self.exit_deadline {
+            self.exit_deadline = deadline;
+        }
+        let (mut handover, shared) = (lock(&self.shared.0), self.shared.clone());
+        if !handover.is_running {
+            let closer = thread::Builder::new().name("rdma-closer".into());
+            handover.is_running = closer.spawn(move || finish_closes(&shared)).is_ok();
+        }
+        if handover.is_running {
+            handover.endpoints.push(endpoint);
+        }
+    }
+}
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        if self.owner == process::id() {
+            let (handover, ended) = &*self.shared;
+            let timeout = self.exit_deadline.remaining().unwrap_or(Duration::MAX);
+            drop(ended.wait_timeout_while(lock(handover), timeout, |it| it.is_running));
+        }
+    }
+}
+
+fn finish_closes((handover, ended): &(Mutex<Handover>, Condvar)) {
+    let mut endpoints = Vec::new();
+    loop {
+        let mut handover = lock(handover);
+        endpoints.append(&mut handover.endpoints);
+        if endpoints.is_empty() {
+            handover.is_running = false;
+            return ended.notify_all();
+        }
+        drop(handover);
+        let mut is_idle = true;
+        endpoints.retain_mut(|endpoint| {
+            let armed = endpoint.progress().and_then(|busy| Ok(!busy && endpoint.arm_device()?));
+            is_idle &= matches!(armed, Ok(true));
+            armed.is_ok() && endpoint.oldest_close().is_some()
+        });
+        if is_idle {
+            let mut fds: Vec<_> = endpoints.iter().map(|it| readable(it.as_fd())).collect();
+            let _tried_again = sleep_on(&mut fds, CLOSER_PERIOD.into());
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! An endpoint's work: completions, descriptors and timers.
+
+use std::mem;
+use std::time::Instant;
+
+use rustix::event::{Timespec, epoll};
+use rustix::io::Errno;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::{COMPLETIONS, Endpoint, Event, LISTENER, PeerId, watch_error};
+use crate::transport::listener::lacks_descriptors;
+use crate::transport::machine::{self, Carrier, Certainty};
+use crate::transport::wire::Refusal;
+use crate::{Deadline, Error, Result};
+
+/// The most clients that wait for the program to look at them.
+const MAX_INCOMING: usize = 4096;
+
+impl Endpoint {
+    /// Sends what is queued, takes in what has arrived and runs the timers, without blocking.
+    /// Returns whether the device had anything.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device or the listener does. A connection's failure is that connection's news.
+    #[inline]
+    pub fn progress(&mut self) -> Result<bool> {
+        self.catch_up();
+        // A system call for each poll would be too dear, and so would the fine clock.
+        let tick = Some(clock_gettime(ClockId::MonotonicCoarse));
+        if tick != self.tick {
+            self.tick = tick;
+            self.poll_descriptors()?;
+            self.run_timers()?;
+        }
+        self.poll()
+    }
+
+    #[inline]
+    pub(super) fn catch_up(&mut self) {
+        while let Some(index) = self.common.deferred.pop() {
+            if let Some(channel) = &mut self.channels[index] {
+                // Still marked, so that it cannot list itself again meanwhile.
+                let (machine, verbs) = &mut channel.parts(&mut self.common);
+                machine.catch_up(verbs);
+                channel.link.is_deferred = false;
+            }
+        }
+    }
+
+    /// Handles a batch of completions, and posts what cannot wait.
+    #[inline(never)]
+    pub(super) fn poll(&mut self) -> Result<bool> {
+        let any = self.take_completions()?;
+        while let Some(index) = self.common.urgent.pop() {
+            if let Some(channel) = &mut self.channels[index] {
+                channel.link.is_urgent = false;
+                let (machine, verbs) = &mut channel.parts(&mut self.common);
+                machine.transmit(verbs);
+            }
+        }
+        if self.common.failed.is_empty() { Ok(any) } else { self.release_failed().map(|()| true) }
+    }
+
+    #[inline(always)]
+    fn take_completions(&mut self) -> Result<bool> {
+        let mut any = false;
+        for queue in &mut self.completions {
+            for completion in queue.poll()? {
+                any = true;
+                if let Some(Some(channel)) = self.channels.get_mut(completion.label() as usize) {
+                    channel.complete(completion, &mut self.common);
+                }
+            }
+        }
+        Ok(any)
+    }
+
+    /// Ends a connection now, unless it has ended.
+    pub(super) fn abort(&mut self, index: usize, why: Error) -> Result<()> {
+        if let Some(channel) = &mut self.channels[index] {
+            channel.stop_redialling(&mut self.common);
+            if !channel.machine.has_failed() {
+                channel.fail(why, Certainty::Cause, &mut self.common);
+            }
+        }
+        self.release_failed()
+    }
+
+    /// Destroys the queue pairs of failed connections, and collects their memory.
+    #[cold]
+    fn release_failed(&mut self) -> Result<()> {
+        // Some adapters discard a destroyed queue pair's completions, good messages among them.
+        let failed = mem::take(&mut self.common.failed);
+        self.drain()?;
+        let indexes: Vec<usize> = failed.into_iter().map(|(index, ..)| index).collect();
+        self.drain()?;
+        for index in indexes {
+            let Some(channel) = &mut self.channels[index] else { continue };
+            let redial_at = channel.redial_at();
+            let (machine, verbs) = &mut channel.parts(&mut self.common);
+            match redial_at {
+                Some(at) => verbs.report(machine::Event::Timer(at)),
+                None => machine.end(verbs),
+            }
+            self.vacate_if_done(index);
+        }
+        // The polls may have left work, of which no descriptor will tell.
+        if self.common.failed.is_empty() && self.common.urgent.is_empty() {
+            Ok(())
+        } else {
+            self.poll().map(drop)
+        }
+    }
+
+    /// Nothing is posted meanwhile, so this ends. One empty poll may only have settled a departure.
+    fn drain(&mut self) -> Result<()> {
+        while self.take_completions()? || self.take_completions()? {}
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn poll_descriptors(&mut self) -> Result<()> {
+        let mut events = [const { mem::MaybeUninit::uninit() }; 64];
+        loop {
+            let found = epoll::wait(&self.common.epoll, &mut events, Some(&Timespec::default()));
+            let (found, unused) = match found {
+                Err(Errno::INTR) => continue,
+                found => found.map_err(watch_error)?,
+            };
+            for event in &*found {
+                match event.data.u64() {
+                    COMPLETIONS => {}
+                    LISTENER => self.take_clients()?,
+                    index => {
+                        if let Some(Some(channel)) = self.channels.get_mut(index as usize) {
+                            channel.poll_manager(&mut self.common);
+                        }
+                    }
+                }
+            }
+            if !unused.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn take_clients(&mut self) -> Result<()> {
+        let Some(listener) = &mut self.listener else { return Ok(()) };
+        while let Some(client) = listener.try_next().transpose() {
+            match client {
+                Ok(client) if self.incoming.len() < MAX_INCOMING => self.incoming.push_back(client),
+                Ok(client) => client.refuse(Refusal::Busy),
+                // That client has been told, which must not stop those that are connected.
+                Err(error) if lacks_descriptors(&error) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn run_timers(&mut self) -> Result<()> {
+        if self.next_deadline() == Deadline::NEVER {
+            return Ok(());
+        }
+        let now = Instant::now();
+        while let Some(&(at, index)) = self.common.timers.first()
+            && at <= now
+        {
+            self.common.timers.pop_first();
+            let Some(channel) = &mut self.channels[index] else { continue };
+            channel.link.timer = None;
+            if channel.redial_at().is_some() {
+                let id = channel.link.id;
+                self.redial(id)?;
+            } else {
+                let (machine, verbs) = &mut channel.parts(&mut self.common);
+                machine.on_timeout(now, verbs);
+            }
+        }
+        self.common.adapters.iter_mut().for_each(|adapter| adapter.buffers.trim(now));
+        Ok(())
+    }
+
+    /// Takes the next piece of news that [`progress`](Self::progress) has found.
+    #[inline]
+    pub fn try_next(&mut self) -> Option<Event> {
+        match self.incoming.pop_front() {
+            Some(client) => Some(Event::Incoming(client)),
+            None => self.next_ready().map(Event::Ready),
+        }
+    }
+
+    #[inline]
+    pub(in crate::transport) fn next_ready(&mut self) -> Option<PeerId> {
+        while let Some(id) = self.common.ready.pop_front() {
+            if self.peer(id).is_ok() {
+                self.channel_mut(id).0.link.is_ready = false;
+                return Some(id);
+            }
+        }
+        None
+    }
+
+    /// When [`progress`](Self::progress) is next due, even if the descriptor stays quiet.
+    pub fn next_deadline(&self) -> Deadline {
+        let trims = self.common.adapters.iter().filter_map(|adapter| adapter.buffers.next_trim);
+        trims.chain(self.common.timers.first().map(|&(at, _)| at)).min().into()
+    }
+}

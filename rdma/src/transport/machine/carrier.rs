@@ -1,0 +1,118 @@
+//! All that a machine asks of the world.
+
+use std::time::Instant;
+
+use crate::transport::Block;
+use crate::transport::message::Buf;
+use crate::{Error, Memory, Refused, Result};
+
+/// What a machine tells whoever drives it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// Something has changed that the program may be waiting for.
+    Ready,
+    /// Call `transmit` once this batch of completions is handled.
+    Urgent,
+    /// Call `catch_up` once the program has had its turn.
+    Deferred,
+    /// Call `on_timeout` at this time, or earlier. It asks again for what is not yet due.
+    Timer(Instant),
+    /// Disconnect, hand in the last completions, and call `end`.
+    Failed,
+}
+
+/// What a receive is posted for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Receive {
+    Frame,
+    Payload,
+}
+
+/// Why a probe is sent: a request that the peer's adapter answers once it has all that went before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Probe {
+    KeepAlive,
+    Close,
+    /// For the transfer with this index.
+    Transfer(u32),
+}
+
+/// The bytes of a rendezvous.
+pub enum Payload {
+    /// The program's own registered memory.
+    Lent(Memory),
+    Copied(Buf),
+}
+
+impl Payload {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Lent(memory) => memory.len(),
+            Self::Copied(buffer) => buffer.len(),
+        }
+    }
+}
+
+/// One READ or WRITE of a transfer.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    /// The index of the transfer, and of its leg.
+    pub transfer: u32,
+    pub leg: u32,
+    pub block: Block,
+    pub is_write: bool,
+    pub signalled: bool,
+}
+
+/// Memory could not be registered.
+#[derive(Debug)]
+pub struct Shortage {
+    pub cause: Error,
+    /// Whether buffers are in use whose return would make room.
+    pub may_pass: bool,
+}
+
+/// A reliable connection with the verbs' rules. What is staged is posted by the next `submit`.
+///
+/// Each request that succeeds is reported to the machine's `on_*` method for it, except frames that
+/// are not signalled. One that fails is reported to `fail`.
+pub trait Carrier {
+    /// The memory at both ends of one leg of a transfer.
+    type Regions;
+
+    fn now(&self) -> Instant;
+    fn report(&mut self, event: Event);
+    /// Improves on the reason for a failure, if the carrier knows better.
+    fn explain(&mut self, error: Error) -> Error;
+
+    /// A buffer that can be posted, with `len` bytes in view.
+    fn allocate(&mut self, len: usize) -> Result<Buf, Shortage>;
+    /// Like `allocate`, for a frame's worth with any view.
+    fn allocate_frame(&mut self) -> Result<Buf, Shortage>;
+    /// Takes back a frame's buffer.
+    fn recycle(&mut self, frame: Buf);
+    /// Makes sure that a buffer can be posted, by moving its bytes if need be.
+    fn register(&mut self, buffer: &mut Buf) -> Result<(), Shortage>;
+    /// Makes a payload of the program's memory, unless it cannot be posted here.
+    fn adopt(&mut self, memory: Memory) -> Result<Payload, Refused<Memory>>;
+    /// Takes up to `most` receives from the share that all busy connections draw on.
+    fn borrow_credits(&mut self, most: u16) -> u16;
+    fn return_credits(&mut self, count: u16);
+
+    /// These three are 0 unless the connection is established.
+    fn send_room(&self) -> usize;
+    fn receive_room(&self) -> usize;
+    fn max_inline(&self) -> usize;
+
+    fn post_receive(&mut self, buffer: Buf, purpose: Receive) -> Result<()>;
+    /// Stages and submits in one.
+    fn post_inline(&mut self, frame: &[u8], signalled: bool) -> Result<()>;
+    fn stage_inline(&mut self, frame: &[u8], signalled: bool) -> Result<()>;
+    /// It is always signalled.
+    fn stage_frame(&mut self, frame: Buf) -> Result<()>;
+    fn stage_payload(&mut self, payload: Payload) -> Result<()>;
+    /// `target` is from the peer's hello.
+    fn stage_probe(&mut self, probe: Probe, target: (u64, u32)) -> Result<()>;
+    fn stage_piece(&mut self, regions: &mut Self::Regions, piece: Piece) -> Result<()>;
+    fn submit(&mut self) -> Result<()>;
+}

@@ -1,0 +1,384 @@
+//! What the program asks of a connection.
+
+use super::life::{Close, PeerClose};
+use super::transfers::Step;
+use super::{CallId, Carrier, Event, Job, Machine, Payload, Probe, Request, Shortage, TransferId};
+use crate::transport::errors::{closed, invalid, lost};
+use crate::transport::message::{Body, Buf, Message, Owned, Source};
+use crate::transport::wire::{Content, EAGER_LIMIT, HEADER_LEN, Purpose, Record, WORD};
+use crate::{Deadline, Error, ErrorKind, Loss, Memory, Refused, Result};
+
+/// Messages and calls are held back while so many frames wait for credits.
+const BACKLOG: usize = 8;
+/// A stream's bytes go in messages that make frames of 8 KiB, which is a whole number of packets.
+const CHUNK_LEN: usize = EAGER_LIMIT - HEADER_LEN - WORD;
+
+impl<R> Machine<R> {
+    #[inline]
+    pub fn can_send(&self) -> Result<bool> {
+        let is_open = self.is_open()?;
+        if self.shutdown.finished {
+            return Err(closed("this end has finished sending"));
+        }
+        Ok(is_open && self.credit.window_is_open() && self.outbox.frames() < BACKLOG)
+    }
+
+    #[inline]
+    pub fn can_call(&self) -> Result<bool> {
+        Ok(self.is_open()?
+            && self.caller.has_room(self.max_calls(), self.credit.window)
+            && self.outbox.frames() < BACKLOG)
+    }
+
+    /// Takes in a body that has been admitted, and returns its cost.
+    #[inline(always)]
+    fn put_body(
+        &mut self,
+        purpose: Purpose,
+        body: Body<'_>,
+        carrier: &mut impl Carrier<Regions = R>,
+    ) -> Result<u32, Refused<Memory>> {
+        match body.0 {
+            Source::Borrowed(bytes) => self
+                .put_bytes(purpose, bytes, carrier)
+                .map_err(|error| refuse(error, Memory::default())),
+            Source::Owned(owned) => self.put_owned(purpose, owned, carrier),
+        }
+    }
+
+    #[inline(always)]
+    fn put_bytes(
+        &mut self,
+        purpose: Purpose,
+        bytes: &[u8],
+        carrier: &mut impl Carrier<Regions = R>,
+    ) -> Result<u32> {
+        self.check_len(bytes.len())?;
+        if bytes.len() > EAGER_LIMIT {
+            let payload = copy_payload(bytes, carrier)?;
+            return Ok(self.request_to_send(purpose, payload, carrier));
+        }
+        self.totals.bytes_sent += bytes.len() as u64;
+        self.put(Record::Data(purpose, Content::Here(bytes)), carrier);
+        Ok(Content::Here(bytes).cost())
+    }
+
+    #[inline(never)]
+    fn put_owned(
+        &mut self,
+        purpose: Purpose,
+        owned: Owned,
+        carrier: &mut impl Carrier<Regions = R>,
+    ) -> Result<u32, Refused<Memory>> {
+        if let Some(bytes) = owned.bytes().filter(|bytes| bytes.len() <= EAGER_LIMIT) {
+            let put = self.put_bytes(purpose, bytes, carrier);
+            return put.map_err(|error| refuse(error, owned.into_memory()));
+        }
+        let memory = owned.into_memory();
+        if let Err(error) = self.check_len(memory.len()) {
+            return Err(refuse(error, memory));
+        }
+        let payload = carrier.adopt(memory)?;
+        Ok(self.request_to_send(purpose, payload, carrier))
+    }
+
+    #[inline(never)]
+    fn request_to_send(
+        &mut self,
+        purpose: Purpose,
+        payload: Payload,
+        carrier: &mut impl Carrier<Regions = R>,
+    ) -> u32 {
+        let content = Content::Rendezvous(payload.len() as u32);
+        self.totals.bytes_sent += payload.len() as u64;
+        self.rendezvous.push(payload);
+        self.put(Record::Data(purpose, content), carrier);
+        content.cost()
+    }
+
+    /// The longest message, request or reply that the peer takes.
+    #[inline]
+    pub fn max_message(&self) -> usize {
+        self.peer.as_ref().map_or(0, |peer| peer.max_message as usize)
+    }
+
+    #[inline(always)]
+    fn check_len(&self, len: usize) -> Result<()> {
+        if len <= self.max_message() { Ok(()) } else { Err(too_long(len, self.max_message())) }
+    }
+
+    /// [`can_send`](Self::can_send) must have said yes.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        body: Body<'_>,
+        carrier: &mut impl Carrier<Regions = R>,
+    ) -> Result<(), Refused<Memory>> {
+        let cost = self.put_body(Purpose::Message, body, carrier)?;
+        self.note_sent(cost, carrier);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn note_sent(&mut self, cost: u32, carrier: &impl Carrier) {
+        self.credit.admit(cost);
+        self.session.sent += 1;
+        self.totals.messages_sent += 1;
+        if !self.credit.window_is_open() {
+            self.stall_for_credit("the peer's program has a window of messages unread", carrier);
+        }
+    }
+
+    /// Queues a message, which the caller has yet to transmit.
+    fn queue_message(&mut self, bytes: &[u8], carrier: &mut impl Carrier) {
+        self.outbox.push(Record::Data(Purpose::Message, Content::Here(bytes)), carrier);
+        self.totals.bytes_sent += bytes.len() as u64;
+        self.note_sent(Content::Here(bytes).cost(), carrier);
+    }
+
+    fn chunks<'a>(&self, bytes: &'a [u8]) -> std::slice::Chunks<'a, u8> {
+        bytes.chunks(self.max_message().clamp(1, CHUNK_LEN))
+    }
+
+    /// Sends or queues as much of a stream's bytes as there is room for, with one doorbell.
+    #[cfg(any(test, feature = "tokio"))]
+    pub fn write(
+        &mut self,
+        bytes: &[u8],
+        carrier: &mut impl Carrier<Regions = R>,
+    ) -> Result<usize> {
+        let mut written = 0;
+        for chunk in self.chunks(bytes) {
+            if !self.can_send()? {
+                break;
+            }
+            written += chunk.len();
+            if written == bytes.len() {
+                return Ok(self.send(chunk.into(), carrier).map(|()| written)?);
+            }
+            self.queue_message(chunk, carrier);
+        }
+        carrier.report(Event::Deferred);
+        self.transmit(carrier);
+        self.can_send().map(|_| written)
+    }
+
+    /// Posts as much of a stream's bytes as the adapter can take now, and queues none. They arrive
+    /// even if the program never makes progress again.
+    pub fn write_through(&mut self, bytes: &[u8], carrier: &mut impl Carrier) -> Result<usize> {
+        self.can_send()?;
+        self.end_burst();
+        let (mut written, mut staged) = (0, Ok(()));
+        for chunk in self.chunks(bytes) {
+            if staged.is_err() || !self.can_send().unwrap_or(false) || !self.is_clear(carrier) {
+                break;
+            }
+            let content = Content::Here(chunk);
+            let record = Some(Record::Data(Purpose::Message, content));
+            let Some(room) = self.room_for(record, carrier) else { break };
+            staged = self.stage_record(room, record, false, carrier);
+            self.note_sent(content.cost(), carrier);
+            written += chunk.len();
+        }
+        if written < bytes.len() && !self.credit.can_send() && !self.has_failed() {
+            self.stall_for_credit("the peer has no receive posted", carrier);
+        }
+        self.totals.bytes_sent += written as u64;
+        self.check_post(staged.and_then(|()| carrier.submit()), carrier);
+        Ok(if self.has_failed() { 0 } else { written })
+    }
+
+    /// Whether [`receive`](Self::receive) would give a message or an error.
+    #[cfg(feature = "tokio")]
+    pub fn can_receive(&self) -> bool {
+        self.inbox.has_next() || self.end_of_messages().is_some()
+    }
+
+    #[inline(always)]
+    pub fn receive(&mut self, carrier: &mut impl Carrier<Regions = R>) -> Result<Option<Message>> {
+        let Some((message, cost)) = self.inbox.pop(carrier) else {
+            return self.end_of_messages().map_or(Ok(None), Err);
+        };
+        self.session.taken += 1;
+        self.credit.consume(cost);
+        if self.credit.window_update_is_due() {
+            self.transmit(carrier);
+        }
+        Ok(Some(message))
+    }
+
+    #[inline]
+    fn end_of_messages(&self) -> Option<Error> {
+        let peer_has_finished = self.shutdown.theirs != PeerClose::Open;
+        if !peer_has_finished && !self.has_ended() {
+            return None;
+        }
+        match self.departure() {
+            _ if peer_has_finished && self.inbox.is_empty() && !self.is_discarding() => {
+                Some(closed("the peer has sent its last message"))
+            }
+            // Our own close must not pass for the end of the peer's messages.
+            Some(error) if error.kind() == ErrorKind::Closed => {
+                Some(lost(Loss::Other, "this end closed it before the peer had finished"))
+            }
+            departure => departure,
+        }
+    }
+
+    pub fn finish(&mut self, carrier: &mut impl Carrier<Regions = R>) -> Result<()> {
+        let shutdown = &self.shutdown;
+        if !shutdown.finished && shutdown.ours == Close::Open && !shutdown.peer_has_closed() {
+            self.departure().map_or(Ok(()), Err)?;
+            self.queue_control(Record::Finish, carrier);
+            carrier.report(Event::Ready);
+        }
+        self.shutdown.finished = true;
+        self.catch_up(carrier);
+        Ok(())
+    }
+
+    /// [`can_call`](Self::can_call) must have said yes.
+    #[inline]
+    pub fn call(
+        &mut self,
+        body: Body<'_>,
+        deadline: Deadline,
+        carrier: &mut impl Carrier<Regions = R>,
+    ) -> Result<CallId, Refused<Memory>> {
+        let cost = self.put_body(Purpose::Request(self.caller.next_index()), body, carrier)?;
+        deadline.instant().inspect(|&at| carrier.report(Event::Timer(at)));
+        self.totals.calls_made += 1;
+        let serial = self.next_serial();
+        Ok(self.caller.open(serial, cost, deadline))
+    }
+
+    pub fn cancel_call(&mut self, call: CallId, carrier: &mut impl Carrier<Regions = R>) {
+        if let Some(index) = self.caller.abandon(call) {
+            self.send_cancel(index, carrier);
+        }
+    }
+
+    pub(super) fn send_cancel(&mut self, index: u32, carrier: &mut impl Carrier<Regions = R>) {
+        self.queue_control(Record::Cancel(index), carrier);
+        self.catch_up(carrier);
+    }
+
+    /// Whether requests can be answered. One can arrive before word that the handshake is done.
+    #[inline]
+    pub fn takes_replies(&self) -> bool {
+        !self.has_failed() && self.shutdown.ours == Close::Open && !self.shutdown.peer_has_closed()
+    }
+
+    #[inline]
+    pub fn reply(
+        &mut self,
+        request: &Request,
+        body: Body<'_>,
+        carrier: &mut impl Carrier<Regions = R>,
+    ) -> Result<(), Refused<Memory>> {
+        if let Some(index) = self.callee.index_of(request).filter(|_| self.takes_replies()) {
+            self.put_body(Purpose::Reply(index), body, carrier)?;
+            if self.callee.vacate(index) {
+                carrier.report(Event::Ready);
+            }
+            return Ok(());
+        }
+        match self.is_open() {
+            // A caller that has closed wants its reply no more than one that has cancelled.
+            Err(error) if !self.shutdown.peer_has_closed() => {
+                Err(refuse(error, body.into_memory()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// `job` is given the peer's name for its domain, once the connection can take a transfer.
+    pub fn start_transfer(
+        &mut self,
+        job: impl FnOnce(u64) -> Result<Job<R>>,
+        carrier: &mut impl Carrier<Regions = R>,
+    ) -> Result<TransferId> {
+        self.is_open()?;
+        let Some(peer) = self.peer else {
+            return Err(lost(Loss::Other, "it is not established; wait until it is connected"));
+        };
+        let job = job(peer.domain)?;
+        if let Some(notice) = &job.notice {
+            self.can_send()?;
+            self.check_len(notice.len())?;
+        }
+        let serial = self.next_serial();
+        let id = self.transfers.start(serial, job, self.config.is_acknowledged);
+        self.transmit(carrier);
+        Ok(id)
+    }
+
+    /// Posts no more of a transfer. It finishes as cancelled once what was posted has landed, unless
+    /// the program would rather `forget` it.
+    pub fn cancel_transfer(
+        &mut self,
+        id: TransferId,
+        forget: bool,
+        carrier: &mut impl Carrier<Regions = R>,
+    ) {
+        if self.transfers.cancel(id, forget) {
+            carrier.report(Event::Ready);
+        }
+        self.transmit(carrier);
+    }
+
+    pub(super) fn advance_transfers(
+        &mut self,
+        carrier: &mut impl Carrier<Regions = R>,
+    ) -> Result<()> {
+        // Frames keep a share of the queue, so that credits and replies get through.
+        let reserve = self.config.depth / 8;
+        while let Some(room @ 1..) = carrier.send_room().checked_sub(reserve)
+            && let Some(step) = self.transfers.next_step(room)
+        {
+            match step {
+                Step::Piece(regions, piece) => carrier.stage_piece(regions, piece)?,
+                Step::Probe(index) => self.stage_probe(Probe::Transfer(index), carrier)?,
+            }
+        }
+        while (self.shutdown.finished || self.credit.window_is_open())
+            && !self.has_failed()
+            && let Some((id, notice)) = self.transfers.next_notice()
+        {
+            let sent = match self.shutdown.finished {
+                true => Err(closed("this end finished sending before the notice could go")),
+                false => Ok(()),
+            };
+            if sent.is_ok() {
+                self.queue_message(&notice, carrier);
+            }
+            self.transfers.finish(id, sent);
+            carrier.report(Event::Ready);
+            self.stage_frames(carrier)?;
+        }
+        Ok(())
+    }
+}
+
+/// If memory is short for now, the copy waits on the heap.
+#[inline(never)]
+fn copy_payload(bytes: &[u8], carrier: &mut impl Carrier) -> Result<Payload> {
+    match carrier.allocate(bytes.len()) {
+        Ok(mut buffer) => {
+            buffer.copy_from_slice(bytes);
+            Ok(Payload::Copied(buffer))
+        }
+        Err(Shortage { may_pass: true, .. }) => Ok(Payload::Copied(Buf::heap(bytes.to_vec()))),
+        Err(Shortage { cause, .. }) => Err(cause),
+    }
+}
+
+#[cold]
+fn refuse(error: Error, memory: Memory) -> Refused<Memory> {
+    Refused::new(error, memory)
+}
+
+#[cold]
+fn too_long(len: usize, limit: usize) -> Error {
+    invalid(format!("{len} bytes are more than the peer's `max_message` of {limit}"))
+}

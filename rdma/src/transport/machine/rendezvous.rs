@@ -1,0 +1,181 @@
+//! Long payloads: a request to send, a receive posted for it, a clear to send, and a plain SEND.
+
+use std::collections::VecDeque;
+
+use super::{Carrier, Event, Machine, Payload, Receive};
+use crate::Result;
+use crate::transport::errors::violation;
+use crate::transport::message::{Buf, Message};
+use crate::transport::wire::{Purpose, Record};
+
+/// Receives for payloads are posted up to this many bytes ahead, but for four at least.
+const POSTED_LEN: usize = 1 << 20;
+/// The peer must use up every credit before it sends the payloads, so it needs some behind them.
+const CREDITS_BEHIND: usize = 2;
+
+#[derive(Default)]
+pub struct Rendezvous {
+    /// Ours that are not yet posted, in order.
+    outgoing: VecDeque<Payload>,
+    /// For the first so many of those, the number of the frame that each must follow.
+    cleared: VecDeque<u16>,
+    /// The bytes of ours that the adapter has.
+    sending_len: usize,
+    /// The peer's, with their lengths. The first `posted` have receives.
+    incoming: VecDeque<(Purpose, u32)>,
+    posted: usize,
+    posted_len: usize,
+}
+
+impl Rendezvous {
+    pub fn push(&mut self, payload: Payload) {
+        self.outgoing.push_back(payload);
+    }
+
+    pub fn expect(&mut self, purpose: Purpose, len: u32) {
+        self.incoming.push_back((purpose, len));
+    }
+
+    pub fn drop_unsent(&mut self) {
+        (self.outgoing, self.cleared) = Default::default();
+    }
+
+    #[inline]
+    pub fn unsent(&self) -> usize {
+        self.outgoing.len()
+    }
+
+    pub fn unsent_len(&self) -> usize {
+        self.outgoing.iter().map(Payload::len).sum()
+    }
+
+    pub fn sending_len(&self) -> usize {
+        self.sending_len
+    }
+
+    pub fn posted_len(&self) -> usize {
+        self.posted_len
+    }
+
+    /// The number of the frame that the next payload must follow, if it is cleared.
+    #[inline]
+    pub fn next_cleared(&self) -> Option<u16> {
+        self.cleared.front().copied()
+    }
+
+    #[inline]
+    pub fn expects_any(&self) -> bool {
+        !self.incoming.is_empty()
+    }
+
+    #[inline]
+    pub fn needs_receives(&self) -> bool {
+        self.incoming.len() > self.posted
+    }
+}
+
+impl<R> Machine<R> {
+    pub(super) fn on_clear_to_send(&mut self, after: u16, count: u16) -> Result<()> {
+        if self.has_failed() {
+            return Ok(());
+        }
+        let (Rendezvous { cleared, outgoing, .. }, used) =
+            (&mut self.rendezvous, self.credit.used());
+        let earliest = cleared.back().map_or(0, |last| last.wrapping_sub(used));
+        if !(earliest..self.credit.available()).contains(&after.wrapping_sub(used))
+            || cleared.len() + usize::from(count) > outgoing.len()
+        {
+            return Err(violation("sent a clear to send that makes no sense"));
+        }
+        cleared.extend(std::iter::repeat_n(after, count.into()));
+        Ok(())
+    }
+
+    /// Stages the payload whose turn it is. Returns false if it must wait for memory.
+    pub(super) fn stage_payload(&mut self, carrier: &mut impl Carrier) -> Result<bool> {
+        if let Some(Payload::Copied(buffer @ Buf::Heap(_))) = self.rendezvous.outgoing.front_mut() {
+            if self.stalls.waits_for_memory() {
+                return Ok(false);
+            }
+            let registered = carrier.register(buffer);
+            if self.or_stall(registered, carrier).is_none() {
+                return Ok(false);
+            }
+            self.end_memory_stall(carrier);
+        }
+        self.rendezvous.cleared.pop_front();
+        let Some(payload) = self.rendezvous.outgoing.pop_front() else { return Ok(false) };
+        self.rendezvous.sending_len += payload.len();
+        carrier.stage_payload(payload).map(|()| true)
+    }
+
+    pub fn on_payload_sent(&mut self, len: usize, carrier: &mut impl Carrier) {
+        self.rendezvous.sending_len -= len;
+        self.keep_alive.note_sent(len);
+        self.after_completion(carrier);
+    }
+
+    /// A clear to send costs a frame and some fillers, so it waits until it can cover several payloads.
+    pub(super) fn should_clear(&self, carrier: &impl Carrier) -> bool {
+        let Rendezvous { posted, posted_len, .. } = self.rendezvous;
+        self.rendezvous.needs_receives()
+            && self.credit.available() > 0
+            && !self.stalls.waits_for_memory()
+            && carrier.receive_room() > CREDITS_BEHIND
+            && (posted <= 2 || (posted_len <= POSTED_LEN / 2 && posted <= self.config.depth / 8))
+    }
+
+    /// Posts receives for the next payloads and tells the peer, as far as there is memory.
+    pub(super) fn clear_to_send(&mut self, carrier: &mut impl Carrier) -> Result<()> {
+        // Once a payload's receive is posted, nothing may keep these from following it.
+        let behind = [(); CREDITS_BEHIND].map(|()| self.frame_or_stall(carrier));
+        let mut record = Record::ClearToSend { after: self.credit.posted(), count: 0 };
+        let room = self.room_for(Some(record), carrier);
+        let ([Some(first), Some(second)], Some(room)) = (behind, room) else { return Ok(()) };
+
+        let before = self.rendezvous.posted;
+        while let Rendezvous { ref incoming, posted, posted_len, .. } = self.rendezvous
+            && let Some(&(_, len)) = incoming.get(posted)
+            && carrier.receive_room() > CREDITS_BEHIND
+            && posted < self.config.depth / 4
+            && (posted < 4 || posted_len < POSTED_LEN)
+            && let Some(buffer) = self.or_stall(carrier.allocate(len as usize), carrier)
+        {
+            self.end_memory_stall(carrier);
+            carrier.post_receive(buffer, Receive::Payload)?;
+            self.rendezvous.posted += 1;
+            self.rendezvous.posted_len += len as usize;
+        }
+        match &mut record {
+            Record::ClearToSend { count, .. } if self.rendezvous.posted > before => {
+                *count = (self.rendezvous.posted - before) as u16;
+            }
+            _ => return Ok(()),
+        }
+        self.post_credit(first, carrier)?;
+        self.post_credit(second, carrier)?;
+        self.release_credits(carrier);
+        self.stage_record(room, Some(record), false, carrier)
+    }
+
+    /// A payload's receive has completed.
+    pub fn on_payload(&mut self, payload: Buf, carrier: &mut impl Carrier) {
+        if !self.is_discarding()
+            && let Some((purpose, len)) = self.rendezvous.incoming.pop_front()
+        {
+            self.rendezvous.posted -= 1;
+            self.rendezvous.posted_len -= len as usize;
+            if payload.len() != len as usize {
+                let deed = format_args!("announced {len} bytes and sent {}", payload.len());
+                return self.reject(violation(deed), carrier);
+            }
+            self.totals.bytes_received += u64::from(len);
+            carrier.report(Event::Ready);
+            match purpose {
+                Purpose::Message => self.inbox.push_payload(payload),
+                _ => self.deliver_call(purpose, Message::in_buffer(payload), carrier),
+            }
+        }
+        self.after_completion(carrier);
+    }
+}

@@ -1,0 +1,143 @@
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll, ready};
+
+use ::tokio::sync::oneshot;
+use ::tokio::task::JoinHandle;
+
+use super::AsyncConnection;
+use super::driver::runtime_ended;
+use super::waiters::{Place, Topic};
+use crate::transport::TransferId;
+use crate::{ErrorKind, Result};
+
+/// A transfer that is under way, whether or not this is awaited. Await it, or a `&mut` of it, until
+/// all of it has landed.
+///
+/// Dropping it posts no more of the transfer, but what the adapters already have still lands. Before
+/// the memory at either end is reused, [`cancel`](Self::cancel) it.
+///
+/// ```no_run
+/// # use std::time::Duration;
+/// # use rdma::transport::{AsyncConnection, Transfer};
+/// # async fn demo(connection: AsyncConnection, pages: Transfer) -> rdma::Result<()> {
+/// let mut transfer = connection.start_transfer(pages)?;
+/// match tokio::time::timeout(Duration::from_millis(50), &mut transfer).await {
+///     Ok(landed) => landed?,
+///     Err(_) => transfer.cancel().await?, // Now the pages are free.
+/// }
+/// # Ok(()) }
+/// ```
+#[must_use = "dropping a transfer cancels it"]
+pub struct AsyncTransfer(State);
+
+enum State {
+    Direct {
+        connection: AsyncConnection,
+        id: TransferId,
+        place: Place,
+    },
+    /// A task shares it out, until `stop` is dropped.
+    Striped {
+        task: JoinHandle<Result<()>>,
+        stop: Option<oneshot::Sender<()>>,
+        moved: Arc<AtomicU64>,
+    },
+    Finished {
+        outcome: Result<()>,
+        moved: u64,
+    },
+}
+
+impl AsyncTransfer {
+    pub(super) fn direct(connection: AsyncConnection, id: TransferId) -> Self {
+        Self(State::Direct { connection, id, place: Place::new(Topic::Transfer(id.serial())) })
+    }
+
+    pub(super) fn striped(
+        task: JoinHandle<Result<()>>,
+        stop: oneshot::Sender<()>,
+        moved: Arc<AtomicU64>,
+    ) -> Self {
+        Self(State::Striped { task, stop: Some(stop), moved })
+    }
+
+    /// How many of its bytes have been moved.
+    pub fn transferred(&self) -> u64 {
+        match &self.0 {
+            State::Direct { connection, id, .. } => {
+                connection.peer(|peer| peer.transferred(*id)).unwrap_or(0)
+            }
+            State::Striped { moved, .. } => moved.load(Ordering::Relaxed),
+            State::Finished { moved, .. } => *moved,
+        }
+    }
+
+    pub(super) fn stop(&mut self) {
+        match &mut self.0 {
+            State::Direct { connection, id, .. } => connection.peer(|peer| peer.stop_transfer(*id)),
+            State::Striped { stop, .. } => *stop = None,
+            State::Finished { .. } => {}
+        }
+    }
+
+    /// Posts no more of it, and returns once no more of its bytes can land. Any of its blocks may
+    /// have landed, in whole or in part; its notice is sent only if all had. Awaiting the transfer
+    /// then gives `Cancelled`, unless it had finished.
+    ///
+    /// # Errors
+    ///
+    /// `ConnectionLost` or `Closed` if its connection has ended. Then nothing more lands here, but
+    /// WRITEs that are in the network may still land at the peer.
+    pub async fn cancel(&mut self) -> Result<()> {
+        self.stop();
+        match self.await {
+            Err(error) if error.kind() == ErrorKind::Cancelled => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+impl Future for AsyncTransfer {
+    /// `ConnectionLost` with its [`loss`](crate::Error::loss), `Closed` or `Cancelled` if it failed.
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let (outcome, moved) = match &mut self.0 {
+            State::Direct { connection, id, place } => {
+                let mut moved = 0;
+                let outcome = connection.poll(place, context, |peer| {
+                    moved = peer.transferred(*id).unwrap_or(0);
+                    Ok(peer.try_finish_transfer(*id)?.then_some(()))
+                });
+                (ready!(outcome), moved)
+            }
+            State::Striped { task, moved, .. } => {
+                let outcome = ready!(Pin::new(task).poll(context));
+                (outcome.unwrap_or_else(|_| Err(runtime_ended())), moved.load(Ordering::Relaxed))
+            }
+            State::Finished { outcome, .. } => return Poll::Ready(outcome.clone()),
+        };
+        self.0 = State::Finished { outcome: outcome.clone(), moved };
+        Poll::Ready(outcome)
+    }
+}
+
+impl Drop for AsyncTransfer {
+    fn drop(&mut self) {
+        if let State::Direct { connection, id, place } = &mut self.0 {
+            connection.leave(place);
+            connection.peer(|peer| peer.cancel_transfer(*id));
+        }
+    }
+}
+
+impl fmt::Debug for AsyncTransfer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AsyncTransfer")
+            .field("transferred", &self.transferred())
+            .finish_non_exhaustive()
+    }
+}
