@@ -25,4 +25,6 @@ mod of_the_transport {
     check!(Message, Body<'_>, Request, Export, Descriptor, Plan, Transfer, Stripe);
     #[cfg(feature = "tokio")]
     check!(AsyncConnection, AsyncListener, AsyncStream, AsyncEndpoint, rdma::AsyncCompletionQueue);
+    #[cfg(feature = "tokio")]
+    check!(AsyncIncoming);
 }

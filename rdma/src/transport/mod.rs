@@ -60,7 +60,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[cfg(feature = "tokio")]
 pub use self::tokio::{
-    AsyncConnection, AsyncEndpoint, AsyncListener, AsyncStream, AsyncStripe, AsyncTransfer,
+    AsyncConnection, AsyncEndpoint, AsyncIncoming, AsyncListener, AsyncStream, AsyncStripe,
+    AsyncTransfer,
 };
 pub use connection::{Connection, Offer};
 pub use endpoint::{Endpoint, Event, Peer, PeerId};
