@@ -42,5 +42,9 @@ transport_examples() {
   kill "$server"
 
   start_server "$BIN/http2" serve "$1:0"
-  [[ $("$BIN/http2" get "$address" /a /b | grep -c '^200 OK "/. over HTTP/2.0 over RDMA"$') == 2 ]]
+  [[ $("$BIN/http2" get "$address" /a /b | grep -c '^200 OK "/. over HTTP/2.0 over RDMA, for .*:[1-9][0-9]*"$') == 2 ]]
+  kill "$server"
+
+  start_server "$BIN/grpc" serve "$1:0"
+  [[ $("$BIN/grpc" call "$address" 100) == '"hello, reader at '*:[1-9]*$'"\nread 100 pages' ]]
 }

@@ -1,15 +1,16 @@
-//! HTTP/2 by hyper, unmodified, with an RDMA stream where the TCP socket would be.
+//! HTTP/2 served by axum and fetched by hyper, with an RDMA stream where the TCP socket would be.
 //!
 //! ```text
 //! http2 serve 127.0.0.1:7471
 //! http2 get 127.0.0.1:7471 /PATH...
 //! ```
 
-use std::convert::Infallible;
+use std::net::SocketAddr;
 
+use axum::{Router, extract::ConnectInfo, serve::ListenerExt};
 use bytes::Bytes;
-use http_body_util::{BodyExt, Empty, Full, Limited};
-use hyper::{Request, Response, client, server, service::service_fn};
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper::{Request, Uri, Version, client};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rdma::Context;
 use rdma::transport::{AsyncListener, AsyncStream};
@@ -30,17 +31,14 @@ async fn main() -> Outcome {
     }
 }
 
-async fn serve(mut listener: AsyncListener) -> Outcome {
+async fn serve(listener: AsyncListener) -> Outcome {
     println!("listening on {}", listener.local_addr());
-    let greet = service_fn(async |request: Request<_>| {
-        let text = format!("{} over {:?} over RDMA", request.uri().path(), request.version());
-        Ok::<_, Infallible>(Response::new(Full::new(Bytes::from(text))))
-    });
-    loop {
-        let stream = TokioIo::new(AsyncStream::from(listener.accept().await?));
-        let http = server::conn::http2::Builder::new(TokioExecutor::new());
-        tokio::spawn(http.serve_connection(stream, greet));
-    }
+    let greet = async |ConnectInfo(client): ConnectInfo<SocketAddr>, uri: Uri, version: Version| {
+        format!("{} over {version:?} over RDMA, for {client}", uri.path())
+    };
+    let app = Router::new().fallback(greet).into_make_service_with_connect_info::<SocketAddr>();
+    // axum has a `ConnectInfo` for another crate's listener only once that is tapped.
+    Ok(axum::serve(listener.tap_io(|_| ()), app).await?)
 }
 
 async fn get(stream: AsyncStream, paths: &[String]) -> Outcome {
