@@ -17,8 +17,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             let mut listener = cm::Listener::bind(&Context::open_for_or_soft(address)?, address)?;
             println!("listening on {}", listener.local_addr());
             loop {
-                if let Err(error) = serve(listener.next(Deadline::NEVER)?) {
+                if let Err(error) = listener.next(Deadline::NEVER).and_then(serve) {
                     eprintln!("{error}");
+                    // A shortage can last, and must not make this loop spin.
+                    std::thread::sleep(Duration::from_millis(10));
                 }
             }
         }

@@ -122,6 +122,7 @@ fn serve(mut endpoint: Endpoint, address: &str) -> Outcome {
     };
     println!("listening on {}", endpoint.listen(address)?);
     loop {
+        // `wait` fails only if the whole endpoint has, and never for want of room for one client.
         match endpoint.wait(Deadline::NEVER)? {
             Event::Incoming(client) => {
                 drop(endpoint.accept(client).inspect_err(|error| eprintln!("{error}")))

@@ -29,7 +29,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("listening on {}", listener.local_addr());
 
     loop {
-        if let Some(request) = listener.try_next()? {
+        // A failure here cannot make the loop spin, since `echo` waits.
+        if let Ok(Some(request)) = listener.try_next().inspect_err(|error| eprintln!("{error}")) {
             // On a wildcard address, a client can come to any device.
             let server = match servers.entry(request.device_name().to_owned()) {
                 Entry::Occupied(known) => Ok(known.into_mut()),

@@ -32,10 +32,12 @@ async fn main() -> Result {
 
 async fn serve(address: &str) -> Result {
     let mut endpoint = Endpoint::new(&Context::open_for_or_soft(address)?, MOST_CLIENTS)?;
-    println!("listening on {}", endpoint.listen(address)?);
+    let address = endpoint.listen(address)?;
     let endpoint = AsyncEndpoint::new(endpoint)?;
+    println!("listening on {address}");
     let next_number = Arc::new(AtomicU64::new(0));
     loop {
+        // `next` fails only if the whole endpoint has, and never for want of room for one client.
         match endpoint.accept(endpoint.next().await?) {
             Ok(client) => {
                 let next_number = next_number.clone();

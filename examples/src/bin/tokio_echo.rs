@@ -19,10 +19,18 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
             let mut listener = cm::Listener::bind(&Context::open_for_or_soft(address)?, address)?;
             println!("listening on {}", listener.local_addr());
             loop {
-                let request = listener.next_async().await?;
-                tokio::spawn(async {
-                    serve(request).await.inspect_err(|error| eprintln!("{error}"))
-                });
+                match listener.next_async().await {
+                    Ok(request) => {
+                        tokio::spawn(async {
+                            serve(request).await.inspect_err(|error| eprintln!("{error}"))
+                        });
+                    }
+                    Err(error) => {
+                        eprintln!("{error}");
+                        // A shortage can last, and must not make this loop spin.
+                        tokio::time::sleep(Duration::from_millis(10)).await;
+                    }
+                }
             }
         }
         [role, address, message] if role == "connect" => {

@@ -1,11 +1,14 @@
 //! Runs the examples of the verbs and the connection manager, and the ticket service, as their comments say to.
+//! Every server of many clients must also outlast an accept that fails.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::SocketAddr;
+use std::path::Path;
 use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
 
 use rdma::Feature;
 use rdma_testkit::{Fixture, Outcome, Suite, test};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
 fn command(fixture: &Fixture, program: &str) -> Command {
     let mut command = Command::new(program);
@@ -19,7 +22,7 @@ fn output(command: &mut Command) -> Outcome<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
-/// An example in its `listen` role, which is killed if it is still running when dropped.
+/// An example in its server's role, which is killed if it is still running when dropped.
 struct Server {
     child: Child,
     output: BufReader<ChildStdout>,
@@ -28,9 +31,13 @@ struct Server {
 
 impl Server {
     fn start(fixture: &Fixture, program: &str, arguments: &[&str]) -> Outcome<Self> {
+        Self::start_as(fixture, program, "listen", arguments)
+    }
+
+    fn start_as(fixture: &Fixture, program: &str, role: &str, arguments: &[&str]) -> Outcome<Self> {
         let any_port = SocketAddr::new(fixture.address()?, 0).to_string();
         let mut child =
-            command(fixture, program).args(["listen", &any_port]).args(arguments).spawn()?;
+            command(fixture, program).args([role, &any_port]).args(arguments).spawn()?;
         let output = BufReader::new(child.stdout.take().ok_or("no pipe")?);
         let (mut server, mut line) =
             (Self { child, output, address: String::new() }, String::new());
@@ -177,13 +184,57 @@ fn ticket_service(fixture: &Fixture) -> Outcome {
     Ok(())
 }
 
+fn servers_outlast_a_lack_of_descriptors(fixture: &Fixture) -> Outcome {
+    let [cm_echo, grpc, http2, key_value, srq_server, ticket_service, tokio_echo] = [
+        env!("CARGO_BIN_EXE_cm_echo"),
+        env!("CARGO_BIN_EXE_grpc"),
+        env!("CARGO_BIN_EXE_http2"),
+        env!("CARGO_BIN_EXE_key_value"),
+        env!("CARGO_BIN_EXE_srq_server"),
+        env!("CARGO_BIN_EXE_ticket_service"),
+        env!("CARGO_BIN_EXE_tokio_echo"),
+    ];
+    let runs: [(&str, &str, &str, &str, &[&str]); 7] = [
+        (cm_echo, "listen", cm_echo, "connect", &["hi"]),
+        (grpc, "serve", grpc, "call", &["1"]),
+        (http2, "serve", http2, "get", &["/"]),
+        (key_value, "serve", key_value, "put", &["key", "value"]),
+        (srq_server, "listen", cm_echo, "connect", &["hi"]),
+        (ticket_service, "listen", ticket_service, "connect", &["1"]),
+        (tokio_echo, "listen", cm_echo, "connect", &["hi"]),
+    ];
+    for (program, role, client, verb, arguments) in runs {
+        let server = Server::start_as(fixture, program, role, &[])?;
+        // Once it sleeps, the server has opened all that it needs to wait for a client.
+        let folder = format!("/proc/{}", server.child.id());
+        while !std::fs::read_to_string(format!("{folder}/stat"))?.contains(") S ") {
+            std::thread::yield_now();
+        }
+        let is_open = |fd| Path::new(&format!("{folder}/fd/{fd}")).exists();
+        // With one descriptor to spare, the device can pass a request on, but no accept can succeed.
+        let second_free = (0..).filter(|&fd| !is_open(fd)).nth(1);
+        let mut client = command(fixture, client);
+        client.args([verb, &server.address]).args(arguments);
+
+        let (process, plenty) = (Pid::from_child(&server.child), getrlimit(Resource::Nofile));
+        prlimit(Some(process), Resource::Nofile, Rlimit { current: second_free, ..plenty })?;
+        let said = String::from_utf8(client.stderr(Stdio::piped()).output()?.stderr)?;
+        assert!(said.contains("Rejected"), "a client of {program} said {said:?}");
+
+        prlimit(Some(process), Resource::Nofile, plenty)?;
+        output(&mut client)?;
+    }
+    Ok(())
+}
+
 /// Only EFA is such a device.
 fn without_connections_each_fails_at_once(fixture: &Fixture) -> Outcome {
     let (at, file) = ("127.0.0.1:0", env!("CARGO_BIN_EXE_hello"));
-    let runs: [(&str, &[&[&str]]); 13] = [
+    let runs: [(&str, &[&[&str]]); 14] = [
         (env!("CARGO_BIN_EXE_cm_echo"), &[&["listen", at], &["connect", at, "hi"]]),
         (env!("CARGO_BIN_EXE_direct_pull"), &[&["listen", at, file], &["connect", at, ""]]),
         (env!("CARGO_BIN_EXE_file_copy"), &[&["receive", at, ""], &["send", at, file]]),
+        (env!("CARGO_BIN_EXE_grpc"), &[&["serve", at], &["call", at, "1"]]),
         (env!("CARGO_BIN_EXE_hello"), &[&["listen", at], &["connect", at]]),
         (env!("CARGO_BIN_EXE_http2"), &[&["serve", at], &["get", at]]),
         (env!("CARGO_BIN_EXE_key_value"), &[&["serve", at], &["get", at, "key"]]),
@@ -219,6 +270,8 @@ fn main() -> ExitCode {
         test!(direct_pull).needs(Feature::ConnectionManager).needs(Feature::ReadIntoAnyMemory),
         test!(replicated_log).needs(Feature::ConnectionManager),
         test!(ticket_service).needs(Feature::ConnectionManager),
+        test!(servers_outlast_a_lack_of_descriptors)
+            .needs_that("the embedded device", |context| context.device().is_embedded()),
         test!(without_connections_each_fails_at_once)
             .needs_that("a device with only datagrams", |context| {
                 !context.supports(Feature::ReliableConnection)
