@@ -30,6 +30,7 @@ mod peer;
 mod skips;
 mod suite;
 mod test;
+mod traced;
 
 use std::time::Duration;
 
@@ -37,6 +38,7 @@ pub use fixture::Fixture;
 pub use peer::{Channel, Peer};
 pub use suite::Suite;
 pub use test::Test;
+pub use traced::trace_to;
 
 /// How long to wait for something that must happen. It is ample for an emulated, loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -23,6 +23,9 @@ mod of_the_transport {
 
     check!(Connection, Listener, Incoming, Offer, Settings, Stream, Endpoint, Peer<'_>, Event);
     check!(Message, Body<'_>, Request, Export, Descriptor, Plan, Transfer, Stripe);
+    check!(ReadHalf, WriteHalf, Statistics);
+    #[cfg(feature = "tokio")]
+    check!(AsyncStripe, AsyncTransfer);
     #[cfg(feature = "tokio")]
     check!(AsyncConnection, AsyncListener, AsyncStream, AsyncEndpoint, rdma::AsyncCompletionQueue);
     #[cfg(feature = "tokio")]

@@ -32,12 +32,15 @@ pub fn tests() -> Vec<Test> {
     vec![test!(a_busy_driver_hears_of_a_disconnect)]
 }
 
-fn run(scene: impl Future<Output = Outcome>) -> Outcome {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(async { tokio::time::timeout(PATIENCE, scene).await })?
+pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
-async fn meet(end: &mut End, settings: &Settings) -> Outcome<AsyncConnection> {
+pub fn run(scene: impl Future<Output = Outcome>) -> Outcome {
+    runtime()?.block_on(async { tokio::time::timeout(PATIENCE, scene).await })?
+}
+
+pub async fn meet(end: &mut End, settings: &Settings) -> Outcome<AsyncConnection> {
     if end.serves {
         return Ok(AsyncListener::new(end.listen(settings)?)?.accept().await?);
     }
@@ -46,7 +49,7 @@ async fn meet(end: &mut End, settings: &Settings) -> Outcome<AsyncConnection> {
 }
 
 /// Gives a future so many polls, and then drops it.
-async fn for_polls<T>(polls: u32, future: impl Future<Output = T>) -> Option<T> {
+pub async fn for_polls<T>(polls: u32, future: impl Future<Output = T>) -> Option<T> {
     let mut future = pin!(future);
     for _ in 0..polls {
         if let Poll::Ready(value) =

@@ -18,7 +18,6 @@ scenes![
     dropping_delivers_what_was_queued,
     a_close_with_messages_unread_is_an_error_at_their_sender,
     an_abort_is_not_taken_for_the_end,
-    keep_alives_spare_a_peer_that_makes_no_calls,
     a_reconnect_tells_both_ends_what_was_not_taken,
     one_thread_serves_many_and_reuses_their_places,
 ];
@@ -160,18 +159,6 @@ fn an_abort_is_not_taken_for_the_end(end: &mut End) -> Outcome {
         fails(connection.receive(PATIENCE), ConnectionLost, "lost");
         fails(connection.send("x", PATIENCE), ConnectionLost, "lost");
     }
-    Ok(())
-}
-
-fn keep_alives_spare_a_peer_that_makes_no_calls(end: &mut End) -> Outcome {
-    let time = Duration::from_millis(500);
-    let mut connection = end.meet_with(&Settings::new().keep_alive(Some(time)))?;
-    if !end.serves {
-        fails(connection.receive(8 * time), TimedOut, "a message");
-    }
-    end.barrier()?;
-    connection.send("still here", PATIENCE)?;
-    assert_eq!(*next(&mut connection)?, *b"still here");
     Ok(())
 }
 

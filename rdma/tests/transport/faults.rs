@@ -1,12 +1,12 @@
 //! Loss, cut paths and killed peers.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdma::ErrorKind::*;
 use rdma::soft::{self, Faults, Status};
 use rdma::transport::{Connection, Descriptor, Export, Listener, Plan, Settings, Transfer};
-use rdma::{Access, Context, Deadline};
+use rdma::{Access, Context, Deadline, Loss};
 use rdma_testkit::{Channel, Fixture, Outcome, PATIENCE, Peer, Test, test};
 
 use crate::messages::flood;
@@ -18,7 +18,8 @@ pub fn tests() -> Vec<Test> {
         test!(loss_loses_nothing),
         test!(a_cut_path_and_a_reconnect_account_for_every_message),
         test!(a_stripe_finishes_on_the_rails_that_are_left),
-        test!(keep_alives_find_a_silent_peer),
+        test!(a_partition_and_a_dead_port_are_told_apart),
+        test!(the_second_to_close_leaves_before_its_retries_run_out),
     ];
     let embedded = embedded.map(|test| test.needs_that("the embedded device", is_embedded));
     embedded.into_iter().chain([test!(a_killed_peer_fails_all_that_is_pending)]).collect()
@@ -29,7 +30,7 @@ pub fn is_embedded(context: &Context) -> bool {
 }
 
 /// An instance of its own, on UDP, so that its faults strike no other test.
-fn instance() -> Outcome<Context> {
+pub fn instance() -> Outcome<Context> {
     Ok(soft::open(soft::Settings::default().link(soft::Link::Udp))?)
 }
 
@@ -132,14 +133,38 @@ fn a_stripe_finishes_on_the_rails_that_are_left(_: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn keep_alives_find_a_silent_peer(fixture: &Fixture) -> Outcome {
+fn a_partition_and_a_dead_port_are_told_apart(_: &Fixture) -> Outcome {
+    let timeout = Duration::from_millis(500);
+    let faults = [
+        (Faults::default().loss(1.0), Loss::NoAnswer),
+        (Faults::default().port_down(Duration::ZERO), Loss::PortDown),
+    ];
+    for (fault, loss) in faults {
+        let contexts = [instance()?, instance()?];
+        let (_, [mut idle, mut busy]) =
+            pair(&Settings::new().peer_timeout(timeout), contexts.each_ref())?;
+        let start = Instant::now();
+        soft::set_faults(&contexts[1], &fault)?;
+        let idle = thread::spawn(move || idle.receive(PATIENCE).unwrap_err());
+        let error = busy.call("anybody?", PATIENCE).unwrap_err();
+        assert_eq!((error.kind(), error.loss()), (ConnectionLost, Some(loss)), "{error}");
+        assert!(start.elapsed() >= timeout / 2, "it gave up after {:?}", start.elapsed());
+        assert_eq!(idle.join().unwrap().loss(), Some(Loss::NoAnswer));
+    }
+    Ok(())
+}
+
+fn the_second_to_close_leaves_before_its_retries_run_out(_: &Fixture) -> Outcome {
     // Without the connection manager, nothing tells of a peer's leaving.
-    let settings = Settings::new().keep_alive(Some(Duration::from_millis(50)));
-    let offer = settings.offer(fixture.context())?;
-    let (mut theirs, answer) = settings.answer(&Context::open("soft")?, offer.as_bytes())?;
-    let mut ours = offer.connect(&answer)?;
-    theirs.nonblocking().abort();
-    fails(ours.receive(PATIENCE), ConnectionLost, "lost");
+    let (contexts, settings) = ([instance()?, instance()?], Settings::new());
+    let offer = settings.offer(&contexts[0])?;
+    let (mut second, answer) = settings.answer(&contexts[1], offer.as_bytes())?;
+    let mut first = offer.connect(&answer)?;
+    first.send("last", PATIENCE)?;
+    first.close(PATIENCE)?;
+    assert_eq!(*next(&mut second)?, *b"last");
+    second.close(PATIENCE)?;
+    assert_eq!(contexts[1].port_counters(1)?["retry_exceeded_err"], 0);
     Ok(())
 }
 

@@ -16,9 +16,7 @@ scenes![each_violation_ends_only_its_own_connection, damaged_frames_never_harm_t
 
 pub fn tests() -> Vec<Test> {
     // iWARP has no RNR.
-    let tests =
-        [test!(a_peer_that_is_not_ready_is_tried_again), test!(a_peer_that_is_never_ready_is_lost)];
-    tests.map(|test| test.needs(Feature::DirectConnect)).into()
+    vec![test!(a_peer_that_is_not_ready_is_tried_again).needs(Feature::DirectConnect)]
 }
 
 struct Raw {
@@ -184,7 +182,7 @@ fn damaged_frames_never_harm_the_server(end: &mut End) -> Outcome {
     Ok(innocent.close(PATIENCE)?)
 }
 
-/// A client that offers slots and has posted no receive, and its server, which has sent it a message.
+/// A client that offers credits and has posted no receive, and its server, which has sent it a message.
 fn send_to_the_unready(fixture: &Fixture, settings: &Settings) -> Outcome<(Raw, Connection)> {
     let mut listener = settings.listen(fixture.context(), (fixture.address()?, 0))?;
     let address = listener.local_addr();
@@ -194,13 +192,6 @@ fn send_to_the_unready(fixture: &Fixture, settings: &Settings) -> Outcome<(Raw, 
     let mut server = server.join().unwrap()?;
     server.nonblocking().try_send("in the end")?;
     Ok((raw, server))
-}
-
-fn a_peer_that_is_never_ready_is_lost(fixture: &Fixture) -> Outcome {
-    let settings = Settings::new().keep_alive(Some(Duration::from_millis(100)));
-    let (_raw, mut server) = send_to_the_unready(fixture, &settings)?;
-    fails(server.receive(PATIENCE), ErrorKind::ConnectionLost, "no sign of life");
-    Ok(())
 }
 
 /// An adapter also answers with RNR while it fetches a page of an on-demand region.

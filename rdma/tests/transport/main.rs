@@ -6,6 +6,7 @@
 #[macro_use]
 mod scene;
 
+mod admission;
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod calls;
@@ -13,10 +14,16 @@ mod connections;
 mod devices;
 mod faults;
 mod hostile;
+mod leaving;
 mod memory;
 mod messages;
+#[cfg(feature = "tokio")]
+mod rails;
 mod streams;
+#[cfg(feature = "tokio")]
+mod tasks;
 mod transfers;
+mod watching;
 
 use std::process::ExitCode;
 
@@ -31,8 +38,14 @@ fn scenes() -> Vec<scene::Scene> {
         calls::SCENES,
         transfers::SCENES,
         hostile::SCENES,
+        leaving::SCENES,
+        watching::SCENES,
         #[cfg(feature = "tokio")]
         asynchronous::SCENES,
+        #[cfg(feature = "tokio")]
+        rails::SCENES,
+        #[cfg(feature = "tokio")]
+        tasks::SCENES,
     ]
     .concat()
 }
@@ -50,19 +63,25 @@ fn main() -> ExitCode {
     let mut skips = "";
     if scene::remote_server().is_none() {
         skips = include_str!("skips.txt");
+        tests.extend(admission::tests());
         tests.extend(connections::tests());
         tests.extend(devices::tests());
         tests.extend(faults::tests());
         tests.extend(hostile::tests());
+        tests.extend(leaving::tests());
         tests.extend(memory::tests());
         #[cfg(feature = "tokio")]
-        tests.extend(asynchronous::tests());
+        tests.extend(asynchronous::tests().into_iter().chain(rails::tests()));
     }
     let needs =
         |test: Test| test.needs(Feature::ReliableConnection).needs(Feature::ConnectionManager);
     Suite::new(skips)
         .tests(tests.into_iter().map(needs))
-        .peer("cramped server", memory::cramped_server)
+        .peer("cramped server", admission::cramped_server)
+        .peer("busy server", admission::busy_server)
+        .peer("crowd", admission::crowd)
+        .peer("forking client", leaving::forking_client)
+        .peer("limited server", memory::limited_server)
         .peer("victim", faults::victim)
         .peer("crowded server", memory::crowded_server)
         .peer("stalled pair", memory::stalled_pair)

@@ -3,16 +3,15 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::time::{Duration, Instant};
-use std::{fs, iter, thread};
+use std::{fs, thread};
 
 use rdma::transport::{Connection, Endpoint, Event, Listener, Settings};
-use rdma::{Deadline, ErrorKind};
+use rdma::{Deadline, ErrorKind, soft};
 use rdma_testkit::{Channel, Fixture, Outcome, PATIENCE, Peer, Test, test};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::faults::is_embedded;
-use crate::scene::pattern;
+use crate::faults::{instance, is_embedded};
+use crate::scene::{fails, pattern};
 
 const CROWD: usize = 1000;
 
@@ -20,7 +19,8 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(small_messages_and_calls_allocate_nothing),
         test!(a_receiver_that_stops_keeps_both_ends_flat),
-        test!(an_endpoint_outlasts_a_client_that_finds_no_descriptor),
+        test!(under_a_limit_idle_pools_make_room_and_a_shortage_only_delays)
+            .needs_that("the embedded device", is_embedded),
         test!(a_thousand_connections_take_at_most_64_kib_each)
             .needs_that("the embedded device", is_embedded)
             .deadline(5 * PATIENCE),
@@ -125,32 +125,49 @@ fn a_receiver_that_stops_keeps_both_ends_flat(_: &Fixture) -> Outcome {
     Peer::spawn("stalled pair")?.finish()
 }
 
-pub fn cramped_server(fixture: &Fixture, _: &mut Channel) -> Outcome {
-    let [mut server, mut client] = [(); 2].map(|()| Endpoint::new(fixture.context(), 1).unwrap());
-    let id = client.connect(server.listen((fixture.address()?, 0))?, PATIENCE)?;
-    let pause = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
-    while poll(&mut [PollFd::new(&server, PollFlags::IN)], Some(&pause))? == 0 {
-        client.progress()?;
-        client.peer(id)?.is_connected()?;
-    }
+/// A process of its own, since any endpoint's idle pools can be taken, and tell whether to wait.
+pub fn limited_server(_: &Fixture, _: &mut Channel) -> Outcome {
+    let limits = soft::Limits::default().locked_memory(19 << 20);
+    let (limited, roomy) = (soft::open(soft::Settings::default().limits(limits))?, instance()?);
+    let mut listener = Listener::bind(&limited, "127.0.0.1:0")?;
+    let address = listener.local_addr();
+    let clients = thread::spawn(move || {
+        [16_000_000, 3_000_000, 3_000_000].map(|len| {
+            let mut connection = Connection::connect(&roomy, address, PATIENCE).unwrap();
+            assert_eq!(*connection.call(&pattern(3, len), PATIENCE).unwrap(), *b"taken");
+            connection
+        })
+    });
+    let answer = |connection: &mut Connection| -> Outcome {
+        let request = connection.receive_request(PATIENCE)?.ok_or("no call")?;
+        assert!(*request == pattern(3, request.len()));
+        Ok(connection.reply(&request, "taken", PATIENCE)?)
+    };
+    let mut first = listener.accept(PATIENCE)?;
+    answer(&mut first)?;
+    assert!(first.statistics().memory > 16 << 20);
+    let mut second = listener.accept(PATIENCE)?;
+    answer(&mut second)?;
+    assert!(
+        first.statistics().memory < 1 << 20 && second.statistics().stalled_for_memory.is_zero()
+    );
 
-    setrlimit(Resource::Nofile, Rlimit { current: Some(100), ..getrlimit(Resource::Nofile) })?;
-    let hoard: Vec<_> = iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
-    // An error here would be the end of every connection that tokio drives.
-    server.progress()?;
-    drop(hoard);
-    while let Ok(connected) = client.peer(id)?.is_connected() {
-        assert!(!connected && server.try_next().is_none());
-        client.wait(PATIENCE / 2)?;
+    let mut third = listener.accept(PATIENCE)?;
+    let hoard = first.buffer(16 << 20)?;
+    while third.statistics().stalled_for_memory.is_zero() {
+        fails(third.receive_request(Duration::from_millis(1)), ErrorKind::TimedOut, "a request");
     }
+    drop(hoard);
+    answer(&mut third)?;
+    clients.join().unwrap();
     Ok(())
 }
 
-fn an_endpoint_outlasts_a_client_that_finds_no_descriptor(_: &Fixture) -> Outcome {
-    Peer::spawn("cramped server")?.finish()
+fn under_a_limit_idle_pools_make_room_and_a_shortage_only_delays(_: &Fixture) -> Outcome {
+    Peer::spawn("limited server")?.finish()
 }
 
-fn allow_many_descriptors() -> Outcome {
+pub fn allow_many_descriptors() -> Outcome {
     let maximum = getrlimit(Resource::Nofile).maximum;
     Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }

@@ -157,7 +157,7 @@ fn a_sender_that_is_ahead_batches_and_one_that_is_not_does_not(end: &mut End) ->
         connection.enqueue("alone", PATIENCE)?;
         end.barrier()?;
     }
-    // The peer is not polling. It has given at most 32 slots, and 8 frames may wait for more.
+    // The peer is not polling. It has given at most 32 credits, and 8 frames may wait for more.
     (0..600u64).try_for_each(|number| connection.nonblocking().try_send(&number.to_le_bytes()))?;
     end.barrier()?;
     Ok(connection.close(PATIENCE)?)

@@ -12,9 +12,9 @@ use rdma_testkit::{Fixture, Outcome, PATIENCE, Test};
 pub type Scene = (&'static str, fn(&mut End) -> Outcome);
 
 macro_rules! scenes {
-    ($($name:ident),* $(,)?) => {
+    ($($(#[$only:meta])? $name:ident),* $(,)?) => {
         pub const SCENES: &[crate::scene::Scene] =
-            &[$((concat!(module_path!(), "::", stringify!($name)), $name)),*];
+            &[$($(#[$only])? (concat!(module_path!(), "::", stringify!($name)), $name)),*];
     };
 }
 

@@ -1,12 +1,19 @@
 use std::io::{self, BufRead, Read, Write};
+use std::thread;
 use std::time::Duration;
 
-use rdma::transport::Stream;
+use rdma::WaitMode;
+use rdma::transport::{Settings, Stream};
 use rdma_testkit::{Outcome, PATIENCE};
 
 use crate::scene::{End, pattern};
 
-scenes![a_half_closed_stream_still_reads, lines_and_time_outs_work_as_on_tcp];
+scenes![
+    a_half_closed_stream_still_reads,
+    lines_and_time_outs_work_as_on_tcp,
+    a_write_that_times_out_counts_only_what_arrives,
+    two_threads_read_and_write_at_once
+];
 
 fn a_half_closed_stream_still_reads(end: &mut End) -> Outcome {
     let (mut stream, bytes, mut read) =
@@ -44,5 +51,55 @@ fn lines_and_time_outs_work_as_on_tcp(end: &mut End) -> Outcome {
     assert_eq!((&mut stream).lines().take(2).collect::<Result<Vec<_>, _>>()?, ["one", "two"]);
     end.barrier()?;
     assert_eq!(stream.read(&mut [0])?, 0);
+    Ok(())
+}
+
+fn a_write_that_times_out_counts_only_what_arrives(end: &mut End) -> Outcome {
+    let (mut stream, bytes) = (Stream::from(end.meet()?), pattern(5, 256 << 10));
+    if end.serves {
+        let mut read = vec![0; usize::from_le_bytes(end.swap([])?[..].try_into()?)];
+        // The writer makes no call meanwhile.
+        stream.set_read_timeout(Some(PATIENCE));
+        stream.read_exact(&mut read)?;
+        assert!(bytes.starts_with(&read));
+        return end.barrier();
+    }
+    stream.set_write_timeout(Some(Duration::from_millis(20)));
+    let mut written = 0;
+    let error = loop {
+        match stream.write(&bytes[written..]) {
+            Ok(len) => written += len,
+            Err(error) => break error,
+        }
+        assert!(written < bytes.len(), "the peer cannot have had room for all");
+    };
+    assert!(error.kind() == io::ErrorKind::TimedOut && written > 0);
+    end.swap(written.to_le_bytes())?;
+    end.barrier()
+}
+
+/// Each end sends many windows, so one thread that wrote before it read would wait for ever.
+fn two_threads_read_and_write_at_once(end: &mut End) -> Outcome {
+    for mode in [WaitMode::Sleep, WaitMode::default()] {
+        let connection = end.meet_with(&Settings::new().window(32 << 10).wait_mode(mode))?;
+        let ((mut reader, mut writer), bytes) =
+            (Stream::from(connection).split()?, pattern(6, 600_000));
+        reader.set_read_timeout(Some(Duration::from_millis(1)));
+        assert_eq!(reader.read(&mut [0]).unwrap_err().kind(), io::ErrorKind::TimedOut);
+        reader.set_read_timeout(None);
+        end.barrier()?;
+        let mut read = Vec::new();
+        thread::scope(|scope| {
+            let reading = scope.spawn(|| reader.read_to_end(&mut read));
+            bytes.chunks(5000).try_for_each(|chunk| writer.write_all(chunk))?;
+            if end.serves {
+                writer.shutdown()?
+            } else {
+                drop(writer)
+            }
+            reading.join().unwrap()
+        })?;
+        assert!(read == bytes);
+    }
     Ok(())
 }

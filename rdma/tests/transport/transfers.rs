@@ -1,6 +1,6 @@
 use rdma::ErrorKind::*;
 use rdma::transport::{Block, Connection, Descriptor, Export, Plan, Settings, Transfer};
-use rdma::{Access, Deadline, OpaqueRegion, ProtectionDomain};
+use rdma::{Access, Deadline, Loss, OpaqueRegion, ProtectionDomain};
 use rdma_testkit::{Outcome, PATIENCE};
 
 use crate::scene::{End, fails, next, pattern};
@@ -8,6 +8,7 @@ use crate::scene::{End, fails, next, pattern};
 scenes![
     scattered_blocks_go_there_and_back_with_a_notice,
     cancelling_a_transfer_is_news_for_the_one_behind_it,
+    one_transfer_spans_regions_and_a_stopped_one_comes_to_rest,
     a_peer_reaches_only_what_was_exported_to_it,
     one_registration_serves_many_until_it_is_revoked,
     a_stripe_spreads_a_transfer_and_leaves_out_a_dead_path,
@@ -95,6 +96,44 @@ fn cancelling_a_transfer_is_news_for_the_one_behind_it(end: &mut End) -> Outcome
     end.barrier()
 }
 
+fn one_transfer_spans_regions_and_a_stopped_one_comes_to_rest(end: &mut End) -> Outcome {
+    let mut connection = end.meet()?;
+    let layers = (0..3).map(|seed| match end.serves {
+        true => region(connection.domain(), &[0; 3000]),
+        false => region(connection.domain(), &pattern(seed, 3000)),
+    });
+    let (layers, mut exports) = (layers.collect::<Outcome<Vec<_>>>()?, Vec::new());
+    let mut writes = Vec::new();
+    for layer in &layers {
+        exports.push(Export::new(layer, .., Access::WRITE, [connection.domain()])?);
+        let theirs =
+            Descriptor::from_bytes(&end.swap(exports[writes.len()].descriptor().to_bytes())?)?;
+        writes.push(Transfer::write(layer, &theirs, &reversal(300, 10)?));
+    }
+    if end.serves {
+        assert_eq!(*next(&mut connection)?, *b"all layers");
+        for (seed, layer) in (0..).zip(&layers) {
+            assert!(contents(layer)? == reversed(&pattern(seed, 3000), 10));
+        }
+        (0..2).try_for_each(|_| end.barrier())?;
+        layers[0].write(0, &[0; 3000])?;
+        end.barrier()?;
+        assert!(connection.receive(PATIENCE)?.is_none());
+        assert_eq!(contents(&layers[0])?, [0; 3000], "bytes landed after the stop");
+        return Ok(());
+    }
+    let all = writes.into_iter().reduce(Transfer::and).ok_or("no layers")?.notify("all layers");
+    let mut total = 0;
+    connection.transfer_with_progress(all.clone(), PATIENCE, |moved| total = moved)?;
+    assert_eq!(total, 9000);
+    end.barrier()?;
+    let stopped = connection.start_transfer(all)?;
+    connection.stop_transfer(stopped, PATIENCE)?;
+    fails(connection.finish_transfer(stopped, PATIENCE), InvalidInput, "no such transfer");
+    (0..2).try_for_each(|_| end.barrier())?;
+    Ok(connection.close(PATIENCE)?)
+}
+
 fn a_peer_reaches_only_what_was_exported_to_it(end: &mut End) -> Outcome {
     let (mut friend, mut stranger) = (end.meet()?, end.meet()?);
     let (local, bytes) = (region(friend.domain(), &[0; 100])?, pattern(8, 100));
@@ -162,7 +201,10 @@ fn one_registration_serves_many_until_it_is_revoked(end: &mut End) -> Outcome {
     end.barrier()?;
     end.barrier()?;
     local.write(0, &[2])?;
-    fails(all[0].transfer(write(0)?, PATIENCE), ConnectionLost, "lost");
+    let refused = all[0].transfer(write(0)?, PATIENCE).unwrap_err();
+    // siw's peer only hangs up.
+    let loss = if end.context.device().is_iwarp() { Loss::Peer } else { Loss::AccessRefused };
+    assert_eq!((refused.kind(), refused.loss()), (ConnectionLost, Some(loss)), "{refused}");
     all[1].send("unharmed", PATIENCE)?;
     end.barrier()
 }

@@ -41,7 +41,8 @@ impl Endpoint {
         if self.peer(id).is_err() || self.is_inherited() {
             return;
         }
-        let (linger, limit) = self.common.settings.close_times();
+        let (now, (linger, limit)) = (Instant::now(), self.common.settings.close_times());
+        let (linger, limit) = (now.checked_add(linger), now.checked_add(limit));
         let (channel, common) = self.channel_mut(id);
         channel.link.is_removed = true;
         if channel.link.pair.is_some() {

@@ -1,0 +1,144 @@
+//! Clients that come when a server is busy, or short of descriptors.
+
+use std::{fs, iter, thread};
+
+use rdma::ErrorKind::*;
+use rdma::transport::{Connection, Endpoint, Event, Listener};
+use rdma::{Deadline, cm};
+use rdma_testkit::{Channel, Fixture, Outcome, PATIENCE, Peer, Test, test};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::faults::is_embedded;
+use crate::memory::allow_many_descriptors;
+use crate::scene::{fails, next};
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        test!(a_client_of_a_busy_server_dials_again),
+        test!(a_client_that_is_dropped_is_told_so_once),
+        test!(a_server_out_of_descriptors_says_so_and_then_serves),
+        test!(more_clients_at_once_than_may_wait_are_all_served)
+            .needs_that("the embedded device", is_embedded)
+            .deadline(5 * PATIENCE),
+    ]
+}
+
+fn a_client_of_a_busy_server_dials_again(fixture: &Fixture) -> Outcome {
+    let context = fixture.context().clone();
+    let mut listener = cm::Listener::bind(&context, (fixture.address()?, 0))?;
+    let (address, completions) = (listener.local_addr(), context.completion_queue(256)?);
+    let pair = context.protection_domain()?.queue_pair(&completions)?;
+    let client = thread::spawn(move || {
+        Connection::connect(&context, address, PATIENCE).map(|mut it| it.nonblocking().abort())
+    });
+    listener.next(PATIENCE)?.reject(b"RDT\x01\x06")?;
+    // So does Linux when the backlog is full, but iWARP tells that as nobody listening.
+    if !fixture.context().device().is_iwarp() {
+        listener.next(PATIENCE)?.reject(&[])?;
+    }
+    let request = listener.next(PATIENCE)?;
+    let hello = request.private_data()[..52].to_vec();
+    let _handshake = request.start_accept(pair, &hello)?;
+    Ok(client.join().unwrap()?)
+}
+
+fn a_client_that_is_dropped_is_told_so_once(fixture: &Fixture) -> Outcome {
+    let mut listener = Listener::bind(fixture.context(), (fixture.address()?, 0))?;
+    let (context, address) = (fixture.context().clone(), listener.local_addr());
+    let client = thread::spawn(move || Connection::connect(&context, address, PATIENCE));
+    drop(listener.next(PATIENCE)?);
+    fails(client.join().unwrap(), Rejected, "turned the connection down");
+    Ok(())
+}
+
+/// Serves with none, one and then plenty of descriptors left, each until it is told to go on.
+pub fn cramped_server(fixture: &Fixture, channel: &mut Channel) -> Outcome {
+    let mut endpoint = Endpoint::new(fixture.context(), 1)?;
+    let mut listener = Listener::bind(fixture.context(), (fixture.address()?, 0))?;
+    channel.send(endpoint.listen((fixture.address()?, 0))?.to_string())?;
+    setrlimit(Resource::Nofile, Rlimit { current: Some(100), ..getrlimit(Resource::Nofile) })?;
+    let mut hoard: Vec<_> = iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
+    channel.send(listener.local_addr().to_string())?;
+    thread::scope(|scope| {
+        let refused = scope.spawn(|| channel.receive().is_ok());
+        while !refused.is_finished() {
+            // An error here would be the end of every connection that tokio drives.
+            fails(endpoint.wait(std::time::Duration::from_millis(5)), TimedOut, "news");
+        }
+    });
+    // This is enough to hear a client, and too little to give it an endpoint.
+    hoard.truncate(hoard.len() - 2);
+    channel.send([])?;
+    fails(listener.accept(PATIENCE), OutOfResources, "`ulimit -n`");
+    drop(hoard);
+    channel.swap([])?;
+    let Event::Incoming(client) = endpoint.wait(PATIENCE)? else { return Err("no client".into()) };
+    Ok(client.accept(PATIENCE)?.send("welcome", PATIENCE)?)
+}
+
+fn a_server_out_of_descriptors_says_so_and_then_serves(fixture: &Fixture) -> Outcome {
+    let mut server = Peer::spawn("cramped server")?;
+    let (endpoint, listener) = (server.receive()?, server.receive()?);
+    let connect = |to: &[u8]| {
+        Connection::connect(fixture.context(), &*String::from_utf8_lossy(to), PATIENCE / 2)
+    };
+    for address in [&endpoint, &listener] {
+        fails(connect(address), Rejected, "out of file descriptors");
+        server.swap([])?;
+    }
+    assert_eq!(*next(&mut connect(&endpoint)?)?, *b"welcome");
+    server.finish()
+}
+
+/// More than an endpoint keeps waiting. `ci/bench scale` has 10,000.
+const CROWD: usize = 4500;
+
+/// Takes no client until all have dialled.
+pub fn busy_server(fixture: &Fixture, channel: &mut Channel) -> Outcome {
+    allow_many_descriptors()?;
+    let mut endpoint = Endpoint::new(fixture.context(), CROWD)?;
+    channel.send(endpoint.listen((fixture.address()?, 0))?.to_string())?;
+    thread::scope(|scope| {
+        let dialled = scope.spawn(|| channel.receive().is_ok());
+        while !dialled.is_finished() {
+            endpoint.progress().unwrap();
+            thread::yield_now();
+        }
+    });
+    let mut connected = std::collections::HashSet::new();
+    while connected.len() < CROWD {
+        match endpoint.wait(PATIENCE)? {
+            Event::Incoming(client) => drop(endpoint.accept(client)?),
+            Event::Ready(id) if endpoint.peer(id)?.is_connected()? => drop(connected.insert(id)),
+            _ => {}
+        }
+    }
+    channel.receive().map(drop)
+}
+
+fn more_clients_at_once_than_may_wait_are_all_served(_: &Fixture) -> Outcome {
+    Peer::spawn("crowd")?.finish()
+}
+
+/// In a process of its own, since so many descriptors and queue pairs would slow the other tests.
+pub fn crowd(fixture: &Fixture, _: &mut Channel) -> Outcome {
+    allow_many_descriptors()?;
+    let mut server = Peer::spawn("busy server")?;
+    let address = String::from_utf8(server.receive()?)?;
+    let (mut endpoint, mut waiting) =
+        (Endpoint::new(fixture.context(), CROWD)?, std::collections::HashSet::new());
+    for _ in 0..CROWD {
+        waiting.insert(endpoint.connect(&address, Deadline::NEVER)?);
+        endpoint.progress()?;
+    }
+    server.send([])?;
+    while !waiting.is_empty() {
+        if let Event::Ready(id) = endpoint.wait(PATIENCE)?
+            && endpoint.peer(id)?.is_connected()?
+        {
+            waiting.remove(&id);
+        }
+    }
+    server.send([])?;
+    server.finish()
+}

@@ -1,0 +1,82 @@
+//! Connections that are dropped: with the peer frozen, and in a forked child.
+
+use std::time::Duration;
+
+use rdma::transport::{Connection, Endpoint, Event, Listener, Settings};
+use rdma_testkit::{Channel, Fixture, Outcome, PATIENCE, Peer, Test, test};
+
+use crate::scene::{End, next, pattern};
+
+scenes![drops_in_a_row_share_one_linger_and_still_deliver];
+
+pub fn tests() -> Vec<Test> {
+    vec![test!(a_forked_child_leaves_the_parents_connections_alone)]
+}
+
+fn drops_in_a_row_share_one_linger_and_still_deliver(end: &mut End) -> Outcome {
+    let message = pattern(1, 20_000);
+    if end.serves {
+        let mut listener = end.listen(&Settings::new())?;
+        let frozen = listener.incoming().take(10).collect::<Result<Vec<_>, _>>()?;
+        end.barrier()?;
+        for mut connection in frozen.into_iter().skip(1) {
+            assert!(*next(&mut connection)? == message && connection.receive(PATIENCE)?.is_none());
+        }
+        return Ok(());
+    }
+    let (address, mut connections) = (end.find()?, Vec::new());
+    // The first waits in vain. Any other that waited would fail the test.
+    for linger in [Duration::from_millis(20)].into_iter().chain([10 * PATIENCE; 9]) {
+        let mut connection =
+            Settings::new().linger(linger).connect(&end.context, address, PATIENCE)?;
+        connection.enqueue(&message, PATIENCE)?;
+        connections.push(connection);
+    }
+    drop(connections);
+    end.barrier()
+}
+
+/// Has a connection, a listening endpoint and a client that waits for it, and forks.
+pub fn forking_client(fixture: &Fixture, channel: &mut Channel) -> Outcome {
+    let mut endpoint = Endpoint::new(fixture.context(), 1)?;
+    let theirs = channel.swap(endpoint.listen((fixture.address()?, 0))?.to_string())?;
+    let mut connection =
+        Connection::connect(fixture.context(), String::from_utf8(theirs)?, PATIENCE)?;
+    let Event::Incoming(waiting) = endpoint.wait(PATIENCE)? else { return Err("no client".into()) };
+
+    // SAFETY: the child only drops what it has inherited, which takes no lock, and exits.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        endpoint.stop_listening();
+        drop((connection, waiting, endpoint));
+        // SAFETY: it ends the process.
+        unsafe { libc::_exit(0) }
+    }
+    let mut status = -1;
+    // SAFETY: the status is writable.
+    assert!(unsafe { libc::waitpid(child, &mut status, 0) } == child && status == 0);
+
+    waiting.accept(PATIENCE)?.send("accepted", PATIENCE)?;
+    assert_eq!(*connection.call(&pattern(2, 20_000), PATIENCE)?, *b"untouched");
+    let Event::Incoming(later) = endpoint.wait(PATIENCE)? else { return Err("no client".into()) };
+    later.accept(PATIENCE)?.send("accepted", PATIENCE)?;
+    Ok(connection.close(PATIENCE)?)
+}
+
+fn a_forked_child_leaves_the_parents_connections_alone(fixture: &Fixture) -> Outcome {
+    let mut listener = Listener::bind(fixture.context(), (fixture.address()?, 0))?;
+    let mut parent = Peer::spawn("forking client")?;
+    let address = String::from_utf8(parent.swap(listener.local_addr().to_string())?)?;
+    let visit = || -> Outcome {
+        let mut connection = Connection::connect(fixture.context(), &address, PATIENCE)?;
+        assert_eq!(*next(&mut connection)?, *b"accepted");
+        Ok(())
+    };
+    let mut connection = listener.accept(PATIENCE)?;
+    visit()?;
+    let request = connection.receive_request(PATIENCE)?.ok_or("the child closed it")?;
+    assert!(*request == pattern(2, 20_000));
+    connection.reply(&request, "untouched", PATIENCE)?;
+    visit()?;
+    parent.finish()
+}
