@@ -7,6 +7,9 @@
 //! The hidden rest, a verbs provider, serves that crate and the preload library, and may change in
 //! any release.
 
+#[macro_use]
+mod trace;
+
 mod cm;
 mod device;
 mod engine;

@@ -11,6 +11,12 @@ macro_rules! statuses {
 
         impl Status {
             pub(crate) const NAMES: &[(&str, Self)] = &[$(($name, Self::$variant),)*];
+
+            pub(crate) fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
         }
     };
 }

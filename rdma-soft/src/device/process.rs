@@ -45,6 +45,7 @@ pub fn flush_at_exit(driver: &Arc<Driver>) {
                 soon(|| agent.try_farewell());
             }
         }
+        soon(crate::trace::is_flushed);
     }
     /// The exit may come from a signal handler that interrupted a lock's holder.
     fn soon(attempt: impl Fn() -> bool) -> bool {

@@ -107,9 +107,20 @@ impl State {
         self.engine.set_time(now);
         let down = (self.outage.0..self.outage.1).contains(&now);
         if self.link.up == down {
-            self.link.up = !down;
-            self.engine.common.counters.link_downed += u64::from(down);
-            self.announce(if down { IBV_EVENT_PORT_ERR } else { IBV_EVENT_PORT_ACTIVE });
+            self.toggle_port();
+        }
+    }
+
+    #[cold]
+    fn toggle_port(&mut self) {
+        let (down, local) = (self.link.up, self.link.addresses.unicast()[0].address.ip());
+        self.link.up = !down;
+        self.engine.common.counters.link_downed += u64::from(down);
+        self.announce(if down { IBV_EVENT_PORT_ERR } else { IBV_EVENT_PORT_ACTIVE });
+        if down {
+            trace!(WARN, "port down", local = local, cause = "an injected fault");
+        } else {
+            trace!(INFO, "port up", local = local);
         }
     }
 
@@ -191,7 +202,15 @@ impl State {
                     }
                     continue;
                 }
-                Event::Overrun(cq) => (Origin::Cq(cq), IBV_EVENT_CQ_ERR),
+                Event::Overrun(cq) => {
+                    trace!(
+                        WARN,
+                        "completion queue overrun",
+                        cq = cq,
+                        cause = "it got more completions than it holds"
+                    );
+                    (Origin::Cq(cq), IBV_EVENT_CQ_ERR)
+                }
                 Event::SrqLimit(srq) => (Origin::Srq(srq), IBV_EVENT_SRQ_LIMIT_REACHED),
                 Event::Qp(qp, event) => {
                     let kind = match event {
