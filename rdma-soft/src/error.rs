@@ -62,6 +62,11 @@ pub enum Error {
     },
 }
 
+/// Whether the process, or the system, has no file descriptor left.
+pub(crate) fn lacks_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
 impl Error {
     /// The nearest `errno`, for a C caller.
     #[doc(hidden)]

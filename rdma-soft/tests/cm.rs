@@ -2,7 +2,9 @@
 
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each call gets live objects of one table")]
 
-use std::io;
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
 use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
 use std::ptr::null_mut;
@@ -82,7 +84,7 @@ impl Channel {
         id
     }
 
-    fn connect(&self, space: rdma_port_space, host: &str, port: u16) -> Id {
+    fn resolve(&self, space: rdma_port_space, host: &str, port: u16) -> Id {
         let (id, to) =
             (self.id(space), SockAddr::from(SocketAddr::new(host.parse().unwrap(), port)));
         unsafe {
@@ -90,8 +92,13 @@ impl Channel {
             self.expect(RDMA_CM_EVENT_ADDR_RESOLVED);
             outcome((table().rdma_resolve_route)(id.0, 0)).unwrap();
             self.expect(RDMA_CM_EVENT_ROUTE_RESOLVED);
-            outcome((table().rdma_connect)(id.0, &mut parameters(11, b"hello"))).unwrap();
         }
+        id
+    }
+
+    fn connect(&self, space: rdma_port_space, host: &str, port: u16) -> Id {
+        let id = self.resolve(space, host, port);
+        outcome(unsafe { (table().rdma_connect)(id.0, &mut parameters(11, b"hello")) }).unwrap();
         id
     }
 
@@ -301,6 +308,83 @@ fn with_client(test: &str, channel: &Channel, client: impl FnOnce(Id)) -> (Id, C
         .stdout(Stdio::null())
         .spawn();
     (listener, child.unwrap())
+}
+
+/// Opens files until the process may open no more.
+fn hoard_descriptors() -> Vec<File> {
+    let limit = libc::rlimit { rlim_cur: 128, rlim_max: 128 };
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+    std::iter::from_fn(|| File::open("/dev/null").ok()).collect()
+}
+
+#[test]
+fn a_listener_with_no_descriptor_left_still_answers() {
+    const TEST: &str = "a_listener_with_no_descriptor_left_still_answers";
+    let channel = Channel::new();
+    if std::env::var("CM_TEST_SERVER").is_ok() {
+        let (listener, mut hoard) =
+            (channel.listen(RDMA_PS_TCP, "127.0.0.1:0"), hoard_descriptors());
+        eprintln!("{}", listener.port());
+        for round in 0..4 {
+            let request = Id(channel.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id);
+            assert_eq!(File::open("/dev/null").is_ok(), round == 3);
+            hoard.retain(|_| round < 2);
+            outcome(unsafe { (table().rdma_reject)(request.0, b"full".as_ptr().cast(), 4) })
+                .unwrap();
+        }
+        return io::stdin().lines().for_each(drop);
+    }
+    let mut server = Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", TEST, "--nocapture"])
+        .env("CM_TEST_SERVER", "1")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut lines = BufReader::new(server.stderr.take().unwrap()).lines();
+    let port = lines.next().unwrap().unwrap().parse().unwrap();
+    for _ in 0..4 {
+        let _active = channel.connect(RDMA_PS_TCP, "127.0.0.1", port);
+        assert!(channel.expect(RDMA_CM_EVENT_REJECTED).data.starts_with(b"full\0"));
+    }
+    assert!(server.wait().unwrap().success(), "{:?}", lines.collect::<Vec<_>>());
+}
+
+#[test]
+fn a_client_with_no_descriptor_left_is_told_so_and_can_try_again() {
+    const TEST: &str = "a_client_with_no_descriptor_left_is_told_so_and_can_try_again";
+    let channel = Channel::new();
+    let (_listener, mut child) = with_client(TEST, &channel, |first| {
+        channel.establish(&first);
+        let port = u16::from_be(unsafe { (*first.0).route.addr.anon2.dst_sin.as_ref().sin_port });
+        let (second, hoard) =
+            (channel.resolve(RDMA_PS_TCP, "127.0.0.1", port), hoard_descriptors());
+        let connect =
+            || outcome(unsafe { (table().rdma_connect)(second.0, &mut parameters(11, b"")) });
+        assert_eq!(connect(), Err(libc::EMFILE));
+        drop(hoard);
+        connect().unwrap();
+        channel.establish(&second);
+    });
+    let _first = channel.accept();
+    channel.expect(RDMA_CM_EVENT_ESTABLISHED);
+    let _second = channel.accept();
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
+fn more_requests_than_linux_would_queue_wait_for_the_program() {
+    const COUNT: usize = 2000;
+    let (server, client) = (Channel::new(), Channel::new());
+    let listener = server.listen(RDMA_PS_TCP, "127.0.0.1:0");
+    outcome(unsafe { (table().rdma_listen)(listener.0, COUNT as i32) }).unwrap();
+    let connect = |_| client.connect(RDMA_PS_TCP, "127.0.0.1", listener.port());
+    let active: Vec<_> = (0..COUNT).map(connect).collect();
+    let passive: Vec<_> = (0..COUNT).map(|_| server.accept()).collect();
+    let answered = (0..COUNT).map(|_| client.expect(RDMA_CM_EVENT_CONNECT_RESPONSE).id);
+    assert_eq!(answered.collect::<BTreeSet<_>>(), active.iter().map(|id| id.0).collect());
+    drop(passive);
 }
 
 #[test]

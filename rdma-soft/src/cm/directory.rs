@@ -5,34 +5,42 @@
 //! named for it. Whoever connects there trades one greeting with the owner: a version, then the
 //! device's address. The newest such link to each device stays open, and its end tells both sides
 //! that the other has gone, however it died.
+//!
+//! An owner that cannot keep a link answers on its reserve descriptor, and says so. The request
+//! then reaches the listener by UDP as any other, and the program decides what to tell the client.
 
 #![forbid(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
 const VERSION: u8 = 1;
+/// In place of the version: this link is not kept, so its end means nothing. A caller that does not
+/// know the value takes it for a refusal.
+const UNLINKED: u8 = 0x80 | VERSION;
 const GREETING_SIZE: usize = 5;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// The most links that other devices may hold open to this one.
 const MAX_LINKS: usize = 4096;
 /// As long as a request is repeated.
 const PATIENCE: Duration = Duration::from_secs(69);
+const RETRY: Duration = Duration::from_millis(20);
 
 /// Names a socket in the directory's epoll set. It is never 0.
 pub(super) type Token = u64;
 
 /// A port of one address, or of one family's wildcard.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Port {
     pub(super) space: u16,
     pub(super) address: SocketAddr,
@@ -56,7 +64,7 @@ impl Port {
 
     /// A link to the owner, if there is one.
     fn dial(self) -> Result<Option<OwnedFd>> {
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
+        let socket = new_socket()?;
         match net::connect(&socket, &self.name()?) {
             Ok(()) => Ok(Some(socket)),
             Err(Errno::CONNREFUSED) => Ok(None),
@@ -65,16 +73,22 @@ impl Port {
     }
 
     pub(super) fn has_listener(self) -> Result<bool> {
-        Ok(self.dial()?.is_some())
+        match self.dial() {
+            Err(Errno::AGAIN) => Ok(true),
+            dialled => Ok(dialled?.is_some()),
+        }
     }
 }
 
 /// How a look-up ended.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Owner {
     Device(IpAddr),
+    /// It has no loopback address, and no descriptor to make one with.
+    Exhausted,
     Nobody,
-    Silent,
+    /// The look-up failed here, or got no answer.
+    Unreachable(Errno),
 }
 
 #[derive(Debug)]
@@ -90,7 +104,6 @@ struct Link {
     dialled: Option<Port>,
     /// Known once the peer has greeted.
     peer: Option<IpAddr>,
-    opened: Duration,
 }
 
 #[derive(Debug)]
@@ -99,18 +112,44 @@ pub(super) struct Directory {
     last_token: Token,
     claims: BTreeMap<Token, OwnedFd>,
     links: BTreeMap<Token, Link>,
-    pub(super) news: Vec<News>,
+    /// When to give up on each link whose peer has not greeted. The first is the oldest.
+    ungreeted: BTreeMap<Token, Duration>,
+    by_peer: BTreeSet<(IpAddr, Token)>,
+    /// The ports that are being looked up.
+    wanted: HashSet<Port>,
+    /// A descriptor to give up for a caller when the process has no other.
+    reserve: Option<OwnedFd>,
+    /// The claims whose callers could not be accepted even so.
+    stalled: BTreeSet<Token>,
+    /// The look-ups that found the owner's queue full: our address, and when to give up.
+    redials: Vec<(Port, Ipv4Addr, Duration)>,
+    /// When to try those two again.
+    retry_at: Option<Duration>,
+    news: Vec<News>,
 }
 
 impl Directory {
     pub(super) fn new(epoll: Arc<OwnedFd>) -> Self {
-        let (claims, links) = Default::default();
-        Self { epoll, last_token: 0, claims, links, news: Vec::new() }
+        let (claims, links, ungreeted, by_peer, wanted, stalled) = Default::default();
+        Self {
+            epoll,
+            last_token: 0,
+            claims,
+            links,
+            ungreeted,
+            by_peer,
+            wanted,
+            reserve: None,
+            stalled,
+            redials: Vec::new(),
+            retry_at: None,
+            news: Vec::new(),
+        }
     }
 
     /// Fails with `EADDRINUSE` if any process holds the port.
     pub(super) fn claim(&mut self, port: Port) -> Result<Token> {
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
+        let socket = new_socket()?;
         net::bind(&socket, &port.name()?)?;
         self.last_token += 1;
         self.claims.insert(self.last_token, socket);
@@ -118,7 +157,8 @@ impl Directory {
     }
 
     /// Lets other devices find a claim.
-    pub(super) fn publish(&self, claim: Token) -> Result<()> {
+    pub(super) fn publish(&mut self, claim: Token) -> Result<()> {
+        self.refill_reserve();
         let socket = self.claims.get(&claim).ok_or(Errno::BADF)?;
         net::listen(socket, MAX_LINKS as i32)?;
         self.watch(socket, claim)
@@ -126,20 +166,49 @@ impl Directory {
 
     pub(super) fn release(&mut self, claim: Token) {
         self.claims.remove(&claim);
+        if self.claims.is_empty() {
+            self.reserve = None;
+        }
     }
 
     /// Starts to look for the owner of a port or of its wildcard. The answer comes as news.
     pub(super) fn look_up(&mut self, port: Port, own: Ipv4Addr, now: Duration) -> Result<()> {
-        if self.waiting().any(|link| link.dialled == Some(port)) {
-            return Ok(());
+        if !self.wanted.contains(&port) {
+            self.dial(port, own, now + PATIENCE, now)?;
+            self.wanted.insert(port);
         }
-        let socket = match port.dial()? {
-            None => port.wildcard().dial()?,
+        Ok(())
+    }
+
+    /// Takes the news. A port that it names can be looked up anew.
+    pub(super) fn take_news(&mut self) -> Vec<News> {
+        for news in &self.news {
+            if let News::Found(port, _) = news {
+                self.wanted.remove(port);
+            }
+        }
+        std::mem::take(&mut self.news)
+    }
+
+    fn dial(&mut self, port: Port, own: Ipv4Addr, until: Duration, now: Duration) -> Result<()> {
+        let dialled = match port.dial() {
+            Ok(None) => port.wildcard().dial(),
             found => found,
         };
-        match socket.filter(|socket| greet(socket, own)) {
-            Some(socket) => self.add_link(socket, Some(port), now)?,
-            None => self.news.push(News::Found(port, Owner::Nobody)),
+        match dialled {
+            Ok(Some(socket)) => {
+                // If this fails the owner has hung up, and what it said before that is still read.
+                greet(&socket, VERSION, own);
+                self.watch(&socket, self.last_token + 1)?;
+                self.add_link(socket, Some(port), now);
+            }
+            Ok(None) => self.news.push(News::Found(port, Owner::Nobody)),
+            Err(Errno::AGAIN) if now < until => {
+                self.redials.push((port, own, until));
+                self.retry_at.get_or_insert(now + RETRY);
+            }
+            Err(Errno::AGAIN) => return Err(Errno::TIMEDOUT),
+            Err(errno) => return Err(errno),
         }
         Ok(())
     }
@@ -148,49 +217,96 @@ impl Directory {
     pub(super) fn serve(
         &mut self,
         token: Token,
-        own: impl Fn() -> Option<Ipv4Addr>,
+        own: &impl Fn() -> Option<Ipv4Addr>,
         now: Duration,
     ) {
-        while let Some(claim) = self.claims.get(&token)
-            && let Ok(socket) = net::accept_with(claim, FLAGS)
-        {
-            // A link that cannot be kept is closed, which the peer takes for a refusal.
-            if self.links.len() < MAX_LINKS {
-                _ = self.add_link(socket, None, now);
-            }
-        }
+        self.accept(token, own, now);
         // The greeting and the end of the link may come under one edge.
         while let Some(link) = self.links.get(&token) {
             let mut greeting = [0; GREETING_SIZE];
-            match (net::recv(&link.socket, &mut greeting, RecvFlags::empty()), greeting) {
-                (Err(Errno::AGAIN), _) => return,
-                (Ok((GREETING_SIZE, _)), [VERSION, address @ ..])
-                    if link.peer.is_none()
-                        && Ipv4Addr::from(address).is_loopback()
-                        && (link.dialled.is_some()
-                            || own().is_some_and(|own| greet(&link.socket, own))) =>
-                {
-                    self.on_greeting(token, address.into());
+            let received = net::recv(&link.socket, &mut greeting, RecvFlags::empty());
+            let [kind, address @ ..] = greeting;
+            let address = Ipv4Addr::from(address);
+            let greets = matches!(received, Ok((GREETING_SIZE, _))) && link.peer.is_none();
+            match kind {
+                _ if received == Err(Errno::AGAIN) => return,
+                VERSION if greets && address.is_loopback() => {
+                    if link.dialled.is_some() || answer(&link.socket, VERSION, own()) {
+                        self.on_greeting(token, address.into());
+                    } else {
+                        self.close(token, Owner::Nobody);
+                    }
                 }
+                UNLINKED if greets && address.is_loopback() => {
+                    self.close(token, Owner::Device(address.into()));
+                }
+                UNLINKED if greets => self.close(token, Owner::Exhausted),
                 _ => self.close(token, Owner::Nobody),
             }
         }
     }
 
-    pub(super) fn deadline(&self) -> Option<Duration> {
-        self.waiting().map(|link| link.opened + PATIENCE).min()
-    }
-
-    /// Closes the links whose peers have not greeted in time.
-    pub(super) fn advance(&mut self, now: Duration) {
-        let overdue = |link: &Link| link.peer.is_none() && link.opened + PATIENCE <= now;
-        while let Some((&token, _)) = self.links.iter().find(|(_, link)| overdue(link)) {
-            self.close(token, Owner::Silent);
+    /// Takes every caller of a claim. One that cannot have a link is still told the address.
+    fn accept(&mut self, token: Token, own: &impl Fn() -> Option<Ipv4Addr>, now: Duration) {
+        while self.claims.get(&token).is_some_and(has_caller) {
+            self.refill_reserve();
+            let claim = &self.claims[&token];
+            let (accepted, on_reserve) = match net::accept_with(claim, FLAGS) {
+                Err(Errno::MFILE | Errno::NFILE) if self.reserve.take().is_some() => {
+                    (net::accept_with(claim, FLAGS), true)
+                }
+                accepted => (accepted, false),
+            };
+            let Ok(socket) = accepted else {
+                // Another thread took the reserve's place. No edge will tell when there is room.
+                self.stalled.insert(token);
+                self.retry_at.get_or_insert(now + RETRY);
+                return;
+            };
+            if !on_reserve
+                && self.links.len() < MAX_LINKS
+                && self.watch(&socket, self.last_token + 1).is_ok()
+            {
+                self.add_link(socket, None, now);
+                continue;
+            }
+            trace!(
+                WARN,
+                "local client unwatched",
+                cause = if on_reserve { "no file descriptor is left" } else { "too many links" },
+            );
+            answer(&socket, UNLINKED, own());
+            if on_reserve {
+                // Closing it and opening another would let some other thread in between.
+                self.reserve = Some(socket);
+            }
         }
     }
 
-    fn waiting(&self) -> impl Iterator<Item = &Link> {
-        self.links.values().filter(|link| link.peer.is_none())
+    fn refill_reserve(&mut self) {
+        self.reserve = self.reserve.take().or_else(|| new_socket().ok());
+    }
+
+    pub(super) fn deadline(&self) -> Option<Duration> {
+        self.ungreeted.values().next().copied().into_iter().chain(self.retry_at).min()
+    }
+
+    /// Closes the links whose peers have not greeted in time, and retries what had to wait.
+    pub(super) fn advance(&mut self, own: &impl Fn() -> Option<Ipv4Addr>, now: Duration) {
+        while let Some((&token, _)) = self.ungreeted.first_key_value().filter(|it| *it.1 <= now) {
+            self.close(token, Owner::Unreachable(Errno::TIMEDOUT));
+        }
+        if self.retry_at.take_if(|at| *at <= now).is_none() {
+            return;
+        }
+        for claim in std::mem::take(&mut self.stalled) {
+            self.accept(claim, own, now);
+        }
+        for (port, own, until) in std::mem::take(&mut self.redials) {
+            if let Err(errno) = self.dial(port, own, until, now) {
+                self.news.push(News::Found(port, Owner::Unreachable(errno)));
+            }
+        }
     }
 
     fn watch(&self, socket: &OwnedFd, token: Token) -> Result<()> {
@@ -199,42 +315,70 @@ impl Directory {
         epoll::add(&self.epoll, socket, EventData::new_u64(token), flags)
     }
 
-    fn add_link(&mut self, socket: OwnedFd, dialled: Option<Port>, now: Duration) -> Result<()> {
+    /// `socket` must be watched under the next token.
+    fn add_link(&mut self, socket: OwnedFd, dialled: Option<Port>, now: Duration) {
         self.last_token += 1;
-        self.watch(&socket, self.last_token)?;
-        self.links.insert(self.last_token, Link { socket, dialled, peer: None, opened: now });
-        Ok(())
+        self.links.insert(self.last_token, Link { socket, dialled, peer: None });
+        self.ungreeted.insert(self.last_token, now + PATIENCE);
+    }
+
+    fn links_to(&self, peer: IpAddr) -> impl Iterator<Item = Token> {
+        self.by_peer.range((peer, 0)..=(peer, Token::MAX)).map(|&(_, token)| token)
     }
 
     fn on_greeting(&mut self, token: Token, peer: IpAddr) {
-        let Some(mut link) = self.links.remove(&token) else { return };
+        let Some(link) = self.links.get_mut(&token) else { return };
+        link.peer = Some(peer);
+        self.ungreeted.remove(&token);
+        self.by_peer.insert((peer, token));
         if let Some(port) = link.dialled {
             // Each side prunes only the links that it dialled, so one is always left.
-            self.links.retain(|_, older| older.dialled.is_none() || older.peer != Some(peer));
+            let is_older = |other: &Token| *other != token && self.links[other].dialled.is_some();
+            for older in self.links_to(peer).filter(is_older).collect::<Vec<_>>() {
+                self.close(older, Owner::Nobody);
+            }
             self.news.push(News::Found(port, Owner::Device(peer)));
         }
-        link.peer = Some(peer);
-        self.links.insert(token, link);
     }
 
     fn close(&mut self, token: Token, unanswered: Owner) {
+        self.ungreeted.remove(&token);
         match self.links.remove(&token) {
-            Some(Link { peer: Some(peer), .. })
-                if self.links.values().all(|link| link.peer != Some(peer)) =>
-            {
-                self.news.push(News::Gone(peer));
+            Some(Link { peer: Some(peer), .. }) => {
+                self.by_peer.remove(&(peer, token));
+                if self.links_to(peer).next().is_none() {
+                    self.news.push(News::Gone(peer));
+                }
             }
-            Some(Link { peer: None, dialled: Some(port), .. }) => {
-                self.news.push(News::Found(port, unanswered));
-            }
+            Some(Link { dialled: Some(port), .. }) => self.news.push(News::Found(port, unanswered)),
             _ => {}
         }
     }
 }
 
+fn new_socket() -> Result<OwnedFd> {
+    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)
+}
+
+/// `accept` cannot tell: with no descriptor left it fails before it looks.
+fn has_caller(claim: &OwnedFd) -> bool {
+    let mut entry = [PollFd::new(claim, PollFlags::IN)];
+    poll(&mut entry, Some(&Timespec::default())) != Ok(0)
+}
+
+/// Greets a caller, and returns whether that went out with an address.
+fn answer(socket: &OwnedFd, kind: u8, own: Option<Ipv4Addr>) -> bool {
+    let Some(own) = own else {
+        trace!(WARN, "request refused", cause = "the device cannot open a loopback address");
+        greet(socket, UNLINKED, Ipv4Addr::UNSPECIFIED);
+        return false;
+    };
+    greet(socket, kind, own)
+}
+
 /// Whether the greeting went out. A fresh socket always has room for it.
-fn greet(socket: &OwnedFd, own: Ipv4Addr) -> bool {
-    let mut greeting = [VERSION; GREETING_SIZE];
+fn greet(socket: &OwnedFd, kind: u8, own: Ipv4Addr) -> bool {
+    let mut greeting = [kind; GREETING_SIZE];
     greeting[1..].copy_from_slice(&own.octets());
     net::send(socket, &greeting, SendFlags::NOSIGNAL) == Ok(GREETING_SIZE)
 }

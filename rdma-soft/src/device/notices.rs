@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::io;
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use rdma_sys::ibv_event_type;
+use rustc_hash::FxHashMap;
 
 use crate::lock;
 use crate::signal::Signal;
@@ -19,7 +19,6 @@ const MAX_PENDING: usize = 1 << 20;
 #[derive(Debug)]
 pub struct Subject {
     object: *mut c_void,
-    pending: AtomicUsize,
     unacknowledged: Mutex<u32>,
     acknowledged: Condvar,
 }
@@ -33,7 +32,6 @@ impl Subject {
     pub fn new<T>(object: *const T) -> Arc<Self> {
         Arc::new(Self {
             object: object.cast_mut().cast(),
-            pending: AtomicUsize::new(0),
             unacknowledged: Mutex::new(0),
             acknowledged: Condvar::new(),
         })
@@ -51,10 +49,25 @@ impl Subject {
     }
 }
 
+/// A withdrawn event stays queued until its turn or the next sweep, so that destroying an object
+/// costs the same however many events of others wait.
+#[derive(Debug, Default)]
+struct Pending {
+    queue: VecDeque<(ibv_event_type, Option<Arc<Subject>>)>,
+    /// How many events each subject has queued, unless they are withdrawn.
+    counts: FxHashMap<usize, usize>,
+    withdrawn: usize,
+}
+
+/// No other subject can have this while an event holds the `Arc`.
+fn address(subject: &Arc<Subject>) -> usize {
+    Arc::as_ptr(subject).addr()
+}
+
 /// A queue of events, with a descriptor that is readable while there are any.
 #[derive(Debug)]
 pub struct Notices {
-    pending: Mutex<VecDeque<(ibv_event_type, Option<Arc<Subject>>)>>,
+    pending: Mutex<Pending>,
     signal: Signal,
 }
 
@@ -70,9 +83,11 @@ impl Notices {
     /// Adds an event. One with no subject is about the port.
     pub fn push(&self, kind: ibv_event_type, subject: Option<&Arc<Subject>>) {
         let mut pending = lock(&self.pending);
-        if pending.len() < MAX_PENDING {
-            subject.map(|subject| subject.pending.fetch_add(1, Ordering::Relaxed));
-            pending.push_back((kind, subject.cloned()));
+        if pending.queue.len() - pending.withdrawn < MAX_PENDING {
+            if let Some(subject) = subject {
+                *pending.counts.entry(address(subject)).or_default() += 1;
+            }
+            pending.queue.push_back((kind, subject.cloned()));
             // Raised outside the lock, which is the first thing that a woken reader wants.
             drop(pending);
             self.signal.raise();
@@ -90,23 +105,46 @@ impl Notices {
     }
 
     fn pop(&self) -> Option<(ibv_event_type, *mut c_void)> {
-        let mut pending = lock(&self.pending);
-        let (kind, subject) = pending.pop_front()?;
-        let object = subject.map_or(std::ptr::null_mut(), |subject| {
-            *lock(&subject.unacknowledged) += 1;
-            subject.pending.fetch_sub(1, Ordering::Release);
-            subject.object
-        });
-        Some((kind, object))
+        let Pending { queue, counts, withdrawn } = &mut *lock(&self.pending);
+        loop {
+            let (kind, subject) = queue.pop_front()?;
+            let Some(subject) = subject else { return Some((kind, std::ptr::null_mut())) };
+            if let Some(count) = counts.get_mut(&address(&subject)) {
+                *count -= 1;
+                *lock(&subject.unacknowledged) += 1;
+                return Some((kind, subject.object));
+            }
+            *withdrawn -= 1;
+        }
     }
 
     /// Withdraws the events of an object that can raise no more.
     pub fn withdraw(&self, subject: &Arc<Subject>) {
-        if subject.pending.load(Ordering::Acquire) > 0 {
-            let mut pending = lock(&self.pending);
-            let before = pending.len();
-            pending.retain(|(_, about)| about.as_ref().is_none_or(|it| !Arc::ptr_eq(it, subject)));
-            (pending.len()..before).for_each(|_| self.signal.lower());
+        let Pending { queue, counts, withdrawn } = &mut *lock(&self.pending);
+        let count = counts.remove(&address(subject)).unwrap_or(0);
+        (0..count).for_each(|_| self.signal.lower());
+        *withdrawn += count;
+        if *withdrawn > queue.len() / 2 {
+            queue.retain(|(_, it)| it.as_ref().is_none_or(|it| counts.contains_key(&address(it))));
+            *withdrawn = 0;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn withdrawn_events_are_skipped_and_swept() {
+        let notices = Notices::new().unwrap();
+        let subject = |n| Subject::new(std::ptr::without_provenance::<u8>(n));
+        let subjects: Vec<_> = (0..8).map(subject).collect();
+        subjects.iter().for_each(|subject| notices.push(0, Some(subject)));
+        [0, 2].into_iter().for_each(|index| notices.withdraw(&subjects[index]));
+        assert_eq!([(); 2].map(|()| notices.take().unwrap().1.addr()), [1, 3]);
+        subjects[4..7].iter().for_each(|subject| notices.withdraw(subject));
+        assert_eq!(lock(&notices.pending).queue.len(), 1);
+        assert_eq!((notices.take().unwrap().1.addr(), notices.pop()), (7, None));
     }
 }

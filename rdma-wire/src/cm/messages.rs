@@ -139,6 +139,8 @@ record! {
 impl Reject {
     /// The sender stopped waiting. `info` holds its GUID.
     pub const TIMEOUT: u16 = 4;
+    /// The responder lacks some resource that the connection needs.
+    pub const NO_RESOURCES: u16 = 3;
     /// The sender cannot serve such a request.
     pub const UNSUPPORTED: u16 = 5;
     /// The sender knows no such connection.

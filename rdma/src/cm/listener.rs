@@ -16,8 +16,8 @@ use crate::{
     CanReceive, Context, Deadline, Error, Feature, Init, QueuePair, Rc, Result, Transport, Ud,
 };
 
-/// The most requests that wait to be read.
-const BACKLOG: i32 = 1024;
+/// The most requests that wait to be read. Linux lowers it to `net.rdma_ucm.max_backlog`.
+const BACKLOG: i32 = 16_384;
 
 /// Waits for clients at an IP address and port. Its descriptor is readable when one has come.
 ///
@@ -29,7 +29,7 @@ pub struct Listener<T = Rc> {
     devices: Arc<Devices>,
     /// Whether it listens on the wildcard in place of loopback, and so must turn other hosts away.
     is_local_only: bool,
-    exhausted_reply: Vec<u8>,
+    exhausted_reply: Arc<[u8]>,
     transport: PhantomData<fn() -> T>,
 }
 
@@ -85,7 +85,7 @@ impl<T: Transport> Listener<T> {
             if is_local_only {
                 address.set_ip(asked.ip());
             }
-            let (exhausted_reply, transport) = (Vec::new(), PhantomData);
+            let (exhausted_reply, transport) = (Arc::default(), PhantomData);
             Ok(Self { id, address, devices, is_local_only, exhausted_reply, transport })
         };
         let nothing = Err(Error::invalid("the name has no address"));
@@ -102,14 +102,15 @@ impl<T: Transport> Listener<T> {
     }
 
     /// Sets the private data with which the listener rejects a request when the process has no file
-    /// descriptor left for it. The client finds it in [`Error::private_data`]. It starts out empty.
+    /// descriptor left for it, in [`try_next`](Self::try_next) or in [`Incoming::accept`]. The
+    /// client finds it in [`Error::private_data`]. It starts out empty.
     ///
     /// # Errors
     ///
     /// Fails if the data is longer than [`Incoming::reject`] allows.
     pub fn set_exhausted_reply(&mut self, private_data: &[u8]) -> Result<()> {
         check_reject_data::<T>(private_data)?;
-        self.exhausted_reply = private_data.to_vec();
+        self.exhausted_reply = private_data.into();
         Ok(())
     }
 
@@ -128,7 +129,7 @@ impl<T: Transport> Listener<T> {
                     continue;
                 }
                 id.move_to_own_channel().inspect_err(|error| {
-                    if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+                    if lacks_descriptors(error) {
                         let _client_may_be_gone = id.reject(&self.exhausted_reply);
                     }
                 })?;
@@ -142,6 +143,7 @@ impl<T: Transport> Listener<T> {
                     devices: self.devices.clone(),
                     private_data,
                     depths,
+                    exhausted_reply: self.exhausted_reply.clone(),
                     transport: PhantomData,
                 }));
             }
@@ -170,6 +172,10 @@ impl<T> AsFd for Listener<T> {
 
 debug_as!(Listener<T>, this { address: this.address });
 
+fn lacks_descriptors(error: &Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
 fn check_reject_data<T: Transport>(data: &[u8]) -> Result<()> {
     check_private_data(data, if T::RAW == Ud::RAW { MAX_ANSWER_DATA } else { MAX_REJECT_DATA })
 }
@@ -183,6 +189,7 @@ pub struct Incoming<T = Rc> {
     devices: Arc<Devices>,
     private_data: Vec<u8>,
     depths: (u8, u8),
+    exhausted_reply: Arc<[u8]>,
     transport: PhantomData<fn() -> T>,
 }
 
@@ -221,7 +228,11 @@ impl<T: Transport> Incoming<T> {
     }
 
     fn answer(&mut self, answer: impl FnOnce(&Id) -> Result<()>) -> Result<Id> {
-        self.id.as_ref().map_or(Ok(()), answer)?;
+        self.id.as_ref().map_or(Ok(()), answer).inspect_err(|error| {
+            if let Some(id) = self.id.take_if(|_| lacks_descriptors(error)) {
+                let _client_may_be_gone = id.reject(&self.exhausted_reply);
+            }
+        })?;
         self.id.take().ok_or_else(|| Error::invalid("the request is already answered"))
     }
 }

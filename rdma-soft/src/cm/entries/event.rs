@@ -77,6 +77,9 @@ fn present(delivery: Delivery) -> Option<*mut rdma_cm_event> {
         unsafe { (Id::from_handle(handle), listener.map(|at| Id::from_handle(at))) };
     let manager = Arc::clone(&id.host().manager);
     if listener.is_some_and(Id::is_synchronous) && id.migrate(null_mut()).is_err() {
+        id.with(|state, _, key| {
+            _ = state.protocol(key).map(|(machine, request)| machine.reject_for_resources(request));
+        });
         // SAFETY: the program never saw this identifier.
         unsafe { id.destroy() };
         manager.acknowledge(debtor);

@@ -8,7 +8,9 @@ use rdma_wire::gid_of;
 
 use super::connection::{Connection, State};
 use super::timers::{MAX_RETRIES, RESPONSE_TIMEOUT, Timer};
-use super::{ConnectionId, Error, Event, Machine, Offer, Target, Transport, padded};
+use super::{
+    ConnectionId, Error, Event, Machine, Offer, Target, Transport, padded, rejection_cause,
+};
 
 /// The Q_Key of every datagram queue pair that `rdma_cm` sets up.
 pub const DATAGRAM_QKEY: u32 = 0x0123_4567;
@@ -66,6 +68,7 @@ impl Machine {
             let private_data = padded(&header, &offer.private_data)?;
             Message::Request(Request { service, private_data, ..self.request(&connection, offer) })
         };
+        trace!(DEBUG, "connecting", peer = route.remote, id = id.0, to = endpoints.remote);
         connection.timer = Timer::repeating(self.now);
         self.send(&mut connection, message);
         self.store(connection);
@@ -152,7 +155,16 @@ impl Machine {
     ///
     /// If there is nothing to refuse, or the private data is too long.
     pub fn reject(&mut self, id: ConnectionId, private_data: &[u8]) -> Result<(), Error> {
-        self.call(id, |machine, connection| machine.refuse(connection, private_data))
+        self.call(id, |machine, connection| {
+            machine.refuse(connection, Reject::CONSUMER, private_data)
+        })
+    }
+
+    /// Refuses a request that the process has no resources for.
+    pub fn reject_for_resources(&mut self, id: ConnectionId) {
+        self.update(id, |machine, connection| {
+            machine.refuse(connection, Reject::NO_RESOURCES, &[])
+        });
     }
 
     /// Confirms the peer's reply.
@@ -165,6 +177,7 @@ impl Machine {
             if connection.state != State::ReplyReceived {
                 return Err(Error::State);
             }
+            connection.trace_established();
             connection.enter(State::Established, None);
             machine.send(connection, Message::ReadyToUse(connection.confirmation()));
             Ok(())
@@ -199,7 +212,7 @@ impl Machine {
             connection.released.get_or_insert(machine.now);
             if connection.state == State::RequestSent {
                 machine.abandon(connection);
-            } else if machine.refuse(connection, &[]).is_err() {
+            } else if machine.refuse(connection, Reject::CONSUMER, &[]).is_err() {
                 machine.say_goodbye(connection);
             }
         });
@@ -222,6 +235,13 @@ impl Machine {
                     remote_qp_number: connection.agreement.remote_qp_number,
                     ..Default::default()
                 };
+                trace!(
+                    INFO,
+                    "disconnected",
+                    peer = connection.peer(),
+                    id = connection.id.0,
+                    cause = "this end asked"
+                );
                 connection.transaction = self.random.u64(..);
                 connection.enter(State::DisconnectSent, Timer::repeating(self.now));
                 self.send(connection, Message::DisconnectRequest(request));
@@ -234,7 +254,12 @@ impl Machine {
         }
     }
 
-    fn refuse(&mut self, connection: &mut Connection, private_data: &[u8]) -> Result<(), Error> {
+    fn refuse(
+        &mut self,
+        connection: &mut Connection,
+        reason: u16,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
         let subject = match (connection.state, connection.transport) {
             (State::RequestReceived, Transport::Datagram) => {
                 let offer = Offer { private_data: private_data.to_vec(), ..Default::default() };
@@ -246,7 +271,14 @@ impl Machine {
             _ => return Err(Error::State),
         };
         let private_data = padded(&[], private_data)?;
-        let reject = Reject { private_data, ..connection.rejection(subject, Reject::CONSUMER) };
+        let reject = Reject { private_data, ..connection.rejection(subject, reason) };
+        trace!(
+            INFO,
+            "request refused",
+            peer = connection.peer(),
+            id = connection.id.0,
+            cause = rejection_cause(reason)
+        );
         connection.enter(State::Answered, Timer::duplicates(self.now));
         self.send(connection, Message::Reject(reject));
         Ok(())

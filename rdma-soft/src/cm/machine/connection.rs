@@ -91,6 +91,16 @@ impl Connection {
         self.timer.map(Timer::deadline).into_iter().chain(self.peer_gone).min()
     }
 
+    /// The address of the peer's device.
+    pub(super) fn peer(&self) -> IpAddr {
+        self.agreement.route.remote
+    }
+
+    pub(super) fn trace_established(&self) {
+        let (qp, peer_qp) = (self.qp_number, self.agreement.remote_qp_number);
+        trace!(INFO, "connected", peer = self.peer(), id = self.id.0, qp = qp, peer_qp = peer_qp);
+    }
+
     /// What a duplicate of the peer's request would be known by.
     pub(super) fn request_key(&self) -> Option<(IpAddr, u32)> {
         self.requested_service.map(|_| (self.agreement.route.remote, self.remote_id))

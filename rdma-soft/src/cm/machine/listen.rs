@@ -8,9 +8,10 @@ use rdma_wire::cm::{
 };
 
 use super::connection::{Connection, State};
-use super::timers::SERVICE_TIMEOUT;
+use super::timers::{BACKLOG_TIMEOUT, SERVICE_TIMEOUT};
 use super::{
     ConnectionId, Endpoints, Event, ListenerId, Machine, Offer, Path, Route, Service, Transport,
+    rejection_cause,
 };
 
 #[derive(Debug)]
@@ -79,6 +80,12 @@ impl Machine {
             }
             Some(found) => return self.admit_request(route, transaction, req, &found),
         };
+        trace!(
+            INFO,
+            "request refused",
+            peer = route.remote,
+            cause = rejection_cause(reject.reason)
+        );
         self.send_once(route, transaction, &Message::Reject(reject));
     }
 
@@ -120,6 +127,12 @@ impl Machine {
         }
         let found = self.find_listener(route, req.service, &req.private_data);
         let Some(found) = found.filter(|found| found.transport == Transport::Datagram) else {
+            trace!(
+                INFO,
+                "request refused",
+                peer = route.remote,
+                cause = rejection_cause(Reject::INVALID_SERVICE)
+            );
             let reply = ResolveReply {
                 request_id: req.request_id,
                 status: ResolveReply::UNSUPPORTED,
@@ -140,7 +153,7 @@ impl Machine {
         Connection::new(id, State::RequestReceived, found.transport, route, path, &mut self.random)
     }
 
-    /// A full backlog drops the request without a word, so that the peer tries again.
+    /// A full backlog drops the request, and answers with an MRA so that the peer goes on trying.
     fn admit(&mut self, mut connection: Connection, found: &Match, offer: Offer) {
         let &Match { listener, endpoints, .. } = found;
         if let Some(Listener { service, waiting }) = self.listeners.get_mut(&listener)
@@ -149,7 +162,23 @@ impl Machine {
             *waiting += 1;
             connection.backlog = Some(listener);
             self.report(&connection, Event::Requested { listener, endpoints, offer });
-            self.store(connection);
+            return self.store(connection);
+        }
+        let route = connection.agreement.route;
+        trace!(
+            DEBUG,
+            "request deferred",
+            peer = route.remote,
+            cause = "the listener's backlog is full"
+        );
+        if connection.transport != Transport::Datagram {
+            let receipt = Receipt {
+                remote_id: connection.remote_id,
+                subject: subject::REQUEST,
+                service_timeout: BACKLOG_TIMEOUT,
+                ..Default::default()
+            };
+            self.send_once(route, connection.transaction, &Message::Receipt(receipt));
         }
     }
 

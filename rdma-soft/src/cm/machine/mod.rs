@@ -28,7 +28,7 @@ use rdma_wire::cm::Message;
 pub use types::*;
 
 /// How many released connections are kept to finish their goodbyes and to answer duplicates.
-pub const MAX_LINGERING: usize = 4096;
+pub const MAX_LINGERING: usize = 16_384;
 
 /// One device's connections and listeners.
 #[derive(Debug)]
@@ -40,6 +40,7 @@ pub struct Machine {
     connections: BTreeMap<ConnectionId, Connection>,
     /// Requests received, by the peer's address and its name for them.
     requests: HashMap<(IpAddr, u32), ConnectionId>,
+    by_peer: BTreeSet<(IpAddr, ConnectionId)>,
     /// Released connections, oldest first.
     lingering: BTreeSet<(Duration, ConnectionId)>,
     deadlines: BTreeSet<(Duration, ConnectionId)>,
@@ -57,6 +58,7 @@ impl Machine {
             now: Duration::ZERO,
             connections: BTreeMap::new(),
             requests: HashMap::new(),
+            by_peer: BTreeSet::new(),
             lingering: BTreeSet::new(),
             deadlines: BTreeSet::new(),
             listeners: Listeners::default(),
@@ -113,6 +115,7 @@ impl Machine {
     }
 
     fn unindex(&mut self, connection: &Connection) {
+        self.by_peer.remove(&(connection.peer(), connection.id));
         if let Some(deadline) = connection.deadline() {
             self.deadlines.remove(&(deadline, connection.id));
         }
@@ -140,13 +143,41 @@ impl Machine {
         }
         self.deadlines.extend(connection.deadline().map(|deadline| (deadline, id)));
         self.requests.extend(connection.request_key().map(|key| (key, id)));
+        self.by_peer.insert((connection.peer(), id));
         self.connections.insert(id, connection);
     }
 
     fn report(&mut self, connection: &Connection, event: Event) {
-        if connection.released.is_none() {
-            self.events.push_back((connection.id, event));
+        if connection.released.is_some() {
+            return;
         }
+        let (peer, id) = (connection.peer(), connection.id.0);
+        match event {
+            Event::Established => connection.trace_established(),
+            Event::Rejected { reason, .. } => {
+                trace!(
+                    INFO,
+                    "connection rejected",
+                    peer = peer,
+                    id = id,
+                    cause = rejection_cause(reason)
+                );
+            }
+            Event::Unresolved { status, .. } => {
+                trace!(
+                    INFO,
+                    "connection rejected",
+                    peer = peer,
+                    id = id,
+                    cause = format!("look-up status {status}")
+                );
+            }
+            Event::Unreachable => {
+                trace!(WARN, "peer unreachable", peer = peer, id = id, cause = "it did not answer");
+            }
+            _ => {}
+        }
+        self.events.push_back((connection.id, event));
     }
 
     /// Sends a message that no connection remembers.

@@ -169,6 +169,13 @@ impl Machine {
                     if connection.state == ReplySent {
                         machine.report(connection, Event::Established);
                     }
+                    trace!(
+                        INFO,
+                        "disconnected",
+                        peer = route.remote,
+                        id = our_id,
+                        cause = "the peer asked"
+                    );
                     connection.transaction = transaction;
                     connection.enter(DisconnectReceived, None);
                     machine.report(connection, Event::Disconnected { timed_out: false });

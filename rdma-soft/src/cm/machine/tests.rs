@@ -353,3 +353,74 @@ fn a_flood_of_requests_takes_bounded_memory() {
     assert_eq!(pair.server.connection_count(), MAX_LINGERING + 1);
     assert_eq!(pair.server.requests.len(), MAX_LINGERING + 1);
 }
+
+/// Has 10,000 clients ask at once, of a program that accepts `pace` requests a second, on a wire
+/// that loses all beyond 4,096 datagrams in one burst. Returns how many the clients sent.
+fn serve_a_crowd(backlog: usize, pace: usize) -> usize {
+    const CROWD: usize = 10_000;
+    let mut pair = Pair::new(Transport::Reliable);
+    pair.server
+        .listen(LISTENER, Service { backlog, ..service("0.0.0.0:7471", Transport::Reliable) });
+    for _ in 0..CROWD {
+        pair.client
+            .connect(&target("192.0.2.2:7471", Transport::Reliable), &offer(11, b""))
+            .unwrap();
+    }
+    let (mut waiting, mut served, mut datagrams) = (VecDeque::new(), 0, 0);
+    while served < CROWD {
+        let out = sent(&mut pair.client);
+        datagrams += out.len();
+        out.iter().take(4096).for_each(|mad| pair.server.receive(BACK, 5, mad));
+        while let Some((id, event)) = pair.server.poll_event() {
+            match event {
+                Event::Requested { .. } => waiting.push_back(id),
+                Event::Established => served += 1,
+                other => panic!("{other:?} after {:?}", pair.now),
+            }
+        }
+        assert!(waiting.len() <= backlog);
+        for id in waiting.drain(..waiting.len().min(pace / 4)) {
+            pair.server.take_from_backlog(id);
+            pair.server.accept(id, &offer(22, b"")).unwrap();
+        }
+        sent(&mut pair.server).iter().take(4096).for_each(|mad| pair.client.receive(OUT, 5, mad));
+        while let Some((id, event)) = pair.client.poll_event() {
+            assert!(matches!(event, Event::Accepted(_)), "{event:?} after {:?}", pair.now);
+            pair.client.establish(id).unwrap();
+        }
+        pair.now += Duration::from_millis(250);
+        pair.client.advance(pair.now);
+        pair.server.advance(pair.now);
+    }
+    datagrams
+}
+
+#[test]
+fn a_crowd_that_fits_the_backlog_costs_a_few_datagrams_each() {
+    assert!(serve_a_crowd(16_384, 4000) < 50_000);
+}
+
+#[test]
+fn a_crowd_that_does_not_fit_the_backlog_is_served_too() {
+    assert!(serve_a_crowd(1024, 2000) > 20_000);
+}
+
+#[test]
+fn a_full_backlog_keeps_its_clients_waiting() {
+    let mut pair = Pair::new(Transport::Reliable);
+    (0..9).for_each(|_| _ = pair.ask("192.0.2.2:7471", Transport::Reliable));
+    pair.wait(300, || 1);
+    let (first, _) = pair.server.poll_event().unwrap();
+    assert_eq!((events(&mut pair.client), events(&mut pair.server).len()), (vec![], 7));
+    pair.server.take_from_backlog(first);
+    pair.wait(5, || 1);
+    assert!(matches!(events(&mut pair.server)[..], [Event::Requested { .. }]));
+}
+
+#[test]
+fn a_lack_of_resources_is_named() {
+    let (mut pair, _, passive) = Pair::requested(Transport::Reliable);
+    pair.server.reject_for_resources(passive);
+    pair.settle();
+    assert_eq!(reason(&mut pair.client), Reject::NO_RESOURCES);
+}

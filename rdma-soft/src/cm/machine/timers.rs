@@ -6,13 +6,15 @@ use std::time::Duration;
 use rdma_wire::cm::Reject;
 
 use super::connection::{Connection, State};
-use super::{Event, Machine, Transport};
+use super::{ConnectionId, Event, Machine, Transport};
 
 /// The time-out and the retries that a request advertises, as Linux's do.
 pub(super) const RESPONSE_TIMEOUT: u8 = 20;
 pub(super) const MAX_RETRIES: u8 = 15;
 /// The delay that our MRAs ask for, and the most that we grant one of the peer's.
 pub(super) const SERVICE_TIMEOUT: u8 = 24;
+/// The delay that a full backlog asks for. It is shorter, as Linux repeats a request only after it.
+pub(super) const BACKLOG_TIMEOUT: u8 = 22;
 
 /// The first repeat comes sooner than Linux's 4.3 s, so that one loss costs little.
 const FIRST_INTERVAL: Duration = timeout(17);
@@ -81,8 +83,8 @@ impl Machine {
     /// Notes that the device at `address` has closed. Its connections end as they would if a
     /// kernel had cleaned up after its process.
     pub fn peer_gone(&mut self, address: IpAddr) {
-        let with_peer = self.connections.values().filter(|c| c.agreement.route.remote == address);
-        for id in with_peer.map(|connection| connection.id).collect::<Vec<_>>() {
+        let all = (address, ConnectionId(0))..=(address, ConnectionId(u32::MAX));
+        for id in self.by_peer.range(all).map(|&(_, id)| id).collect::<Vec<_>>() {
             self.update(id, |machine, connection| {
                 connection.peer_gone.get_or_insert(machine.now + LAST_WORDS);
             });
@@ -97,7 +99,8 @@ impl Machine {
         match &mut connection.timer {
             Some(Timer { expiry, repeat: Some((at, interval)), .. }) if *expiry > now => {
                 *interval = (*interval * 2).min(timeout(RESPONSE_TIMEOUT));
-                *at = now + *interval;
+                // Messages that were lost in one burst must not be repeated in one for ever.
+                *at = now + interval.mul_f32(1.0 - self.random.f32() / 2.0);
                 self.resend(connection);
             }
             _ => self.on_expiry(connection),
@@ -121,6 +124,15 @@ impl Machine {
 
     fn on_peer_gone(&mut self, connection: &mut Connection) {
         use State::*;
+        if connection.state == Established {
+            trace!(
+                WARN,
+                "disconnected",
+                peer = connection.peer(),
+                id = connection.id.0,
+                cause = "the peer's device has closed"
+            );
+        }
         let event = match (connection.state, connection.transport) {
             (Established | DisconnectSent, _) => return self.end(connection, false),
             (RequestSent, Transport::Datagram) => Event::Unreachable,

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use rdma_wire::cm::Reject;
 use rdma_wire::mad::Mad;
 
 /// Names a connection, or a datagram service's resolution, until it is released.
@@ -208,6 +209,21 @@ pub enum Error {
         /// What fits.
         limit: usize,
     },
+}
+
+/// The reason of a REJ, in words.
+pub(super) fn rejection_cause(reason: u16) -> String {
+    let words = match reason {
+        Reject::NO_RESOURCES => "no resources are left",
+        Reject::TIMEOUT => "the peer gave up, or its device closed",
+        Reject::INVALID_ID => "the connection is unknown",
+        Reject::INVALID_SERVICE => "nothing listens on the port",
+        Reject::INVALID_TRANSPORT => "the listener has another type of queue pair",
+        Reject::INVALID_MTU => "the MTU is too large",
+        Reject::CONSUMER => "the program said no",
+        _ => return format!("reason {reason}"),
+    };
+    words.into()
 }
 
 /// Private data as a message holds it: after `header`, and padded with zeros.

@@ -20,8 +20,10 @@ use crate::{Device, Source};
 /// Linux's default range.
 const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
 const PORT_TRIES: usize = 256;
-/// The largest backlog, and the default, as on Linux.
-const MAX_BACKLOG: usize = 1024;
+/// As on Linux.
+const DEFAULT_BACKLOG: usize = 1024;
+/// A request that finds no place is repeated only seconds later, so a burst should fit.
+const MAX_BACKLOG: usize = 16_384;
 
 impl State {
     pub(in crate::cm) fn bind(&mut self, device: &Device, key: Key, to: SocketAddr) -> Outcome {
@@ -54,13 +56,13 @@ impl State {
         let (Phase::Bound | Phase::Listening, Some(address)) = (&id.phase, id.view.local) else {
             return Err(Failure::invalid("an identifier that connects cannot listen"));
         };
-        let backlog = usize::try_from(backlog).ok().filter(|n| (1..MAX_BACKLOG).contains(n));
+        let backlog = usize::try_from(backlog).ok().filter(|&places| places > 0);
         let service = Service {
             address,
             only_v6: id.settings.only_v6,
             space: id.space,
             transport: id.transport,
-            backlog: backlog.unwrap_or(MAX_BACKLOG),
+            backlog: backlog.unwrap_or(DEFAULT_BACKLOG).min(MAX_BACKLOG),
         };
         let (port, first) = (Port { space: id.space, address }, matches!(id.phase, Phase::Bound));
         if id.claims.is_empty() {
@@ -141,7 +143,7 @@ impl State {
         }
         let chosen = Some(local.ip()).filter(|address| !address.is_unspecified());
         let own = chosen.map(|address| device.add_address(address)).transpose()?;
-        let peer_is_local = is_local(to.ip());
+        let peer_is_local = is_local(to.ip())?;
         let source = match find_source(device, own, to.ip(), peer_is_local) {
             Ok(source) => source,
             Err(failure) => {
@@ -207,10 +209,10 @@ impl State {
         let Some(index) = id.groups.iter().position(|&(joined, _)| joined == group) else {
             return Err(Failure::new(libc::EADDRNOTAVAIL, format!("{group} was not joined")));
         };
-        let ((_, send_only), channel) = (id.groups.swap_remove(index), id.channel);
-        self.withdraw(channel, |notice| {
+        let (_, send_only) = id.groups.swap_remove(index);
+        self.withdraw(key, |notice| {
             matches!(notice.detail, Detail::Joined { address, .. }
-                if notice.id == key && address.destination == group)
+                if address.destination == group)
         });
         Ok(send_only)
     }
@@ -239,8 +241,15 @@ fn refusal(port: Port, cause: Errno) -> Failure {
 }
 
 /// Whether an address is one of this host's.
-fn is_local(address: IpAddr) -> bool {
-    address.is_loopback() || Interface::of(address).is_ok_and(|found| found.is_some())
+fn is_local(address: IpAddr) -> Outcome<bool> {
+    if address.is_loopback() {
+        return Ok(true);
+    }
+    match Interface::of(address) {
+        // Guessing "no" would send the request where nothing may ever answer.
+        Err(error) if crate::error::lacks_descriptors(&error) => Err(error.into()),
+        found => Ok(found.is_ok_and(|found| found.is_some())),
+    }
 }
 
 fn find_source(device: &Device, own: Option<Source>, to: IpAddr, local: bool) -> Outcome<Source> {

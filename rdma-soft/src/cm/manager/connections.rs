@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use rdma_sys::RDMA_CM_EVENT_UNREACHABLE;
+use rdma_sys::{RDMA_CM_EVENT_REJECTED, RDMA_CM_EVENT_UNREACHABLE};
 
 use super::ids::{Id, Phase};
 use super::{Address, Key, Notice, State, loopback};
@@ -36,6 +36,7 @@ impl State {
         offer.fits_request(id.transport)?;
         self.directory.look_up(port, loopback(device)?, self.now)?;
         self.id(key)?.phase = Phase::Locating(offer);
+        self.locating.entry(port).or_default().push(key);
         Ok(())
     }
 
@@ -48,15 +49,23 @@ impl State {
     }
 
     pub(super) fn collect_news(&mut self) {
-        for news in std::mem::take(&mut self.directory.news) {
+        for news in self.directory.take_news() {
             match news {
                 News::Gone(address) => self.machine.peer_gone(address),
                 News::Found(port, Owner::Device(address)) => self.on_found(port, Some(address)),
                 // The request goes to this device, which refuses it as any other would.
                 News::Found(port, Owner::Nobody) => self.on_found(port, None),
-                News::Found(port, Owner::Silent) => {
+                News::Found(port, Owner::Exhausted) => {
+                    let cause = "the listener's process has no file descriptor left";
+                    trace!(INFO, "connection rejected", peer = port.address, cause = cause);
                     for (key, _) in self.take_locating(port) {
-                        self.unreachable(key, libc::ETIMEDOUT);
+                        self.notify(Notice::new(key, RDMA_CM_EVENT_REJECTED, -libc::EMFILE));
+                    }
+                }
+                News::Found(port, Owner::Unreachable(errno)) => {
+                    trace!(WARN, "peer unreachable", peer = port.address, cause = errno);
+                    for (key, _) in self.take_locating(port) {
+                        self.unreachable(key, errno.raw_os_error());
                     }
                 }
             }
@@ -78,18 +87,17 @@ impl State {
         }
     }
 
-    /// The identifiers that wait to learn the owner of `port`, in the order of their creation.
+    /// The identifiers that wait to learn the owner of `port`, in the order of their calls.
     fn take_locating(&mut self, port: Port) -> Vec<(Key, Offer)> {
         let mut waiting = Vec::new();
-        for (&key, id) in &mut self.ids {
-            if id.remote_port() == Some(port)
+        for key in self.locating.remove(&port).unwrap_or_default() {
+            if let Some(id) = self.ids.get_mut(&key)
                 && let Phase::Locating(offer) = &mut id.phase
             {
                 waiting.push((key, std::mem::take(offer)));
                 id.phase = Phase::Ended;
             }
         }
-        waiting.sort_by_key(|&(key, _)| key);
         waiting
     }
 

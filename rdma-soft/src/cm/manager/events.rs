@@ -1,6 +1,6 @@
 //! Event channels, and the protocol's events in `rdma_cm`'s terms.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ use crate::verbs::failure::{Failure, Outcome};
 pub(super) struct Channel {
     /// Raised while `notices` holds any.
     signal: Arc<Signal>,
-    notices: VecDeque<Notice>,
+    notices: BTreeMap<Key, Notice>,
 }
 
 /// What an address handle is made from.
@@ -78,32 +78,26 @@ pub(in crate::cm) struct Delivery {
 impl State {
     pub(in crate::cm) fn create_channel(&mut self, signal: Arc<Signal>) -> Key {
         let key = self.new_key();
-        self.channels.insert(key, Channel { signal, notices: VecDeque::new() });
+        self.channels.insert(key, Channel { signal, notices: BTreeMap::new() });
         key
     }
 
     /// Also ends the identifiers left on the channel, as closing the kernel's descriptor does.
     pub(in crate::cm) fn destroy_channel(&mut self, channel: Key) {
+        self.members.of(channel).into_iter().for_each(|key| self.end(key));
         self.channels.remove(&channel);
-        let left = self.ids.iter().filter(|(_, id)| id.channel == channel);
-        for key in left.map(|(&key, _)| key).collect::<Vec<_>>() {
-            self.end(key);
-        }
     }
 
     /// Moves an identifier to another channel, with its waiting events and requests.
     pub(in crate::cm) fn migrate(&mut self, key: Key, to: Key) -> Outcome {
-        let id = self.id(key)?;
-        let from = id.channel;
-        let mut moved =
-            if matches!(id.phase, Phase::Listening) { self.requests_of(key) } else { Vec::new() };
-        moved.push(key);
-        for &key in &moved {
-            self.id(key)?.channel = to;
+        let mut notices = BTreeMap::new();
+        for key in self.backlogs.of(key).into_iter().chain([key]) {
+            notices.extend(self.withdraw(key, |_| true));
+            let from = std::mem::replace(&mut self.id(key)?.channel, to);
+            self.members.remove(from, key);
+            self.members.insert(to, key);
         }
-        for notice in self.withdraw(from, |notice| moved.contains(&notice.id)) {
-            self.notify(notice);
-        }
+        notices.into_values().for_each(|notice| self.notify(notice));
         Ok(())
     }
 
@@ -115,15 +109,17 @@ impl State {
         adopt: impl FnOnce(usize, Key) -> usize,
     ) -> Option<Delivery> {
         let Channel { signal, notices } = self.channels.get_mut(&channel)?;
-        let notice = notices.pop_front();
+        let notice = notices.pop_first();
         // Waiting lowers the signal, so it is raised again for what is left.
         if notices.is_empty() {
             signal.lower()
         } else {
             signal.raise()
         }
-        let notice = notice?;
+        let (serial, notice) = notice?;
+        self.waiting.remove(notice.id, serial);
         let parent = self.ids.get_mut(&notice.id)?.parent.take();
+        parent.inspect(|&listener| self.backlogs.remove(listener, notice.id));
         let debtor = parent.unwrap_or(notice.id);
         let owner = self.ids.get_mut(&debtor)?;
         owner.unacknowledged += 1;
@@ -138,24 +134,32 @@ impl State {
     }
 
     pub(super) fn notify(&mut self, notice: Notice) {
+        let serial = self.new_key();
         let id = self.ids.get(&notice.id);
         if let Some(channel) = id.and_then(|id| self.channels.get_mut(&id.channel)) {
-            channel.notices.push_back(notice);
+            self.waiting.insert(notice.id, serial);
+            channel.notices.insert(serial, notice);
             channel.signal.raise();
         }
     }
 
-    /// Removes and returns the waiting events that `unwanted` picks.
+    /// Removes and returns those of an identifier's waiting events that `unwanted` picks.
     pub(super) fn withdraw(
         &mut self,
-        channel: Key,
+        key: Key,
         unwanted: impl Fn(&Notice) -> bool,
-    ) -> VecDeque<Notice> {
-        let Some(channel) = self.channels.get_mut(&channel) else { return VecDeque::new() };
-        let withdrawn;
-        (withdrawn, channel.notices) = channel.notices.drain(..).partition(unwanted);
-        if channel.notices.is_empty() {
-            channel.signal.lower();
+    ) -> Vec<(Key, Notice)> {
+        let channel = self.ids.get(&key).and_then(|id| self.channels.get_mut(&id.channel));
+        let Some(Channel { signal, notices }) = channel else { return Vec::new() };
+        let mut withdrawn = Vec::new();
+        for serial in self.waiting.of(key) {
+            if notices.get(&serial).is_some_and(&unwanted) {
+                self.waiting.remove(key, serial);
+                withdrawn.extend(notices.remove_entry(&serial));
+            }
+        }
+        if notices.is_empty() {
+            signal.lower();
         }
         withdrawn
     }
@@ -191,6 +195,8 @@ impl State {
             settings: parent.settings,
             ..Id::new(0, parent.channel, parent.space, parent.transport)
         };
+        self.members.insert(request.channel, key);
+        self.backlogs.insert(listener, key);
         self.ids.insert(key, request);
         self.owners.insert(connection, key);
     }

@@ -124,6 +124,7 @@ impl State {
     ) -> Key {
         let key = self.new_key();
         self.ids.insert(key, Id::new(handle, channel, space, transport));
+        self.members.insert(channel, key);
         key
     }
 
@@ -134,7 +135,6 @@ impl State {
     /// Frees the port, ends the connection and drops the waiting events. None will follow.
     pub(in crate::cm) fn end(&mut self, key: Key) {
         let Some(id) = self.ids.get_mut(&key) else { return };
-        let channel = id.channel;
         id.claims.drain(..).for_each(|claim| self.directory.release(claim));
         match std::mem::replace(&mut id.phase, Phase::Ended) {
             Phase::Connected(connection) => {
@@ -143,22 +143,19 @@ impl State {
             }
             Phase::Listening => {
                 self.machine.unlisten(key);
-                self.requests_of(key).into_iter().for_each(|request| self.destroy_id(request));
+                self.backlogs.of(key).into_iter().for_each(|request| self.destroy_id(request));
             }
             _ => {}
         }
-        self.withdraw(channel, |notice| notice.id == key);
+        self.withdraw(key, |_| true);
     }
 
     pub(in crate::cm) fn destroy_id(&mut self, key: Key) {
         self.end(key);
-        self.ids.remove(&key);
-    }
-
-    /// The requests that wait in a listener's backlog.
-    pub(super) fn requests_of(&self, listener: Key) -> Vec<Key> {
-        let requests = self.ids.iter().filter(|(_, id)| id.parent == Some(listener));
-        requests.map(|(&key, _)| key).collect()
+        if let Some(id) = self.ids.remove(&key) {
+            self.members.remove(id.channel, key);
+            id.parent.inspect(|&listener| self.backlogs.remove(listener, key));
+        }
     }
 
     pub(in crate::cm) fn set(&mut self, key: Key, setting: Setting) -> Outcome {

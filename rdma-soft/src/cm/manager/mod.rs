@@ -8,7 +8,7 @@ mod events;
 mod ids;
 mod reopening;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -22,16 +22,35 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::io::Errno;
 
-use super::directory::{Directory, Token};
+use super::directory::{Directory, Port, Token};
 use super::machine::{ConnectionId, Machine, Route, Transmit};
 use crate::Device;
 use crate::device::{Agent, spawn};
 use crate::verbs::failure::Outcome;
 
-/// Names an identifier or a channel. Keys are never reused.
+/// Names an identifier, a channel or an event. Keys are never reused.
 pub(super) type Key = u64;
 
 const WAKE: Token = 0;
+
+/// The keys that belong to a key, so that no call has to look at every identifier.
+#[derive(Debug, Default)]
+struct Index(BTreeSet<(Key, Key)>);
+
+impl Index {
+    fn insert(&mut self, owner: Key, key: Key) {
+        self.0.insert((owner, key));
+    }
+
+    fn remove(&mut self, owner: Key, key: Key) {
+        self.0.remove(&(owner, key));
+    }
+
+    /// Oldest first.
+    fn of(&self, owner: Key) -> Vec<Key> {
+        self.0.range((owner, 0)..=(owner, Key::MAX)).map(|&(_, key)| key).collect()
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct Manager {
@@ -52,6 +71,14 @@ pub(super) struct State {
     ids: HashMap<Key, ids::Id>,
     channels: HashMap<Key, events::Channel>,
     owners: HashMap<ConnectionId, Key>,
+    /// Each channel's identifiers.
+    members: Index,
+    /// Each listener's requests that the application has not taken.
+    backlogs: Index,
+    /// Each identifier's waiting events.
+    waiting: Index,
+    /// The identifiers that wait to learn who owns a port.
+    locating: HashMap<Port, Vec<Key>>,
     reopening: reopening::Reopening,
     last_key: Key,
     random: fastrand::Rng,
@@ -72,6 +99,10 @@ impl Manager {
             ids: HashMap::new(),
             channels: HashMap::new(),
             owners: HashMap::new(),
+            members: Index::default(),
+            backlogs: Index::default(),
+            waiting: Index::default(),
+            locating: HashMap::new(),
             reopening: Default::default(),
             last_key: 0,
             random,
@@ -148,13 +179,14 @@ impl Manager {
             && let Some(device) = self.device.upgrade()
         {
             let alarm = self.with(&device, |state| {
+                let own = || loopback(&device).ok();
                 for event in ready.drain(..) {
                     match event.data.u64() {
                         WAKE => drop(rustix::io::read(&self.wake, &mut [0; 8])),
-                        token => state.directory.serve(token, || loopback(&device).ok(), state.now),
+                        token => state.directory.serve(token, &own, state.now),
                     }
                 }
-                state.directory.advance(state.now);
+                state.directory.advance(&own, state.now);
                 state.ask_again(&device);
                 state.alarm = state.deadline();
                 state.alarm
