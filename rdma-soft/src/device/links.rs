@@ -4,6 +4,7 @@ use rdma_wire::Transport;
 
 use super::state::State;
 use crate::engine::Path;
+use crate::error::lacks_descriptors;
 use crate::shm::{PeerId, ShmLink};
 use crate::{Error, Faults, Link, Settings};
 
@@ -55,14 +56,42 @@ impl State {
     }
 
     /// The ring for a queue pair that is about to be connected, if it is to have one.
-    pub fn ring_for(&mut self, transport: Transport, path: &Path) -> Result<Option<PeerId>, Error> {
-        let usable = !self.choice.faulty && transport != Transport::Ud;
-        let Some(shm) = self.choice.shm.as_mut().filter(|_| usable) else { return Ok(None) };
+    pub fn ring_for(
+        &mut self,
+        qp: u32,
+        transport: Transport,
+        path: &Path,
+    ) -> Result<Option<PeerId>, Error> {
+        if transport == Transport::Ud {
+            return Ok(None);
+        }
+        let peer = path.destination;
+        let Some(shm) = self.choice.shm.as_mut().filter(|_| !self.choice.faulty) else {
+            let cause =
+                if self.choice.faulty { "faults are injected" } else { "shared memory is off" };
+            trace!(DEBUG, "link chosen", qp = qp, peer = peer, link = "udp", cause = cause);
+            return Ok(None);
+        };
         match shm.reach(&mut self.engine, path) {
-            Err(cause) if self.choice.required => {
-                Err(Error::NoSharedMemory { peer: path.destination, cause })
+            Ok(ring) => {
+                trace!(DEBUG, "link chosen", qp = qp, peer = peer, link = "shm");
+                Ok(Some(ring))
             }
-            peer => Ok(peer.ok()),
+            Err(cause) if !self.choice.required => {
+                trace!(
+                    DEBUG,
+                    "link chosen",
+                    qp = qp,
+                    peer = peer,
+                    link = "udp",
+                    cause = format!("shared memory does not reach the peer: {cause}")
+                );
+                Ok(None)
+            }
+            Err(cause) if lacks_descriptors(&cause) => {
+                Err(Error::system(format!("share memory with {peer}"))(cause))
+            }
+            Err(cause) => Err(Error::NoSharedMemory { peer, cause }),
         }
     }
 

@@ -180,7 +180,9 @@ impl Device {
 
     /// The port's counters, by name.
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
-        self.driver.lock().engine.common.counters.list()
+        let state = self.driver.lock();
+        let common = &state.engine.common;
+        common.counters.including(common.peers.tally()).list()
     }
 
     /// Sends a management datagram from QP 1 of `from`, which is one of our addresses.

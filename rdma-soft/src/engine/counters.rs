@@ -1,5 +1,7 @@
 //! The port's counters.
 
+use crate::shm::Tally;
+
 macro_rules! counters {
     ($($(#[$doc:meta])* $name:ident,)*) => {
         /// Counters, under the names that Linux's rxe and mlx5 drivers give them where they have them.
@@ -14,6 +16,19 @@ macro_rules! counters {
             }
         }
     };
+}
+
+impl Counters {
+    /// With the traffic of direct requests, which the rings keep.
+    pub fn including(&self, direct: Tally) -> Self {
+        Self {
+            sent_pkts: self.sent_pkts.wrapping_add(direct.sent_packets),
+            sent_bytes: self.sent_bytes.wrapping_add(direct.sent_bytes),
+            rcvd_pkts: self.rcvd_pkts.wrapping_add(direct.received_packets),
+            rcvd_bytes: self.rcvd_bytes.wrapping_add(direct.received_bytes),
+            ..self.clone()
+        }
+    }
 }
 
 counters! {

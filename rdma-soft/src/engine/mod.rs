@@ -331,7 +331,8 @@ impl Engine {
         while common.outbox.has_room_for_response()
             && let Some(qp) = schedule.next_expired(qps, common.now)
         {
-            qp.expire(common);
+            let is_queued = qp.requester.deadline() <= common.now && schedule.is_behind_others(qp);
+            qp.expire(common, is_queued);
             schedule.update(qp);
         }
     }

@@ -124,9 +124,9 @@ impl Qp {
         self.state
     }
 
-    /// The next PSNs to send and to receive.
+    /// The PSNs that the peer is to acknowledge and to send next. Each moves as the peer is heard.
     pub fn psns(&self) -> (Psn, Psn) {
-        (self.requester.next_psn(), self.responder.expected_psn())
+        (self.requester.unacknowledged_psn(), self.responder.expected_psn())
     }
 
     pub fn is_draining(&self) -> bool {
@@ -173,6 +173,21 @@ impl Qp {
         }
         self.state = state;
         self.retire(common);
+    }
+
+    /// Reports why it is about to [`fail`](Self::fail).
+    #[cold]
+    pub(super) fn trace_failure(&self, status: Status, cause: &'static str) {
+        let Attributes { path, peer_qp, .. } = self.attributes;
+        trace!(
+            WARN,
+            "queue pair failed",
+            qp = self.number,
+            peer = path.destination,
+            peer_qp = peer_qp,
+            status = status.name(),
+            cause = cause
+        );
     }
 
     /// Enters the error state, and flushes both queues.
@@ -290,11 +305,11 @@ impl Qp {
         self.paced_until.min(self.requester.deadline()).min(self.responder.deadline())
     }
 
-    pub(super) fn expire(&mut self, common: &mut Common) {
+    pub(super) fn expire(&mut self, common: &mut Common, is_queued: bool) {
         if self.paced_until <= common.now {
             self.paced_until = NEVER;
         }
         self.responder.settle(common.now);
-        self.expire_requester(common);
+        self.expire_requester(common, is_queued);
     }
 }

@@ -20,6 +20,12 @@ pub struct Ticket {
     lane: usize,
     /// The packets counted against the lane's budget.
     charge: u64,
+    /// The requester's count of acknowledged packets, as last seen.
+    acked: u64,
+    /// What the lane had `delivered` when the queue pair last moved or was looked at, and what it
+    /// will have once the queue pair's latest packet is answered.
+    seen: u64,
+    due: u64,
     /// When its timer fires. That may be early: a deadline that moves later leaves the timer alone.
     timer: Time,
     queued_to_request: bool,
@@ -29,7 +35,17 @@ pub struct Ticket {
 impl Default for Ticket {
     fn default() -> Self {
         let (queued_to_request, queued_to_respond) = (false, false);
-        Self { lane: UNMETERED, charge: 0, timer: NEVER, queued_to_request, queued_to_respond }
+        let (charge, acked, seen, due) = (0, 0, 0, 0);
+        Self {
+            lane: UNMETERED,
+            charge,
+            acked,
+            seen,
+            due,
+            timer: NEVER,
+            queued_to_request,
+            queued_to_respond,
+        }
     }
 }
 
@@ -38,6 +54,8 @@ impl Default for Ticket {
 struct Lane {
     members: usize,
     in_flight: u64,
+    /// The packets that the peer has acknowledged, for all members together.
+    delivered: u64,
     waiting: VecDeque<u32>,
     queued: bool,
 }
@@ -74,17 +92,11 @@ impl Schedule {
         qp.ticket.lane = lane;
     }
 
-    /// Forgets a queue pair.
+    /// Forgets a queue pair. Its places in the queues are skipped when their turn comes.
     pub fn leave(&mut self, qp: &mut Qp) {
         self.set_timer(qp, NEVER);
         let ticket = std::mem::take(&mut qp.ticket);
         let lane = &mut self.lanes[ticket.lane];
-        if ticket.queued_to_request {
-            lane.waiting.retain(|&number| number != qp.number);
-        }
-        if ticket.queued_to_respond {
-            self.responders.retain(|&number| number != qp.number);
-        }
         if ticket.lane == UNMETERED {
             return;
         }
@@ -120,7 +132,16 @@ impl Schedule {
         }
         let lane = &mut self.lanes[ticket.lane];
         let charge = if shared { 0 } else { qp.requester.in_flight() };
-        lane.in_flight = lane.in_flight + charge - std::mem::replace(&mut ticket.charge, charge);
+        let charged = std::mem::replace(&mut ticket.charge, charge);
+        lane.in_flight = lane.in_flight + charge - charged;
+        let acked = qp.requester.acked();
+        if acked != ticket.acked {
+            lane.delivered += acked.wrapping_sub(ticket.acked).min(charged);
+            (ticket.acked, ticket.seen) = (acked, lane.delivered);
+        }
+        if charge > charged {
+            (ticket.seen, ticket.due) = (lane.delivered, lane.delivered + lane.in_flight);
+        }
         if !ticket.queued_to_request && !paced && !waiting && qp.requester.wants_to_send() {
             ticket.queued_to_request = true;
             lane.waiting.push_back(qp.number);
@@ -143,6 +164,13 @@ impl Schedule {
         !self.open_lanes.is_empty() || !self.responders.is_empty()
     }
 
+    /// Whether the peer is still answering packets that left before this queue pair's. Its silence
+    /// is then only the queue of a slow link.
+    pub fn is_behind_others(&self, qp: &mut Qp) -> bool {
+        let delivered = self.lanes[qp.ticket.lane].delivered;
+        std::mem::replace(&mut qp.ticket.seen, delivered) < delivered && delivered < qp.ticket.due
+    }
+
     /// Whether packets to this queue pair's peer await an acknowledgement.
     pub fn is_busy(&self, qp: &Qp) -> bool {
         self.lanes[qp.ticket.lane].in_flight > 0
@@ -152,21 +180,26 @@ impl Schedule {
     /// must follow its turn.
     #[inline]
     pub fn next_requester<'a>(&mut self, qps: &'a mut super::Qps) -> Option<(&'a mut Qp, u64)> {
-        let (number, room) = loop {
-            let lane = &mut self.lanes[self.open_lanes.pop_front()?];
+        loop {
+            let index = self.open_lanes.pop_front()?;
+            let lane = &mut self.lanes[index];
             lane.queued = false;
-            if let Some(number) = lane.waiting.pop_front() {
-                break (number, self.budget.saturating_sub(lane.in_flight));
+            while let Some(number) = lane.waiting.pop_front() {
+                let ticket = qps.get(&number).map(|qp| &qp.ticket);
+                if ticket.is_some_and(|it| it.queued_to_request && it.lane == index) {
+                    let qp = qps.get_mut(&number)?;
+                    qp.ticket.queued_to_request = false;
+                    return Some((qp, self.budget.saturating_sub(lane.in_flight)));
+                }
             }
-        };
-        let qp = qps.get_mut(&number)?;
-        qp.ticket.queued_to_request = false;
-        Some((qp, room))
+        }
     }
 
     #[inline]
     pub fn next_responder<'a>(&mut self, qps: &'a mut super::Qps) -> Option<&'a mut Qp> {
-        let qp = qps.get_mut(&self.responders.pop_front()?)?;
+        let number = std::iter::from_fn(|| self.responders.pop_front())
+            .find(|number| qps.get(number).is_some_and(|qp| qp.ticket.queued_to_respond))?;
+        let qp = qps.get_mut(&number)?;
         qp.ticket.queued_to_respond = false;
         Some(qp)
     }

@@ -59,7 +59,8 @@ impl Reach<'_> {
 
 impl Incoming {
     pub(super) fn new(socket: Socket, identity: u64, files: &[OwnedFd]) -> io::Result<Self> {
-        let [ring, board] = files else { return Err(io::ErrorKind::InvalidData.into()) };
+        // The kernel drops the files for which this process has no descriptor.
+        let [ring, board] = files else { return Err(rustix::io::Errno::MFILE.into()) };
         let (ring, board) = (Consumer::new(RingFile::open(ring)?), BoardView::open(board)?);
         let process = socket.own_process()?;
         let (piece, mut found) = (Piece { address: identity, len: 8, ticket: 0 }, [0_u64]);

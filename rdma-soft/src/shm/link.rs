@@ -9,6 +9,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 use rustix::event::{Timespec, epoll};
+use rustix::io::Errno;
 use slab::Slab;
 
 use super::socket::{Message, Socket};
@@ -89,7 +90,7 @@ impl ShmLink {
             }
             Some(id) => end_outgoing(engine, id),
             None if self.has_room(engine) => {}
-            None => return Err(io::Error::other("the limit on open files allows no more peers")),
+            None => return Err(Errno::MFILE.into()),
         }
         let mut outgoing = Outgoing::dial(path.source, path.destination, &self.board)?;
         let (id, peer) = engine.common.peers.find_or_add(addresses);
@@ -134,18 +135,23 @@ impl ShmLink {
                 Ok(socket) => socket,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 // With no descriptor to accept them by, only a new listener turns callers away.
-                Err(_) => {
+                Err(cause) => {
+                    trace!(WARN, "shared memory refused", local = address, cause = cause);
                     self.listeners.remove(index);
                     return drop(self.listen(address));
                 }
             };
             let caller = self.callers.vacant_key();
-            if socket.own_process().is_ok()
-                && self.has_room(engine)
-                && socket.watch(&self.epoll, Role::Caller.token(caller)).is_ok()
-            {
-                self.callers.insert((address, socket));
-                self.greet(engine, caller);
+            let admitted = socket.own_process().and_then(|_| match self.has_room(engine) {
+                true => socket.watch(&self.epoll, Role::Caller.token(caller)),
+                false => Err(Errno::MFILE.into()),
+            });
+            match admitted {
+                Ok(()) => {
+                    self.callers.insert((address, socket));
+                    self.greet(engine, caller);
+                }
+                Err(cause) => trace!(WARN, "shared memory refused", local = address, cause = cause),
             }
         }
     }
@@ -160,7 +166,10 @@ impl ShmLink {
         }
         let (id, peer) = engine.common.peers.find_or_add((address, from));
         let watched = socket.watch(&self.epoll, Role::Incoming.token(id));
-        peer.incoming = watched.and_then(|()| Incoming::new(socket, identity, &files)).ok();
+        match watched.and_then(|()| Incoming::new(socket, identity, &files)) {
+            Ok(incoming) => peer.incoming = Some(incoming),
+            Err(cause) => trace!(WARN, "shared memory refused", peer = from, cause = cause),
+        }
         engine.common.peers.prune(id);
     }
 }
@@ -168,9 +177,7 @@ impl ShmLink {
 /// What a peer sent before it went still counts.
 fn end_incoming(engine: &mut Engine, id: PeerId) {
     engine.drain_ring(id);
-    if let Some(peer) = engine.common.peers.get_mut(id) {
-        peer.incoming = None;
-    }
+    engine.common.peers.end_incoming(id);
     engine.common.peers.prune(id);
 }
 

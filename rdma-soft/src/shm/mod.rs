@@ -26,6 +26,7 @@ mod slot;
 mod socket;
 mod span;
 mod stores;
+mod tally;
 #[cfg(test)]
 mod tests;
 
@@ -33,12 +34,13 @@ pub use self::board::{Board, Ticket};
 pub use self::incoming::{Incoming, Reach};
 pub use self::link::ShmLink;
 pub use self::outgoing::{Outgoing, Unsent};
-pub use self::peers::{PeerId, Peers};
+pub use self::peers::{Peer, PeerId, Peers};
 pub use self::pull::{MAX_PIECES, Piece};
 pub use self::regions::Lease;
 pub use self::ring_file::SLOTS;
 pub use self::slot::{Carrier, Permit, Slot};
 pub use self::span::Span;
+pub use self::tally::Tally;
 
 /// The version of the sockets' messages, the rings and the board. It is part of a listener's name,
 /// so devices of different versions meet over UDP.

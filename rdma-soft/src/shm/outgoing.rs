@@ -13,7 +13,7 @@ use super::ring::{Producer, Room, Words};
 use super::ring_file::RingFile;
 use super::socket::{Message, Socket};
 use super::stores::Stores;
-use super::{Board, Carrier, Lease, Piece, Slot, Span};
+use super::{Board, Carrier, Lease, Piece, Slot, Span, Tally};
 use crate::engine::{Denied, MILLISECOND, Time};
 
 /// A full ring holds its senders back. One whose consumer has not moved for this long loses what is
@@ -51,6 +51,7 @@ pub struct Outgoing {
     /// The keys of the regions that the peer was sent.
     offered: FxHashSet<u32>,
     stores: Stores,
+    pub(super) tally: Tally,
 }
 
 impl Outgoing {
@@ -75,6 +76,7 @@ impl Outgoing {
             stuck_at: None,
             offered: FxHashSet::default(),
             stores: Stores::default(),
+            tally: Tally::default(),
         })
     }
 
@@ -96,6 +98,13 @@ impl Outgoing {
     #[inline]
     pub fn peer_pulls(&self) -> bool {
         self.ring.consumer_pulls()
+    }
+
+    /// Counts what this end has done by itself in the peer's regions.
+    #[inline]
+    pub fn count(&mut self, direct: Tally) {
+        self.tally.add(direct);
+        self.ring.set_tally(self.tally.words());
     }
 
     /// `None` means that the slot is to be lost.

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 
-use super::{Incoming, Outgoing};
+use super::{Incoming, Outgoing, Tally};
 
 pub type PeerId = usize;
 
@@ -31,6 +31,8 @@ pub struct Peers {
     ids: Vec<PeerId>,
     by_addresses: FxHashMap<(IpAddr, IpAddr), PeerId>,
     dozing: bool,
+    /// The direct requests of rings that have ended.
+    past: Tally,
 }
 
 impl Peers {
@@ -76,6 +78,28 @@ impl Peers {
             self.peers.insert(peer)
         });
         (id, &mut self.peers[id])
+    }
+
+    pub(super) fn end_incoming(&mut self, id: PeerId) {
+        if let Some(incoming) = self.get_mut(id).and_then(|peer| peer.incoming.take()) {
+            self.past.add(Tally::from_words(incoming.ring.tally()).reversed());
+        }
+    }
+
+    pub fn end_outgoing(&mut self, id: PeerId) {
+        if let Some(outgoing) = self.get_mut(id).and_then(|peer| peer.outgoing.take()) {
+            self.past.add(outgoing.tally);
+        }
+    }
+
+    /// What direct requests, this port's and its peers', have taken from it and brought to it.
+    pub fn tally(&self) -> Tally {
+        let mut total = self.past;
+        for (_, Peer { incoming, outgoing, .. }) in &self.peers {
+            outgoing.iter().for_each(|it| total.add(it.tally));
+            incoming.iter().for_each(|it| total.add(Tally::from_words(it.ring.tally()).reversed()));
+        }
+        total
     }
 
     /// Forgets a peer that has neither ring.

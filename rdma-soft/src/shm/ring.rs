@@ -17,6 +17,8 @@ pub const LINE: usize = 64;
 const CONSUMED: usize = 0;
 const AWAKE: usize = 16;
 const PULLS: usize = 17;
+/// The producer's [tally](super::tally). One that keeps none leaves zeros.
+const TALLY: usize = 24;
 pub const FIRST_SLOT: usize = 32;
 
 /// The shared words, which start as zeros. The model checker has its own.
@@ -117,6 +119,11 @@ impl<W: Words> Producer<W> {
         self.words.load(AWAKE, Relaxed) == 0 && self.words.swap(AWAKE, 1, Relaxed) == 0
     }
 
+    #[inline]
+    pub fn set_tally(&self, words: [u64; 4]) {
+        (TALLY..).zip(words).for_each(|(index, word)| self.words.store(index, word, Relaxed));
+    }
+
     /// Whether the consumer can read this process's memory.
     #[inline]
     pub fn consumer_pulls(&self) -> bool {
@@ -166,6 +173,10 @@ impl<W: Words> Consumer<W> {
 
     pub fn wake(&self) {
         self.words.swap(AWAKE, 1, Relaxed);
+    }
+
+    pub fn tally(&self) -> [u64; 4] {
+        std::array::from_fn(|index| self.words.load(TALLY + index, Relaxed))
     }
 
     pub fn set_pulls(&self, pulls: bool) {

@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(test)]
+mod bottleneck;
 mod hostile;
 mod incast;
 mod switch;

@@ -187,7 +187,11 @@ pub unsafe extern "C" fn modify_qp(
         };
         check_mask(qp.transport, from, to, mask)?;
         let connects = (from, to) == (State::Init, State::ReadyToReceive);
-        let ring = if connects { state.ring_for(qp.transport, &attributes.path)? } else { None };
+        let ring = if connects {
+            state.ring_for(qp.number, qp.transport, &attributes.path)?
+        } else {
+            None
+        };
         state.engine.modify_qp(qp.number, to, attributes);
         if let Some(peer) = ring {
             state.engine.join_ring(qp.number, peer);

@@ -320,3 +320,34 @@ fn a_list_of_writes_stops_at_the_first_that_fails() {
     assert_eq!(a.counter("shm_direct_requests") - before, 3);
     assert_eq!(region.bytes()[8..40], [[7; 8], [7; 8], [7; 8], [0; 8]].concat());
 }
+
+#[test]
+fn both_ports_count_direct_requests() {
+    let [mut a, mut b] = pair([Link::Shm; 2]);
+    let ((qa, _), region) = (a.connect(&mut b), Shared::new(&b, ALL_ACCESS));
+    let near = Shared::new(&a, ALL_ACCESS);
+    warm_up(&a, qa, IBV_WR_RDMA_WRITE, &region);
+    let traffic = |a: &End| {
+        let ours = ["sent_pkts", "sent_bytes", "rcvd_pkts", "rcvd_bytes"].map(|it| a.counter(it));
+        [ours, ["rcvd_pkts", "rcvd_bytes", "sent_pkts", "sent_bytes"].map(|it| b.counter(it))]
+    };
+    for (opcode, len, expected) in [
+        (IBV_WR_RDMA_WRITE, 5000, [2, 5000, 0, 0]),
+        (IBV_WR_RDMA_WRITE, LARGE, [768, LARGE as u64, 0, 0]),
+        (IBV_WR_RDMA_READ, 5000, [1, 0, 2, 5000]),
+        (IBV_WR_ATOMIC_FETCH_AND_ADD, 8, [1, 0, 1, 0]),
+    ] {
+        let before = traffic(&a);
+        assert_eq!(
+            a.run(qa, remote(opcode, region.at(0, len)), &[near.at(0, len)]),
+            IBV_WC_SUCCESS
+        );
+        let grown = before.map(|it| std::array::from_fn(|at| it[at] + expected[at]));
+        assert_eq!(traffic(&a), grown, "opcode {opcode}, {len} bytes");
+    }
+    let before = traffic(&a);
+    for end in [&a, &b] {
+        end.device.set_faults(&Faults::default().loss(0.5)).unwrap();
+    }
+    assert_eq!(traffic(&a), before, "the counts outlast the rings");
+}

@@ -180,3 +180,30 @@ fn a_thousand_queue_pairs_take_turns() {
     assert!(qps.iter().all(|_| a.next().status == IBV_WC_SUCCESS));
     assert!(b.bytes(0, data.len()) == data);
 }
+
+#[test]
+fn the_psns_follow_a_long_message_as_the_peer_takes_it() {
+    let (mut a, mut b) = End::pair();
+    let (qa, qb) =
+        a.connect_with(&mut b, IBV_QPT_RC, ibv_qp_attr { sq_psn: 0, rq_psn: 0, ..attributes() });
+    let psns = |qp| {
+        let (mut found, mut init) = Default::default();
+        assert_eq!(verb!(ibv_query_qp(qp, &mut found, 0, &mut init)), 0);
+        (found.sq_psn, found.rq_psn)
+    };
+    // A WRITE needs its receive only for the last packet, so the message stops short of its end.
+    let mut whole = vec![0_u8; 3 * MEMORY];
+    let mr =
+        made(verb!(ibv_reg_mr(b.pd, whole.as_mut_ptr().cast(), whole.len(), ALL_ACCESS as i32)));
+    let target =
+        ibv_sge { addr: whole.as_ptr().addr() as u64, length: 0, lkey: unsafe { (*mr).rkey } };
+    let write = remote(IBV_WR_RDMA_WRITE_WITH_IMM, target);
+    assert_eq!(post(qa, write, &[a.at(0, MEMORY); 3]), 0);
+    eventually(|| (a.counter("rcvd_rnr_err") > 0).then_some(()));
+    let (sq_psn, rq_psn) = (psns(qa).0, psns(qb).1);
+    assert!(sq_psn == rq_psn && (1..768).contains(&sq_psn), "{sq_psn} and {rq_psn}");
+    receive(qb, 0, &[]);
+    assert_eq!(a.next().status, IBV_WC_SUCCESS);
+    assert_eq!((psns(qa).0, psns(qb).1), (768, 768));
+    assert_eq!(verb!(ibv_dereg_mr(mr)), 0);
+}

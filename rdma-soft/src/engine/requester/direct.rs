@@ -9,7 +9,7 @@ use crate::engine::{
     Access, Action, Common, Completion, Data, Denied, Engine, Kind, Place, Plain, Qp, Segment,
     SendRequest, Source, State,
 };
-use crate::shm::{Outgoing, PeerId, Reach, Span};
+use crate::shm::{Outgoing, Peer, PeerId, Peers, Reach, Span, Tally};
 
 impl Engine {
     /// Carries out the WRITEs to one region that a list starts with, for one look at the queue pair
@@ -27,7 +27,12 @@ impl Engine {
             idle && qp.is_reliable() && qp.config.send_depth > 0
         })?;
         let Common { peers, keys, cqs, events, counters, now, .. } = &mut self.common;
-        let (incoming, permit) = (peers.incoming(qp.sharing.peer?)?, qp.sharing.permit.as_ref()?);
+        let Peer { incoming: Some(incoming), outgoing: Some(outgoing), .. } =
+            peers.get_mut(qp.sharing.peer?)?
+        else {
+            return None;
+        };
+        let permit = qp.sharing.permit.as_ref()?;
         let (start, region) = incoming.region(permit, Access::REMOTE_WRITE, key)?;
         let mut local = None;
         let mut copy = |write: &Plain<'_, T>| {
@@ -45,18 +50,20 @@ impl Engine {
             (from.len() <= TURN_BYTES && to.land(from).is_ok()).then_some(from.len() as u32)
         };
         // A WRITE counts only once the region is seen to have outlasted it.
-        let (mut confirmed, mut count) = (None, 0);
+        let (mut confirmed, mut count, mut tally) = (None, 0, Tally::default());
         while let Some(write) = first_of(list)
             && write.key == key
             && let Some(len) = copy(&write)
         {
             (list, count) = (write.rest, count + 1);
+            tally.add(Tally::write(qp.attributes.mtu, len));
             if write.signalled {
                 if !region.held() {
                     return confirmed;
                 }
                 confirmed = Some(list);
                 counters.shm_direct_requests += std::mem::take(&mut count);
+                outgoing.count(std::mem::take(&mut tally));
                 let completion = Completion::new(write.id, number, Kind::Write, Ok(()));
                 let cq = qp.config.send_cq;
                 cqs[cq].push(cq, Completion { len, time: *now, ..completion }, events);
@@ -64,6 +71,7 @@ impl Engine {
         }
         if count > 0 && region.held() {
             counters.shm_direct_requests += count;
+            outgoing.count(tally);
             return Some(list);
         }
         confirmed
@@ -125,6 +133,21 @@ impl Qp {
         }
     }
 
+    /// Adds `len` bytes of a request to the traffic of both ports.
+    #[inline(always)]
+    fn count(&self, peers: &mut Peers, peer: PeerId, action: &Action, len: u32) {
+        let tally = match action {
+            // The slot that brings the immediate data counts for the whole.
+            Action::Write { immediate: Some(_), .. } => return,
+            Action::Read { .. } => Tally::fetch(self.attributes.mtu, len),
+            Action::Atomic { .. } => Tally::fetch(self.attributes.mtu, 0),
+            _ => Tally::write(self.attributes.mtu, len),
+        };
+        if let Some(ring) = peers.outgoing(peer) {
+            ring.count(tally);
+        }
+    }
+
     /// Whether the peer has carried out all that this end has sent.
     #[inline]
     fn is_caught_up(&self, common: &mut Common) -> bool {
@@ -154,6 +177,7 @@ impl Qp {
             });
         if done {
             common.counters.shm_direct_requests += 1;
+            self.count(&mut common.peers, peer, &request.action, len as u32);
             if request.signalled {
                 let completion =
                     Completion::new(request.id, self.number, request.action.kind(), Ok(()));
@@ -186,6 +210,9 @@ impl Qp {
                 let far = reach.span.part(offset.into(), step as usize);
                 far.and_then(|far| self.copy(common, request, offset, far)).is_ok() && reach.held()
             });
+        if copied && (offset < len || len == 0) {
+            self.count(&mut common.peers, peer, &request.action, step);
+        }
         self.sharing.effort += step as usize;
         self.sharing.copied = if copied { offset + step } else { 0 };
         if !copied || offset + step < len {

@@ -73,6 +73,16 @@ impl Requester {
         Psn::new(self.sent as u32)
     }
 
+    /// The oldest packet that the peer has not acknowledged. It moves only if the peer answers.
+    pub fn unacknowledged_psn(&self) -> Psn {
+        Psn::new(self.acked as u32)
+    }
+
+    #[inline]
+    pub fn acked(&self) -> u64 {
+        self.acked
+    }
+
     pub fn has_begun(&self) -> bool {
         self.queue.front().is_some_and(|entry| entry.begun)
     }
@@ -375,6 +385,13 @@ impl Qp {
 
     /// Fails the oldest request, and with it the queue pair.
     fn fail_send(&mut self, common: &mut Common, status: Status) {
+        let cause = match status {
+            Status::RetryExceeded => "the peer answered none of the retries",
+            Status::ReceiverNotReady => "the peer posted no receive for any of the retries",
+            Status::RemoteAccess => "the peer's key does not grant the access",
+            _ => "a send request failed",
+        };
+        self.trace_failure(status, cause);
         self.complete_send(common, Err(status));
         self.responder.forget_replies();
         self.fail(common);

@@ -278,19 +278,24 @@ impl Qp {
         self.rewind();
     }
 
-    pub(in crate::engine) fn expire_requester(&mut self, common: &mut Common) {
+    pub(in crate::engine) fn expire_requester(&mut self, common: &mut Common, is_queued: bool) {
         if common.now < self.requester.deadline() {
             return;
         }
         let unread = self.is_unread(common);
+        // A READ's probe brings a whole piece again, which would only lengthen a slow link's queue.
+        let oldest = self.requester.queue.front().map(|entry| entry.request.action);
+        let waits = is_queued
+            && matches!(oldest, Some(Action::Read { .. }))
+            && !self.requester.recovery.is_probing();
         let (now, recovery) = (common.now, &mut self.requester.recovery);
         if recovery.mode == Mode::NotReady {
             recovery.start_timers(now, &self.attributes);
         } else if now < recovery.timeout_at {
-            recovery.probes += 1;
+            recovery.probes += u32::from(!waits);
             let patience = recovery.round_trip.patience(recovery.probes);
             recovery.probe_at = now + patience;
-            if unread || self.sharing.peer.is_some() && patience < RING_PATIENCE {
+            if unread || waits || self.sharing.peer.is_some() && patience < RING_PATIENCE {
                 return;
             }
             common.counters.completer_retry_err += 1;

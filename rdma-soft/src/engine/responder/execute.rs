@@ -254,6 +254,7 @@ impl Qp {
 
     fn fail_claimed(&mut self, common: &mut Common, status: Status, nak: Nak) -> Rejection {
         if let Some(claimed) = self.responder.claimed.take() {
+            self.trace_failure(status, "a receive failed");
             self.fail_receive(common, claimed.request.id, status);
         }
         Rejection::Receive(nak)

@@ -13,6 +13,7 @@ use super::{
     Access, Claimed, Common, MAX_READ_DEPTH, MILLISECOND, NEVER, PACKET_OVERHEAD, Qp, QpEvent,
     Segment, Time,
 };
+use crate::Status;
 
 /// Room for a full depth of new requests, and as many repeated ones.
 const MAX_REPLIES: usize = 2 * MAX_READ_DEPTH as usize;
@@ -195,11 +196,19 @@ impl Qp {
     fn reject(&mut self, common: &mut Common, sequence: u64, rejection: Rejection) {
         let nak = match rejection {
             Rejection::Access => {
+                self.trace_failure(
+                    Status::RemoteAccess,
+                    "the peer asked for an access that its key does not grant",
+                );
                 self.raise(common, QpEvent::AccessViolation);
                 Nak::Access
             }
             Rejection::Receive(nak) => nak,
             Rejection::Invalid | Rejection::NotReady | Rejection::Lost => {
+                self.trace_failure(
+                    Status::RemoteInvalidRequest,
+                    "the peer sent an invalid request",
+                );
                 self.raise(common, QpEvent::InvalidRequest);
                 Nak::InvalidRequest
             }

@@ -25,8 +25,18 @@ impl Engine {
 
     /// Ends the ring to a peer. Its queue pairs carry on over UDP, and resend what it has lost.
     pub fn leave_ring(&mut self, id: PeerId) {
+        self.common.peers.end_outgoing(id);
         let Some(peer) = self.common.peers.get_mut(id) else { return };
-        (peer.outgoing, peer.waiting) = Default::default();
+        peer.waiting = Default::default();
+        if !peer.members.is_empty() {
+            trace!(
+                INFO,
+                "link changed to UDP",
+                peer = peer.addresses.1,
+                queue_pairs = peer.members.len(),
+                cause = "the ring was closed"
+            );
+        }
         for number in std::mem::take(&mut peer.members) {
             if let Some(qp) = self.qps.get_mut(&number) {
                 qp.leave_ring(&mut self.common);
