@@ -244,7 +244,6 @@ struct Rest {
 }
 
 impl Drop for Rest {
-    /// A rejection with no reason would make the client dial again.
     fn drop(&mut self) {
         if let Some(request) = self.request.take().filter(|_| self.owner == process::id()) {
             refuse(request, Refusal::Unwanted);

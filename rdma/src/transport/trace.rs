@@ -34,10 +34,6 @@ pub fn refused(peer: SocketAddr, refusal: Refusal) {
     event!(info, %peer, cause = refusal.reason(), "refused a client");
 }
 
-pub fn redialling(session: u64, cause: &Error) {
-    event!(debug, session, %cause, "dialling again");
-}
-
 pub fn stalled_for_credit(session: u64, cause: &str) {
     event!(debug, session, cause, "stalled");
 }

@@ -311,10 +311,8 @@ pub enum Refusal {
     UnknownSession = 3,
     Full = 4,
     Unwanted = 5,
-    /// The client may try again at once.
-    Busy = 6,
-    OutOfDescriptors = 7,
-    OutOfResources = 8,
+    OutOfDescriptors = 6,
+    OutOfResources = 7,
 }
 
 impl Refusal {
@@ -326,7 +324,7 @@ impl Refusal {
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let code = *bytes.strip_prefix(&MAGIC)?.get(1)?;
         use Refusal::*;
-        [Malformed, Version, UnknownSession, Full, Unwanted, Busy, OutOfDescriptors, OutOfResources]
+        [Malformed, Version, UnknownSession, Full, Unwanted, OutOfDescriptors, OutOfResources]
             .into_iter()
             .find(|&refusal| refusal as u8 == code)
     }
@@ -342,7 +340,6 @@ impl Refusal {
             }
             Self::Full => "the server has no room for another connection",
             Self::Unwanted => "the server's program turned the connection down",
-            Self::Busy => "too many clients wait for the server's program; try again later",
             Self::OutOfDescriptors => {
                 "the server is out of file descriptors; try again later, or raise its `ulimit -n`"
             }

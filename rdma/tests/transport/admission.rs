@@ -2,9 +2,9 @@
 
 use std::{fs, iter, thread};
 
+use rdma::Deadline;
 use rdma::ErrorKind::*;
 use rdma::transport::{Connection, Endpoint, Event, Listener};
-use rdma::{Deadline, cm};
 use rdma_testkit::{Channel, Fixture, Outcome, PATIENCE, Peer, Test, test};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -14,8 +14,7 @@ use crate::scene::{fails, next};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test!(a_client_of_a_busy_server_dials_again),
-        test!(a_client_that_is_dropped_is_told_so_once),
+        test!(a_client_that_is_dropped_is_told_so),
         test!(a_server_out_of_descriptors_says_so_and_then_serves),
         test!(more_clients_at_once_than_may_wait_are_all_served)
             .needs_that("the embedded device", is_embedded)
@@ -23,26 +22,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn a_client_of_a_busy_server_dials_again(fixture: &Fixture) -> Outcome {
-    let context = fixture.context().clone();
-    let mut listener = cm::Listener::bind(&context, (fixture.address()?, 0))?;
-    let (address, completions) = (listener.local_addr(), context.completion_queue(256)?);
-    let pair = context.protection_domain()?.queue_pair(&completions)?;
-    let client = thread::spawn(move || {
-        Connection::connect(&context, address, PATIENCE).map(|mut it| it.nonblocking().abort())
-    });
-    listener.next(PATIENCE)?.reject(b"RDT\x01\x06")?;
-    // So does Linux when the backlog is full, but iWARP tells that as nobody listening.
-    if !fixture.context().device().is_iwarp() {
-        listener.next(PATIENCE)?.reject(&[])?;
-    }
-    let request = listener.next(PATIENCE)?;
-    let hello = request.private_data()[..52].to_vec();
-    let _handshake = request.start_accept(pair, &hello)?;
-    Ok(client.join().unwrap()?)
-}
-
-fn a_client_that_is_dropped_is_told_so_once(fixture: &Fixture) -> Outcome {
+fn a_client_that_is_dropped_is_told_so(fixture: &Fixture) -> Outcome {
     let mut listener = Listener::bind(fixture.context(), (fixture.address()?, 0))?;
     let (context, address) = (fixture.context().clone(), listener.local_addr());
     let client = thread::spawn(move || Connection::connect(&context, address, PATIENCE));

@@ -3,25 +3,17 @@
 use std::mem;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
 
 use super::carrier::tag;
 use super::{Channel, Common};
 use crate::transport::errors::{invalid, lost};
-use crate::transport::machine::{Carrier, Certainty, Event};
+use crate::transport::machine::Certainty;
+use crate::transport::trace;
 use crate::transport::transfer::domain_name;
 use crate::transport::wire::{Hello, Refusal};
-use crate::transport::{random, trace};
-use crate::{Address, Deadline, Error, ErrorKind, Init, Loss, QueuePair, Rc, Result, cm};
-
-/// A client that a busy server turns away waits about so long, and twice as long each further time.
-const FIRST_BACKOFF: Duration = Duration::from_millis(20);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
-/// How often it dials again if the server says that it is busy, and if it says nothing.
-const BUSY_REDIALS: u32 = 60;
-const BLIND_REDIALS: u32 = 12;
+use crate::{Address, Error, ErrorKind, Init, Loss, QueuePair, Rc, Result, cm};
 
 /// What connects the queue pair.
 #[derive(Default)]
@@ -45,44 +37,12 @@ impl Manager {
     }
 }
 
-/// Whom this end dialled, and how that is going.
+/// Whom this end dialled.
 #[derive(Clone)]
 pub struct Dial {
     pub server: Vec<SocketAddr>,
     /// In place of the settings'.
     pub flow_label: Option<u32>,
-    pub deadline: Deadline,
-    pub redials: u32,
-    /// Set while the server's refusal is kept from the program, since it may not be the last word.
-    pub redial_at: Option<Instant>,
-}
-
-impl Dial {
-    pub fn new(server: Vec<SocketAddr>, flow_label: Option<u32>, deadline: Deadline) -> Self {
-        Self { server, flow_label, deadline, redials: 0, redial_at: None }
-    }
-
-    /// Plans another attempt after a rejection, if one may succeed, and says what the rejection means.
-    fn after_rejection(&mut self, error: Error) -> Error {
-        let refusal = Refusal::parse(error.private_data());
-        let (most, reason) = match refusal {
-            Some(busy @ Refusal::Busy) => (BUSY_REDIALS, busy.reason()),
-            Some(refusal) => (0, refusal.reason()),
-            // Linux rejects so when a listener's backlog is full.
-            None if error.private_data().iter().all(|&byte| byte == 0) => (
-                BLIND_REDIALS,
-                "it gave no reason, as happens when more clients come at once than a server's \
-                 backlog holds",
-            ),
-            None => return error,
-        };
-        // Clients that were turned away together must not come back together.
-        let backoff = (FIRST_BACKOFF * (1 << self.redials.min(8))).min(LONGEST_BACKOFF);
-        let at = Instant::now() + backoff * (128 + u32::from(random() as u8)) / 256;
-        let is_in_time = self.deadline.instant().is_none_or(|deadline| at + backoff < deadline);
-        self.redial_at = (self.redials < most && is_in_time).then_some(at);
-        Error::new(error.kind(), format!("{error}: {reason}"))
-    }
 }
 
 impl Channel {
@@ -149,11 +109,7 @@ impl Channel {
 
     /// Acts on the connection manager's events.
     pub fn poll_manager(&mut self, common: &mut Common) {
-        if let Err(mut error) = self.shake_hands(common) {
-            if let (ErrorKind::Rejected, Some(dial)) = (error.kind(), &mut self.link.dial) {
-                error = dial.after_rejection(error);
-                dial.redial_at.inspect(|_| trace::redialling(self.machine.session.id, &error));
-            }
+        if let Err(error) = self.shake_hands(common) {
             return self.fail(error, Certainty::Cause, common);
         }
         if let Manager::Connected(connection) = &mut self.link.manager
@@ -166,7 +122,9 @@ impl Channel {
 
     fn shake_hands(&mut self, common: &mut Common) -> Result<()> {
         let Manager::Shaking(handshake) = &mut self.link.manager else { return Ok(()) };
-        let Some((pair, connection)) = handshake.progress()? else { return Ok(()) };
+        let Some((pair, connection)) = handshake.progress().map_err(explain_rejection)? else {
+            return Ok(());
+        };
         let peer = Hello::parse(connection.private_data());
         self.link.addresses = Some((connection.local_addr(), connection.peer_addr()));
         self.link.manager = Manager::Connected(connection);
@@ -177,16 +135,17 @@ impl Channel {
         self.establish(pair, common);
         Ok(())
     }
+}
 
-    /// When a failed handshake is to be tried again, if it is.
-    pub fn redial_at(&self) -> Option<Instant> {
-        self.link.dial.as_ref()?.redial_at
-    }
-
-    /// Makes the last refusal final. The endpoint must then release the connection.
-    pub fn stop_redialling(&mut self, common: &mut Common) {
-        if self.link.dial.as_mut().and_then(|dial| dial.redial_at.take()).is_some() {
-            self.parts(common).1.report(Event::Failed);
+fn explain_rejection(error: Error) -> Error {
+    let is_silent = error.private_data().iter().all(|&byte| byte == 0);
+    let reason = match Refusal::parse(error.private_data()) {
+        Some(refusal) => refusal.reason(),
+        None if is_silent && error.kind() == ErrorKind::Rejected => {
+            "it gave no reason; it may have more clients waiting than it can hold, listen only for \
+             its own host, or not speak rdma::transport"
         }
-    }
+        None => return error,
+    };
+    Error::new(error.kind(), format!("{error}: {reason}"))
 }

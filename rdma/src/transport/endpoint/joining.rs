@@ -32,7 +32,7 @@ fn parse_blob(blob: &[u8]) -> Result<(Hello, Address)> {
 
 /// How a connection comes about.
 enum Origin {
-    Dial(Dial),
+    Dial(Dial, Deadline),
     /// A client, with the adapter that it came to.
     Accept(Hello, usize),
     Offer,
@@ -56,9 +56,9 @@ impl Endpoint {
         link: impl FnOnce(Begun<'_>) -> Result<T>,
     ) -> Result<(PeerId, T)> {
         self.require_room()?;
-        let is_managed = matches!(origin, Origin::Dial(_) | Origin::Accept(..));
+        let is_managed = matches!(origin, Origin::Dial(..) | Origin::Accept(..));
         let (adapter, peer, deadline, dial) = match origin {
-            Origin::Dial(dial) => (OWN, None, dial.deadline, Some(dial)),
+            Origin::Dial(dial, deadline) => (OWN, None, deadline, Some(dial)),
             Origin::Accept(peer, adapter) => (adapter, Some(peer), ACCEPT_TIMEOUT.into(), None),
             Origin::Offer => (OWN, None, Deadline::NEVER, None),
             Origin::Answer(peer) => (OWN, Some(peer), Deadline::NEVER, None),
@@ -129,34 +129,25 @@ impl Endpoint {
         let server = to.to_socket_addrs().map_err(|cause| {
             invalid(format!("cannot look up the address: {cause}; write it as HOST:PORT"))
         })?;
-        self.connect_by(Dial::new(server.collect(), None, deadline.into()))
+        self.connect_by(Dial { server: server.collect(), flow_label: None }, deadline.into())
     }
 
-    pub(in crate::transport) fn connect_by(&mut self, dial: Dial) -> Result<PeerId> {
-        self.dial(dial, Session { id: random(), ..Session::default() })
+    pub(in crate::transport) fn connect_by(
+        &mut self,
+        dial: Dial,
+        deadline: Deadline,
+    ) -> Result<PeerId> {
+        self.dial(dial, Session { id: random(), ..Session::default() }, deadline)
     }
 
-    fn dial(&mut self, dial: Dial, session: Session) -> Result<PeerId> {
+    fn dial(&mut self, dial: Dial, session: Session, deadline: Deadline) -> Result<PeerId> {
         let server = dial.server.clone();
-        let dialled = self.begin(Origin::Dial(dial), session, |begun| {
+        let dialled = self.begin(Origin::Dial(dial, deadline), session, |begun| {
             let connector = cm::Connector::new().private_data(&begun.hello.to_bytes());
             let handshake = connector.start_connect(begun.pair, &server[..])?;
             begun.channel.set_manager(Manager::Shaking(handshake), begun.common)
         });
         dialled.map(|(id, ())| id)
-    }
-
-    /// Tries again to connect to a server that was busy.
-    pub(super) fn redial(&mut self, id: PeerId) -> Result<()> {
-        let Some(old) = self.channels[id.index].as_mut().and_then(|it| it.link.dial.as_mut())
-        else {
-            return Ok(());
-        };
-        let dial = Dial { redials: old.redials + 1, redial_at: None, ..old.clone() };
-        match self.replace(id, |this, session| this.dial(dial, session)) {
-            Ok(()) => Ok(()),
-            Err(error) => self.abort(id.index, error),
-        }
     }
 
     /// Says yes to a client, which may have come to any listener, on any device. The outcome comes
@@ -207,12 +198,10 @@ impl Endpoint {
     /// Fails as [`connect`](Self::connect) does, and if this end did not dial.
     pub fn reconnect(&mut self, id: PeerId, deadline: impl Into<Deadline>) -> Result<()> {
         self.peer(id)?;
-        let Some(Dial { server, flow_label, .. }) = self.channel(id).link.dial.clone() else {
+        let Some(dial) = self.channel(id).link.dial.clone() else {
             return Err(invalid("only the end that connected by address can reconnect"));
         };
-        self.give_up_for_another(id)?;
-        let dial = Dial::new(server, flow_label, deadline.into());
-        self.replace(id, |this, session| this.dial(dial, session))
+        self.replace(id, |this, session| this.dial(dial, session, deadline.into()))
     }
 
     /// The other side of [`reconnect`](Self::reconnect): puts the client in the place of the
@@ -228,24 +217,17 @@ impl Endpoint {
             client.refuse(Refusal::UnknownSession);
             return Err(invalid("the client does not ask to resume this connection's session"));
         }
-        self.give_up_for_another(id)?;
         self.replace(id, |this, session| this.admit(Session { resumes: true, ..session }, client))
     }
 
-    fn give_up_for_another(&mut self, id: PeerId) -> Result<()> {
-        self.abort(id.index, closed("the connection was given up for a new one"))
-    }
-
-    /// Puts a new connection of the session in the place of one that has failed. Messages that the
-    /// program had not taken go with the old one, and count as undelivered.
+    /// Messages that the program had not taken go with the old connection, and count as undelivered.
     fn replace(
         &mut self,
         id: PeerId,
         begin: impl FnOnce(&mut Self, Session) -> Result<PeerId>,
     ) -> Result<()> {
+        self.abort(id.index, closed("the connection was given up for a new one"))?;
         let Some(mut old) = self.channels[id.index].take() else { return Ok(()) };
-        let (machine, mut verbs) = old.parts(&mut self.common);
-        machine.release_credits(&mut verbs);
         self.vacant.push(id.index);
         let begun = begin(self, old.machine.session.clone());
         match &mut self.channels[id.index] {

@@ -194,8 +194,8 @@ impl Endpoint {
     }
 
     /// Reports clients at this address as [`Event::Incoming`], and returns the address bound.
-    /// While 4,096 wait, more are told to try again, which they do by themselves. While the process
-    /// has no descriptor left, they are turned down with that reason.
+    /// While 4,096 wait, more are left with the connection manager. While the process has no
+    /// descriptor left, they are turned down with that reason.
     ///
     /// # Errors
     ///

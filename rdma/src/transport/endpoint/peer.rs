@@ -316,9 +316,7 @@ impl<'a> Peer<'a> {
 
     /// Starts to close in good order: what was sent, and transfers, are completed first.
     pub fn start_close(&mut self, deadline: impl Into<Deadline>) {
-        let (channel, common) = self.endpoint.channel_mut(self.id);
-        channel.stop_redialling(common);
-        let (machine, verbs) = &mut channel.parts(common);
+        let (machine, verbs) = &mut self.parts();
         machine.start_close(deadline.into(), verbs);
     }
 

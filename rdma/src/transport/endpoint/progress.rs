@@ -8,12 +8,12 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::{COMPLETIONS, Endpoint, Event, LISTENER, PeerId, watch_error};
+use crate::transport::Incoming;
 use crate::transport::listener::lacks_descriptors;
-use crate::transport::machine::{self, Carrier, Certainty};
-use crate::transport::wire::Refusal;
+use crate::transport::machine::Certainty;
 use crate::{Deadline, Error, Result};
 
-/// The most clients that wait for the program to look at them.
+/// The most clients that wait for the program to look at them. More wait in the connection manager.
 const MAX_INCOMING: usize = 4096;
 
 impl Endpoint {
@@ -31,7 +31,7 @@ impl Endpoint {
         if tick != self.tick {
             self.tick = tick;
             self.poll_descriptors()?;
-            self.run_timers()?;
+            self.run_timers();
         }
         self.poll()
     }
@@ -78,11 +78,8 @@ impl Endpoint {
 
     /// Ends a connection now, unless it has ended.
     pub(super) fn abort(&mut self, index: usize, why: Error) -> Result<()> {
-        if let Some(channel) = &mut self.channels[index] {
-            channel.stop_redialling(&mut self.common);
-            if !channel.machine.has_failed() {
-                channel.fail(why, Certainty::Cause, &mut self.common);
-            }
+        if let Some(channel) = self.channels[index].as_mut().filter(|it| !it.machine.has_failed()) {
+            channel.fail(why, Certainty::Cause, &mut self.common);
         }
         self.release_failed()
     }
@@ -97,12 +94,8 @@ impl Endpoint {
         self.drain()?;
         for index in indexes {
             let Some(channel) = &mut self.channels[index] else { continue };
-            let redial_at = channel.redial_at();
             let (machine, verbs) = &mut channel.parts(&mut self.common);
-            match redial_at {
-                Some(at) => verbs.report(machine::Event::Timer(at)),
-                None => machine.end(verbs),
-            }
+            machine.end(verbs);
             self.vacate_if_done(index);
         }
         // The polls may have left work, of which no descriptor will tell.
@@ -147,22 +140,38 @@ impl Endpoint {
 
     fn take_clients(&mut self) -> Result<()> {
         let Some(listener) = &mut self.listener else { return Ok(()) };
-        while let Some(client) = listener.try_next().transpose() {
-            match client {
-                Ok(client) if self.incoming.len() < MAX_INCOMING => self.incoming.push_back(client),
-                Ok(client) => client.refuse(Refusal::Busy),
+        while self.incoming.len() < MAX_INCOMING {
+            match listener.try_next() {
+                Ok(None) => return Ok(()),
+                Ok(Some(client)) => self.incoming.push_back(client),
                 // That client has been told, which must not stop those that are connected.
                 Err(error) if lacks_descriptors(&error) => {}
                 Err(error) => return Err(error),
             }
         }
+        self.watch_listener(epoll::EventFlags::empty());
         Ok(())
     }
 
+    fn watch_listener(&self, flags: epoll::EventFlags) {
+        if let Some(listener) = &self.listener {
+            let data = epoll::EventData::new_u64(LISTENER);
+            let _it_was_added = epoll::modify(&self.common.epoll, listener, data, flags);
+        }
+    }
+
+    #[inline]
+    pub(in crate::transport) fn next_client(&mut self) -> Option<Incoming> {
+        if self.incoming.len() == MAX_INCOMING {
+            self.watch_listener(epoll::EventFlags::IN);
+        }
+        self.incoming.pop_front()
+    }
+
     #[inline(never)]
-    fn run_timers(&mut self) -> Result<()> {
+    fn run_timers(&mut self) {
         if self.next_deadline() == Deadline::NEVER {
-            return Ok(());
+            return;
         }
         let now = Instant::now();
         while let Some(&(at, index)) = self.common.timers.first()
@@ -171,22 +180,16 @@ impl Endpoint {
             self.common.timers.pop_first();
             let Some(channel) = &mut self.channels[index] else { continue };
             channel.link.timer = None;
-            if channel.redial_at().is_some() {
-                let id = channel.link.id;
-                self.redial(id)?;
-            } else {
-                let (machine, verbs) = &mut channel.parts(&mut self.common);
-                machine.on_timeout(now, verbs);
-            }
+            let (machine, verbs) = &mut channel.parts(&mut self.common);
+            machine.on_timeout(now, verbs);
         }
         self.common.adapters.iter_mut().for_each(|adapter| adapter.buffers.trim(now));
-        Ok(())
     }
 
     /// Takes the next piece of news that [`progress`](Self::progress) has found.
     #[inline]
     pub fn try_next(&mut self) -> Option<Event> {
-        match self.incoming.pop_front() {
+        match self.next_client() {
             Some(client) => Some(Event::Incoming(client)),
             None => self.next_ready().map(Event::Ready),
         }

@@ -276,7 +276,7 @@ impl<R> Machine<R> {
     }
 
     /// Gives back what [`grow_credits`](Self::grow_credits) borrowed.
-    pub fn release_credits(&mut self, carrier: &mut impl Carrier) {
+    pub(super) fn release_credits(&mut self, carrier: &mut impl Carrier) {
         carrier.return_credits(self.credit.target - MIN_CREDITS);
         self.credit.target = MIN_CREDITS;
     }

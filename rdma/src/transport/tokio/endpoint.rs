@@ -51,11 +51,11 @@ impl AsyncEndpoint {
         let found = lookup_host(to).await.map_err(|cause| {
             invalid(format!("cannot look up the address: {cause}; write it as HOST:PORT"))
         });
-        self.connect_by(Dial::new(found?.collect(), None, Deadline::NEVER)).await
+        self.connect_by(Dial { server: found?.collect(), flow_label: None }).await
     }
 
     pub(super) async fn connect_by(&self, dial: Dial) -> Result<AsyncConnection> {
-        let id = self.0.start(|endpoint| endpoint.connect_by(dial))?;
+        let id = self.0.start(|endpoint| endpoint.connect_by(dial, Deadline::NEVER))?;
         AsyncConnection::new(self.0.clone(), id).established().await
     }
 
@@ -69,7 +69,7 @@ impl AsyncEndpoint {
         poll_fn(|context| {
             self.0.with(|state| {
                 state.check()?;
-                let client = state.endpoint.incoming.pop_front();
+                let client = state.endpoint.next_client();
                 if client.is_none() {
                     state.acceptors.enlist(&mut acceptor.1, context.waker());
                 }

@@ -17,7 +17,7 @@ use crate::transport::channel::Dial;
 use crate::transport::errors::{invalid, timed_out};
 use crate::transport::transfer::{Shares, flow_label, no_rail_left};
 use crate::transport::{Transfer, random, trace};
-use crate::{Deadline, Error, OpaqueRegion, Result};
+use crate::{Error, OpaqueRegion, Result};
 
 /// A rail that cannot be made is tried again after so long, and twice as long each further time.
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
@@ -203,7 +203,7 @@ async fn keep(
     let limit = endpoint.peer_timeout().max(LONGEST_BACKOFF);
     loop {
         // A new label each time, in case it was the route that failed.
-        let dial = Dial::new(vec![address], Some(flow_label(random(), index)), Deadline::NEVER);
+        let dial = Dial { server: vec![address], flow_label: Some(flow_label(random(), index)) };
         let probed = async {
             let connection = endpoint.connect_by(dial).await?;
             connection.transfer(Transfer::probe()).await.map(|()| connection)

@@ -43,8 +43,9 @@ impl Settings {
         for (index, (context, address)) in paths.into_iter().enumerate() {
             let dialled = domain_on(context, &mut domains).and_then(|domain| {
                 let mut endpoint = Box::new(self.clone().domain(&domain).endpoint(context, 1)?);
-                let dial = Dial::new(vec![address], Some(flow_label(seed, index)), deadline);
-                Ok(Connection { id: endpoint.connect_by(dial)?, endpoint })
+                let dial =
+                    Dial { server: vec![address], flow_label: Some(flow_label(seed, index)) };
+                Ok(Connection { id: endpoint.connect_by(dial, deadline)?, endpoint })
             });
             match dialled {
                 Ok(rail) => stripe.rails.push(rail),
