@@ -68,10 +68,40 @@ macro_rules! send_methods {
         }
 
         /// How many more requests the send queue takes now.
+        ///
+        /// Polling the completion queue gives room back. However many requests were unsignalled,
+        /// once all are submitted the room reaches **half the depth, rounded up, and at least 2**
+        /// (1 at a depth of 1). To wait for more, or with requests staged, use
+        /// [`make_room`](Self::make_room).
         #[inline]
         pub fn send_room(&self) -> usize {
             let $this = self;
             $sender.producer.room()
+        }
+
+        /// Whether the send queue takes `count` more requests now. If not, a completion is on its
+        /// way: take it, and ask again. Any `count` up to the depth comes true so.
+        ///
+        /// When room is short this submits what is staged. If an unsignalled tail holds room that
+        /// is needed, it also does a [`flush`](Self::flush) with `tag`.
+        ///
+        /// ```no_run
+        /// # use rdma::*;
+        /// # fn demo(mut pair: QueuePair, mut completions: CompletionQueue) -> Result<()> {
+        /// while !pair.make_room(100, 0)? {
+        ///     completions.wait(Deadline::NEVER)?.result()?;
+        /// }
+        /// # Ok(()) }
+        /// ```
+        ///
+        /// # Errors
+        ///
+        /// `InvalidInput` if `count` is more than the depth; `QueuePairFailed` if the queue takes
+        /// no more requests. A request that the provider refuses comes back in the error.
+        #[inline]
+        pub fn make_room(&mut self, count: usize, tag: u64) -> Result<bool, crate::PostError> {
+            let $this = self;
+            $sender.make_room(count, tag)
         }
 
         /// Posts a request of one's own making, after any that are staged.

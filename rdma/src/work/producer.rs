@@ -133,6 +133,10 @@ impl Producer {
         unsafe { self.ring.slots_from(id)[0].take().1 }
     }
 
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed.is_some()
+    }
+
     pub(crate) fn close(&mut self, reason: &'static str) {
         (self.window_end, self.closed) = (self.next, Some(reason));
     }

@@ -163,8 +163,9 @@ impl<'a, K> Request<'a, K> {
     /// Says whether the device reports this request's completion by itself.
     ///
     /// An unsignalled request is cheaper. Its completion, with its memory, comes with that of the
-    /// next signalled one. The library signals a request anyway before the queue could stall, and
-    /// every request on siw and EFA. [`flush`](crate::QueuePair::flush) collects an idle tail.
+    /// next signalled one. The library signals a request anyway when half the queue's depth has
+    /// gone unsignalled, so that [room](crate::QueuePair::send_room) comes back, and every request
+    /// on siw and EFA. [`flush`](crate::QueuePair::flush) collects an idle tail.
     #[inline]
     pub fn signaled(self, signaled: bool) -> Self {
         let flag = if signaled { IBV_SEND_SIGNALED } else { 0 };

@@ -39,6 +39,7 @@ mod memory;
 mod operations;
 mod processes;
 mod refusals;
+mod room;
 mod routes;
 mod scopes;
 mod shared_queues;
@@ -72,6 +73,7 @@ fn main() -> ExitCode {
         .tests(operations::tests())
         .tests(processes::tests())
         .tests(refusals::tests())
+        .tests(room::tests())
         .tests(routes::tests())
         .tests(scopes::tests())
         .tests(shared_queues::tests())

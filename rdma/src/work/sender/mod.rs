@@ -18,7 +18,7 @@ use crate::memory::{PLAIN_MESSAGE_LEN, QueuedBind};
 use crate::os::errno_of;
 use crate::queue_pair::Handle;
 use crate::{
-    AddressHandle, ErrorKind, Feature, Memory, Operation, Payload, PostError, RemoteRegion,
+    AddressHandle, Error, ErrorKind, Feature, Memory, Operation, Payload, PostError, RemoteRegion,
     Request, Result, Ticket,
 };
 
@@ -57,7 +57,7 @@ pub(crate) struct Sender {
     staging: Staging,
     /// The latest request that was signalled.
     last_signaled: WorkId,
-    /// How many requests may follow it unsignalled, before a full queue would have no completion coming.
+    /// How many requests may follow it unsignalled. They hold their room until a later one completes.
     most_unsignaled: usize,
     /// The flag that the producer's window gives its requests, whether they asked or not.
     forced_signal: ibv_send_flags,
@@ -108,10 +108,10 @@ impl Sender {
             single,
             staging: Staging::default(),
             last_signaled: ring.first.before(1),
-            most_unsignaled: if ring.order == Order::Cumulative {
-                ring.depth as usize - 1
-            } else {
-                0
+            // This leaves the room that `send_room` promises: half the depth, and no less than 2.
+            most_unsignaled: match ring.order {
+                Order::Cumulative if ring.depth > 2 => ring.depth as usize / 2,
+                _ => 0,
             },
             forced_signal: 0,
             domain,
@@ -315,6 +315,35 @@ impl Sender {
             Header { operation: Operation::Flush, tag, ..header },
         )
         .map(drop)
+    }
+
+    /// Whether there is room for `count` requests. If not, a completion is coming.
+    #[inline]
+    pub(crate) fn make_room(&mut self, count: usize, tag: u64) -> Result<bool, PostError> {
+        if self.producer.room() >= count { Ok(true) } else { self.reclaim(count, tag) }
+    }
+
+    #[inline(never)]
+    fn reclaim(&mut self, count: usize, tag: u64) -> Result<bool, PostError> {
+        let depth = self.producer.ring.depth as usize;
+        if count > depth {
+            let message = format!(
+                "a send queue of depth {depth} never has room for {count} requests; ask its \
+                 builder for a larger `send_depth`"
+            );
+            return Err(PostError::new(Error::invalid(message), []));
+        }
+        if self.producer.is_closed() {
+            return Err(PostError::new(self.producer.no_room(), []));
+        }
+        // One reading, as another thread may be polling: what it lacks is still to complete.
+        let room = self.producer.room();
+        if room >= count {
+            return Ok(true);
+        }
+        // A full queue holds a signalled request, and takes the flush once that has completed.
+        let tail_is_in_the_way = self.unsignaled() > depth - count;
+        if tail_is_in_the_way && room > 0 { self.flush(tag) } else { self.submit() }.map(|()| false)
     }
 
     /// Posts a ready-made request, and keeps `entry` until it completes. Nothing may be staged.
