@@ -23,8 +23,8 @@ struct Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: everything made in the domain holds it, so nothing is left.
-        let result = unsafe { (self.context.provider().ibv_dealloc_pd)(self.raw.get()) };
-        if !self.context.is_released(result) {
+        let destroy = || unsafe { (self.context.provider().ibv_dealloc_pd)(self.raw.get()) };
+        if !self.context.release(destroy) {
             mem::forget(self.context.clone());
         }
     }

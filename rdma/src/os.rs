@@ -31,6 +31,24 @@ impl<T> Object<T> {
     }
 }
 
+/// The process that made something.
+///
+/// A forked child shares its parent's descriptors and device objects, and has copies of locks that
+/// other threads held. So whatever it inherits, it forgets.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Creator(u32);
+
+impl Creator {
+    pub(crate) fn this_process() -> Self {
+        Self(std::process::id())
+    }
+
+    /// Whether the caller is in a forked child. This is a system call.
+    pub(crate) fn is_other_process(self) -> bool {
+        self.0 != std::process::id()
+    }
+}
+
 /// The error behind a call's non-zero result. Providers return an errno, its negative, or -1.
 pub(crate) fn errno_of(result: c_int) -> io::Error {
     match result {

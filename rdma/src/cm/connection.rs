@@ -25,6 +25,7 @@ impl Link {
     }
 
     fn end(&self) -> Result<()> {
+        self.id.channel.context.check_process()?;
         let mut pair = lock(&self.pair);
         let Some(weak) = pair.take() else { return Ok(()) };
         // Under the lock, or a queue pair that was just reset and reused could be hit.

@@ -101,6 +101,9 @@ impl AsFd for Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
+        if self.context.is_inherited() {
+            return;
+        }
         // SAFETY: each identifier holds its channel, so none is left.
         unsafe { (self.context.provider().rdma_destroy_event_channel)(self.raw.get()) }
     }
@@ -208,6 +211,7 @@ impl Id {
         action: impl fmt::Display,
         call: impl FnOnce(Provider, *mut rdma_cm_id) -> c_int,
     ) -> Result<()> {
+        self.channel.context.check_process()?;
         let _opening = allow_opening();
         self.provider().check(call(self.provider(), self.as_raw()), action)
     }
@@ -411,7 +415,8 @@ impl AsFd for Id {
 impl Drop for Id {
     fn drop(&mut self) {
         // SAFETY: the identifier is alive, and every event was acknowledged.
-        if unsafe { (self.provider().rdma_destroy_id)(self.as_raw()) } != 0 {
+        let destroy = || unsafe { (self.provider().rdma_destroy_id)(self.as_raw()) };
+        if self.channel.context.is_inherited() || destroy() != 0 {
             mem::forget(self.channel.clone());
         }
     }

@@ -83,6 +83,10 @@ impl Drop for Channel {
 
 impl Drop for Handle {
     fn drop(&mut self) {
+        if self.context().is_inherited() {
+            self.channel.raw = None;
+            return;
+        }
         // SAFETY: each work queue holds the handle, so none is left; every event was acknowledged.
         let result = unsafe { (self.context().provider().ibv_destroy_cq)(self.raw.get()) };
         self.channel.orphaned = result != 0;

@@ -9,12 +9,15 @@ use super::event::Events;
 use super::list::SOFT;
 use super::{Provider, Quirks};
 use crate::completion::FlushLists;
-use crate::os::Object;
+use crate::os::{Creator, Object};
 use crate::{Device, DeviceAttributes, Error, ErrorKind, Gid, Port, PortState, Result};
 
 /// An open device. Clones share it, and it closes when the last thing made from it is gone.
 ///
 /// As a descriptor, it is readable when there is an [`Event`](crate::Event).
+///
+/// A forked child cannot use a context that it inherits, or anything made from one, but may drop
+/// them: that frees nothing on the device, and leaves the parent's objects as they are.
 #[derive(Clone)]
 pub struct Context(Arc<Shared>);
 
@@ -31,12 +34,14 @@ struct Shared {
 struct Handle {
     raw: Object<ibv_context>,
     device: Device,
+    creator: Creator,
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: everything made from the context holds it, so nothing is left.
-        if unsafe { (self.device.provider().ibv_close_device)(self.raw.get()) } != 0 {
+        let close = || unsafe { (self.device.provider().ibv_close_device)(self.raw.get()) };
+        if self.creator.is_other_process() || close() != 0 {
             mem::forget(self.device.clone());
         }
     }
@@ -100,7 +105,8 @@ impl Context {
     ///
     /// `raw` must be an open context of `device`'s provider that nothing else will close.
     pub(crate) unsafe fn adopt(device: Device, raw: Object<ibv_context>) -> Result<Self> {
-        let (provider, handle) = (device.provider(), Handle { raw, device });
+        let (provider, creator) = (device.provider(), Creator::this_process());
+        let handle = Handle { raw, device, creator };
         let raw = handle.raw.get();
         let mut attributes = ibv_device_attr_ex::default();
         // SAFETY: the context is open.
@@ -176,6 +182,20 @@ impl Context {
     #[inline]
     pub(crate) fn flush_lists(&self) -> Option<&FlushLists> {
         self.0.flush_lists.as_ref()
+    }
+
+    /// Whether this process is a forked child of the one that opened the device. A system call.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.0.handle.creator.is_other_process()
+    }
+
+    /// Keeps a forked child from changing its parent's objects.
+    pub(crate) fn check_process(&self) -> Result<()> {
+        require!(
+            !self.is_inherited(),
+            "a forked child cannot use its parent's handles; open the device again"
+        );
+        Ok(())
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

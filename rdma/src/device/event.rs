@@ -210,6 +210,11 @@ impl Context {
         result == 0 || (errno_of(result).raw_os_error() == Some(libc::EIO) && self.is_unplugged())
     }
 
+    /// Makes a call that destroys an object, unless that is a parent process's. True if it is gone.
+    pub(crate) fn release(&self, destroy: impl FnOnce() -> c_int) -> bool {
+        !self.is_inherited() && self.is_released(destroy())
+    }
+
     /// Judges a call that destroys an object.
     pub(crate) fn check_release(&self, result: c_int, action: &str) -> Result<()> {
         match self.provider().check(result, action) {

@@ -23,7 +23,18 @@ pub(super) struct Shelf {
 
 impl Shelf {
     pub(super) fn put(&self, segment: Box<Segment>) {
-        lock(&self.free).push(segment);
+        match self.free.try_lock() {
+            Ok(mut free) => free.push(segment),
+            Err(_) => self.put_contended(segment),
+        }
+    }
+
+    /// In a forked child, the thread that holds the lock may not exist.
+    #[cold]
+    fn put_contended(&self, segment: Box<Segment>) {
+        if !self.region.first.domain.context().is_inherited() {
+            lock(&self.free).push(segment);
+        }
     }
 }
 

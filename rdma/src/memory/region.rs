@@ -94,9 +94,12 @@ impl Registration {
 
     pub(crate) fn end(&mut self) -> Result<()> {
         let Some(raw) = self.raw.take() else { return Ok(()) };
-        // SAFETY: the registration is alive, and is never used again.
-        let result = unsafe { (self.domain.provider().ibv_dereg_mr)(raw.get()) };
-        let result = self.domain.context().check_release(result, "deregister memory");
+        let context = self.domain.context();
+        let result = context.check_process().and_then(|()| {
+            // SAFETY: the registration is alive, and is never used again.
+            let result = unsafe { (context.provider().ibv_dereg_mr)(raw.get()) };
+            context.check_release(result, "deregister memory")
+        });
         result.inspect_err(|_| mem::forget((self.domain.clone(), self.backing.clone())))
     }
 

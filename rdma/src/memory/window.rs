@@ -164,8 +164,8 @@ impl Window {
 
     fn deallocate(&self, raw: Option<Object<ibv_mw>>, bindings: Bindings) {
         // SAFETY: the window is alive, no queue has a bind of it to start, and it is not used again.
-        let result = raw.map_or(0, |raw| unsafe { ibv_dealloc_mw(raw.get()) });
-        if !self.domain.context().is_released(result) {
+        let destroy = || raw.map_or(0, |raw| unsafe { ibv_dealloc_mw(raw.get()) });
+        if !self.domain.context().release(destroy) {
             mem::forget((self.domain.clone(), bindings));
         }
     }

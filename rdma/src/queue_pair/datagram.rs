@@ -35,8 +35,8 @@ struct Route {
 impl Drop for Route {
     fn drop(&mut self) {
         // SAFETY: each send queue that was given the handle holds it until the request is over.
-        let result = unsafe { (self.domain.provider().ibv_destroy_ah)(self.raw.get()) };
-        if !self.domain.context().is_released(result) {
+        let destroy = || unsafe { (self.domain.provider().ibv_destroy_ah)(self.raw.get()) };
+        if !self.domain.context().release(destroy) {
             mem::forget(self.domain.clone());
         }
     }

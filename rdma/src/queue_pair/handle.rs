@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Deref;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::{fmt, mem};
 
 use rdma_sys::*;
@@ -87,6 +87,7 @@ impl Handle {
         action: impl fmt::Display,
         call: impl FnOnce(*mut ibv_qp) -> i32,
     ) -> Result<()> {
+        self.domain.context().check_process()?;
         let state = lock(&self.state);
         let raw =
             state.raw.as_ref().ok_or_else(|| Error::new(ErrorKind::QueuePairFailed, DESTROYED))?;
@@ -163,7 +164,9 @@ impl Handle {
 
     /// For datagrams that may be in flight when the send half is dropped.
     pub(crate) fn keep_destinations(&self, destinations: impl Iterator<Item = AddressHandle>) {
-        lock(&self.state).session.destinations.extend(destinations);
+        if !self.domain.context().is_inherited() {
+            lock(&self.state).session.destinations.extend(destinations);
+        }
     }
 
     pub(super) fn set_path(&self, path: Path) {
@@ -240,6 +243,7 @@ impl Handle {
     ///
     /// If this succeeds, the rings' producers must be closed before they are used again.
     pub(super) unsafe fn reset(&self) -> Result<()> {
+        self.domain.context().check_process()?;
         let windows = self.wind_down();
         let mut pause = Pause::begin(self);
         pause.iter_mut().for_each(Pause::drain_attached);
@@ -258,6 +262,7 @@ impl Handle {
     ///
     /// The rings' producers must be closed or gone.
     pub(super) unsafe fn destroy(&self) -> Result<()> {
+        self.domain.context().check_process()?;
         let windows = self.wind_down();
         let state = mem::take(&mut *lock(&self.state));
         let Some(raw) = &state.raw else { return Ok(()) };
@@ -309,6 +314,11 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
+        if self.domain.context().is_inherited() {
+            // The leases would take shared locks, and raise the parent's descriptors.
+            let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+            return mem::forget((mem::take(state), self.placement.clone()));
+        }
         // SAFETY: each producer's owner holds the handle, so they are gone.
         let _leaked_on_failure = unsafe { self.destroy() };
     }

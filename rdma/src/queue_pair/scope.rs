@@ -249,6 +249,10 @@ impl<T> Drop for Scope<'_, '_, T> {
             return;
         }
         self.core.close(DESTROYED);
+        // The adapter reaches the parent's copy of the borrowed bytes, and the parent's scope waits.
+        if self.core.handle().domain.context().is_inherited() {
+            return;
+        }
         // SAFETY: both producers are closed.
         if let Err(error) = unsafe { self.core.handle().destroy() } {
             let why = "a queue pair that may write borrowed memory cannot be destroyed";

@@ -52,8 +52,8 @@ impl SharedHandle {
 impl Drop for SharedHandle {
     fn drop(&mut self) {
         // SAFETY: the producer's owner and each queue pair hold the handle, so they are gone.
-        let result = unsafe { (self.domain.provider().ibv_destroy_srq)(self.raw.get()) };
-        if !self.domain.context().is_released(result) {
+        let destroy = || unsafe { (self.domain.provider().ibv_destroy_srq)(self.raw.get()) };
+        if !self.domain.context().release(destroy) {
             mem::forget((self.lease.take(), self.domain.clone()));
         }
     }

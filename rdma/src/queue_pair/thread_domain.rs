@@ -79,13 +79,13 @@ impl Drop for Parent {
     fn drop(&mut self) {
         let (context, deallocate) = (self.domain.context(), self.domain.provider().ibv_dealloc_pd);
         // SAFETY: each queue pair holds the parent, so none is left.
-        let freed = unsafe {
+        let destroy = || unsafe {
             match self.raw.as_ref().map_or(0, |raw| deallocate(raw.get())) {
-                0 => context.is_released(ibv_dealloc_td(self.thread.get())),
-                failure => context.is_released(failure),
+                0 => ibv_dealloc_td(self.thread.get()),
+                failure => failure,
             }
         };
-        if !freed {
+        if !context.release(destroy) {
             mem::forget(self.domain.clone());
         }
     }
