@@ -1,5 +1,6 @@
 //! Completion queues, which give requests' memory back.
 
+mod backlog;
 mod builder;
 mod flush_lists;
 mod handle;

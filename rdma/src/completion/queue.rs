@@ -61,12 +61,11 @@ impl CompletionQueue {
     /// Fails if the device does, or the request reports to another queue.
     pub fn try_take(&mut self, ticket: Ticket) -> Result<Option<Completion>> {
         self.check_ticket(ticket)?;
-        if let Some(completion) = self.take_from_backlog(ticket, &mut 0) {
+        if let Some(completion) = self.take_from_backlog(ticket) {
             return Ok(Some(completion));
         }
-        let mut searched = self.router.backlog.len();
         self.router.refill()?;
-        Ok(self.take_from_backlog(ticket, &mut searched))
+        Ok(self.take_from_backlog(ticket))
     }
 
     /// Prepares to sleep on the descriptor, which then becomes readable at the next completion.
@@ -98,25 +97,33 @@ impl CompletionQueue {
         Ok(())
     }
 
+    /// Polls the device. True if there is anything new.
     #[cfg(feature = "tokio")]
-    pub(crate) fn batches_polled(&self) -> u64 {
-        self.router.batches
+    pub(crate) fn refill(&mut self) -> Result<bool> {
+        self.router.refill()
     }
 
-    pub(crate) fn has_set_aside(&self, ticket: Ticket) -> bool {
-        self.router.backlog.iter().any(|kept| kept.ticket == ticket)
+    /// How many completions have ever been set aside.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn arrivals(&self) -> u64 {
+        self.router.backlog.arrivals()
     }
 
-    /// Looks among the completions that have left the device, past the first `searched`.
-    pub(crate) fn take_from_backlog(
-        &mut self,
-        ticket: Ticket,
-        searched: &mut usize,
-    ) -> Option<Completion> {
+    /// Sets aside all that has left the device, and names what has come since `arrivals`.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn set_aside_since(&mut self, arrivals: u64) -> impl Iterator<Item = Ticket> {
         self.router.set_aside();
-        let backlog = &mut self.router.backlog;
-        let start = std::mem::replace(searched, backlog.len());
-        backlog.remove(start + backlog.range(start..).position(|kept| kept.ticket == ticket)?)
+        self.router.backlog.since(arrivals)
+    }
+
+    pub(crate) fn has_set_aside(&mut self, ticket: Ticket) -> bool {
+        self.router.backlog.contains(ticket)
+    }
+
+    /// Looks among the completions that have left the device.
+    pub(super) fn take_from_backlog(&mut self, ticket: Ticket) -> Option<Completion> {
+        self.router.set_aside();
+        self.router.backlog.take(ticket)
     }
 
     getters! { this:

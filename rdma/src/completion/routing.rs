@@ -1,11 +1,12 @@
 //! From the provider's completions to the requests that they end.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::slice;
 use std::sync::Arc;
 
 use rdma_sys::*;
 
+use super::backlog::Backlog;
 use super::polling::{BATCH, Batch};
 use super::registry::Departure;
 use super::report::{Extra, Outcome};
@@ -29,13 +30,11 @@ pub(super) struct Router {
     position: usize,
     filled: usize,
     batch: Batch,
-    /// How often the device, or a departure, has given completions.
-    pub(super) batches: u64,
     /// By index. One is replaced only between runs.
     routes: Vec<Option<Route>>,
     labels: HashMap<u32, u64>,
     /// Completions that were set aside. They are older than all others.
-    pub(super) backlog: VecDeque<Completion>,
+    pub(super) backlog: Backlog,
     /// Takes one of the backlog at a time, so that every completion is made in one place.
     replay: Arc<Slot>,
     /// Each with how many more completions the device could give that it held on departure.
@@ -52,10 +51,9 @@ impl Router {
             position: 0,
             filled: 0,
             batch: Batch::default(),
-            batches: 0,
             routes: Vec::new(),
             labels: HashMap::new(),
-            backlog: VecDeque::new(),
+            backlog: Backlog::default(),
             replay: Arc::new(Slot::vacant()),
             departures: Vec::new(),
             handle,
@@ -245,7 +243,6 @@ impl Router {
         // SAFETY: a queue has one router.
         self.filled = unsafe { self.handle.poll(&mut self.batch) }?;
         self.position = 0;
-        self.batches += u64::from(self.filled != 0);
         Ok(self.filled != 0)
     }
 
@@ -265,7 +262,7 @@ impl Router {
         let capacity = self.handle.options.capacity as usize;
         self.departures.extend(news.departed.into_iter().map(|departure| (departure, capacity)));
 
-        let before = self.backlog.len();
+        let before = self.backlog.arrivals();
         self.poll_device()?;
         let polled = self.filled;
         self.set_aside();
@@ -275,7 +272,7 @@ impl Router {
                 _ => self.settle(&departure),
             }
         }
-        Ok(polled != 0 || self.backlog.len() != before)
+        Ok(polled != 0 || self.backlog.arrivals() != before)
     }
 
     fn settle(&mut self, departure: &Departure) {
@@ -299,7 +296,6 @@ impl Router {
                     }
                     self.backlog.push_back(completion);
                 }
-                self.batches += 1;
                 self.routes.get_mut(ring.first.index()).map(Option::take);
             }
         }

@@ -65,8 +65,7 @@ impl CompletionQueue {
         deadline: impl Into<Deadline>,
     ) -> Result<Completion> {
         self.check_ticket(ticket)?;
-        let mut searched = 0;
-        self.wait_until(deadline.into(), |queue| queue.take_from_backlog(ticket, &mut searched))
+        self.wait_until(deadline.into(), |queue| queue.take_from_backlog(ticket))
     }
 
     #[inline]

@@ -31,6 +31,7 @@ mod datagrams;
 mod devices;
 mod features;
 mod foreign;
+mod forks;
 #[cfg(feature = "tokio")]
 mod futures;
 mod keys;
@@ -48,6 +49,8 @@ mod soundness;
 mod states;
 mod support;
 mod threads;
+#[cfg(feature = "tokio")]
+mod waiters;
 mod waiting;
 
 use std::process::ExitCode;
@@ -67,6 +70,7 @@ fn main() -> ExitCode {
         .tests(devices::tests())
         .tests(features::tests())
         .tests(foreign::tests())
+        .tests(forks::tests())
         .tests(keys::tests())
         .tests(lifetimes::tests())
         .tests(memory::tests())
@@ -81,9 +85,10 @@ fn main() -> ExitCode {
         .tests(states::tests())
         .tests(threads::tests())
         .tests(waiting::tests())
+        .peer("forker", forks::forker)
         .peer("target", processes::target)
         .peer("constrained", processes::constrained);
     #[cfg(feature = "tokio")]
-    let suite = suite.tests(futures::tests());
+    let suite = suite.tests(futures::tests()).tests(waiters::tests());
     suite.run()
 }

@@ -1,0 +1,157 @@
+//! The waits as futures. Each is safe to cancel, so `tokio::time::timeout` gives it a deadline.
+
+mod completions;
+
+use std::io;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, OwnedFd};
+
+use ::tokio::io::Interest;
+use ::tokio::io::unix::AsyncFd;
+use ::tokio::net::{ToSocketAddrs, lookup_host};
+
+pub use completions::AsyncCompletionQueue;
+
+use crate::cm::{Connection, Connector, Handshake, Incoming, Listener, Lookup};
+use crate::os::Creator;
+use crate::{
+    AddressHandle, Context, Error, ErrorKind, Event, Init, QueuePair, Rc, Result, Transport, Ud,
+};
+
+fn watch_error(cause: io::Error) -> Error {
+    Error::os("watch a descriptor", cause)
+}
+
+/// Registers a descriptor, such as a [`Handshake`]'s, for reading with the current tokio runtime.
+///
+/// It watches a duplicate, so the same descriptor can be watched more than once. A forked child
+/// must forget the result: dropping it ends the parent's registration too.
+///
+/// # Errors
+///
+/// Fails outside a runtime, and if the process has no descriptor left.
+pub fn watch(source: impl AsFd) -> Result<AsyncFd<OwnedFd>> {
+    if ::tokio::runtime::Handle::try_current().is_err() {
+        return Err(Error::invalid("this call needs to be made within a tokio runtime"));
+    }
+    let fd = source.as_fd().try_clone_to_owned().map_err(watch_error)?;
+    // SAFETY: the descriptor is owned by the watcher, and never replaced.
+    let watcher = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) };
+    watcher.map_err(|error| watch_error(error.into()))
+}
+
+/// A registration that a forked child forgets, since it shares the runtime's epoll set.
+struct Watch {
+    fd: ManuallyDrop<AsyncFd<OwnedFd>>,
+    creator: Creator,
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        if !self.creator.is_other_process() {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.fd) }
+        }
+    }
+}
+
+/// Calls `attempt` whenever `source` is readable, until it gives a value.
+async fn until<S: AsFd, T>(
+    mut source: S,
+    mut attempt: impl FnMut(&mut S) -> Result<Option<T>>,
+) -> Result<T> {
+    let watch = Watch { fd: ManuallyDrop::new(watch(&source)?), creator: Creator::this_process() };
+    loop {
+        if let Some(value) = attempt(&mut source)? {
+            return Ok(value);
+        }
+        watch.fd.readable().await.map_err(watch_error)?.clear_ready();
+    }
+}
+
+impl Context {
+    /// [`next_event`](Self::next_event) as a future.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device is gone.
+    pub async fn next_event_async(&self) -> Result<Event> {
+        until(self, |context| context.try_next_event()).await
+    }
+}
+
+impl<T: Transport> Listener<T> {
+    /// [`next`](Self::next) as a future.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`try_next`](Self::try_next) does.
+    pub async fn next_async(&mut self) -> Result<Incoming<T>> {
+        until(self, |listener| listener.try_next()).await
+    }
+}
+
+impl Incoming<Rc> {
+    /// [`accept`](Self::accept) as a future. Cancelling it drops the queue pair.
+    ///
+    /// # Errors
+    ///
+    /// Fails as `accept` does.
+    pub async fn accept_async(
+        self,
+        pair: QueuePair<Rc, Init>,
+        private_data: &[u8],
+    ) -> Result<(QueuePair, Connection)> {
+        until(self.start_accept(pair, private_data)?, Handshake::progress).await
+    }
+}
+
+async fn look_up_host(name: impl ToSocketAddrs) -> Result<Vec<std::net::SocketAddr>> {
+    let found = lookup_host(name).await;
+    Ok(found
+        .map_err(|cause| {
+            Error::os("look up the address", cause).with_kind(ErrorKind::InvalidInput)
+        })?
+        .collect())
+}
+
+impl Connector {
+    /// [`connect`](Self::connect) as a future. Cancelling it drops the queue pair.
+    ///
+    /// # Errors
+    ///
+    /// Fails as `connect` does.
+    pub async fn connect_async(
+        &self,
+        pair: QueuePair<Rc, Init>,
+        to: impl ToSocketAddrs,
+    ) -> Result<(QueuePair, Connection)> {
+        let addresses = look_up_host(to).await?;
+        until(self.start_connect(pair, &addresses[..])?, Handshake::progress).await
+    }
+
+    /// [`look_up`](Self::look_up) as a future.
+    ///
+    /// # Errors
+    ///
+    /// Fails as `look_up` does.
+    pub async fn look_up_async<S>(
+        &self,
+        pair: &QueuePair<Ud, S>,
+        to: impl ToSocketAddrs,
+    ) -> Result<(AddressHandle, Vec<u8>)> {
+        let addresses = look_up_host(to).await?;
+        until(self.start_look_up(pair, &addresses[..])?, Lookup::progress).await
+    }
+}
+
+impl Connection {
+    /// [`wait_closed`](Self::wait_closed) as a future.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device does.
+    pub async fn wait_closed_async(&mut self) -> Result<()> {
+        until(self, |connection| Ok(connection.is_closed()?.then_some(()))).await
+    }
+}
