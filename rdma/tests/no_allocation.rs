@@ -5,6 +5,7 @@ mod common;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::hint::black_box;
 use std::time::Duration;
 
 use common::{LOOPS, Rig, null_device};
@@ -40,8 +41,37 @@ fn allocations_once_warm(mut work: impl FnMut()) -> u64 {
 
 #[test]
 fn the_counter_counts() {
-    let rig = Rig::new(&null_device::open());
-    assert_eq!(allocations_once_warm(|| drop(rig.memory.slice(..))), 1000);
+    assert_eq!(allocations_once_warm(|| drop(black_box(Box::new(0)))), 1000);
+}
+
+#[test]
+fn posting_ranges_of_opaque_memory() {
+    let Rig { mut pair, mut completions, memory, .. } = Rig::new(&null_device::open());
+    let allocations = allocations_once_warm(|| {
+        for start in (0..memory.len()).step_by(128) {
+            let range = memory.slice(start..start + 128).unwrap();
+            pair.post_receive(range.clone(), 0).unwrap();
+            pair.post(Request::write(range, memory.remote())).unwrap();
+        }
+        for _ in 0..memory.len() / 64 {
+            let range = completions.wait(Duration::from_secs(60)).unwrap().into_opaque().unwrap();
+            assert_eq!(range.len(), 128);
+        }
+    });
+    assert_eq!(allocations, 0);
+    // The handles that it keeps do not hold the region.
+    assert!(memory.revoke().is_ok());
+}
+
+#[test]
+fn a_region_keeps_only_so_many_handles() {
+    let memory = Rig::new(&null_device::open()).memory;
+    let mut slices = Vec::with_capacity(4100);
+    let allocations = allocations_once_warm(|| {
+        slices.extend((0..4100).map(|_| memory.slice(..).unwrap()));
+        slices.clear();
+    });
+    assert_eq!(allocations, 1000 * (4100 - 4096));
 }
 
 #[test]

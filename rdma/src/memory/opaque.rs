@@ -102,6 +102,10 @@ impl OpaqueRegion {
 
     /// A handle to a range, for requests to use.
     ///
+    /// The region keeps the handles of up to 4,096 dropped slices, and hands them out again. So a
+    /// loop that slices, posts and drops allocates nothing once it has reached its depth. It never
+    /// waits: if another thread is making or dropping a slice at that instant, it may allocate.
+    ///
     /// # Errors
     ///
     /// Fails if the range is not within the region, or is more than 2 GiB.

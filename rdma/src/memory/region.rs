@@ -8,6 +8,7 @@ use std::{io, mem};
 use rdma_sys::*;
 
 use super::backing::{Backing, Owner};
+use super::segment::Spares;
 use crate::os::{Object, lock};
 use crate::{Error, ErrorKind, Feature, ProtectionDomain, RemoteRegion, Result};
 
@@ -148,6 +149,7 @@ pub(super) struct Region {
     others: Mutex<Vec<Registration>>,
     pub(super) backing: Arc<Backing>,
     pub(super) rights: Rights,
+    pub(super) spares: Spares,
 }
 
 impl Region {
@@ -157,7 +159,7 @@ impl Region {
         rights: Rights,
     ) -> Result<Self> {
         let first = Self::register(domain, &backing, rights)?;
-        Ok(Self { first, others: Mutex::default(), backing, rights })
+        Ok(Self { first, others: Mutex::default(), backing, rights, spares: Spares::default() })
     }
 
     fn register(

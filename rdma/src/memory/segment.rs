@@ -1,8 +1,8 @@
 //! What a queue holds while the adapter works: one pointer, whatever the kind of memory.
 
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::{Deref, DerefMut, Range};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::{iter, ptr};
 
 use rdma_sys::{IBV_ACCESS_REMOTE_WRITE, ibv_sge};
@@ -53,7 +53,8 @@ impl Segment {
     pub(super) fn boxed(region: &Arc<Region>, range: Range<usize>, kind: Kind) -> Handle {
         let addr = region.backing.address + range.start as u64;
         let writable = region.backing.writable && !matches!(kind, Kind::Shared(_));
-        Handle::new(Box::new(Self {
+        let spare = if matches!(kind, Kind::Opaque) { region.spares.take() } else { None };
+        let segment = Self {
             view: ibv_sge { addr, length: range.len() as u32, lkey: region.first.local_key },
             alone_in: if range.len() <= PLAIN_MESSAGE_LEN { region.first.domain.id() } else { 0 },
             next: Memory::default(),
@@ -61,7 +62,8 @@ impl Segment {
             suits_any_receive: writable && !matches!(region.backing.owner, Owner::Dmabuf { .. }),
             kind,
             region: region.clone(),
-        }))
+        };
+        Handle::new(Box::write(spare.unwrap_or_else(Box::new_uninit), segment))
     }
 
     /// Where the view starts in its region.
@@ -108,7 +110,7 @@ impl Segment {
     }
 }
 
-/// Owns a segment, and sends a pool's segments home rather than free them.
+/// Owns a segment, and sends it home to its pool or region rather than free it.
 pub(crate) struct Handle(ManuallyDrop<Box<Segment>>);
 
 impl Handle {
@@ -134,6 +136,37 @@ fn release(mut segment: Box<Segment>) {
         && let Some(shelf) = home.take()
     {
         shelf.put(segment);
+    } else if let Kind::Opaque = segment.kind {
+        let raw = Box::into_raw(segment);
+        // SAFETY: the segment is moved out once, and its box then counts as uninitialized.
+        let (segment, spare) = unsafe { (raw.read(), Box::from_raw(raw.cast())) };
+        segment.region.spares.put(spare);
+    }
+}
+
+/// The empty boxes of a region's dropped slices, so that making a slice need not allocate.
+///
+/// A thread that finds them locked uses the allocator, which is quicker than waiting. Nor can a
+/// forked child then hang here.
+#[derive(Default)]
+pub(super) struct Spares(Mutex<Vec<Spare>>);
+
+type Spare = Box<MaybeUninit<Segment>>;
+
+impl Spares {
+    /// More than the requests in flight of most programs, and some 300 KiB.
+    const MOST: usize = 4096;
+
+    fn take(&self) -> Option<Spare> {
+        self.0.try_lock().ok()?.pop()
+    }
+
+    fn put(&self, spare: Spare) {
+        if let Ok(mut spares) = self.0.try_lock()
+            && spares.len() < Self::MOST
+        {
+            spares.push(spare);
+        }
     }
 }
 

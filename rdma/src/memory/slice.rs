@@ -11,8 +11,9 @@ use crate::{Error, ProtectionDomain, RemoteRegion, Result};
 
 /// A range of an [`OpaqueRegion`](crate::OpaqueRegion), as the local side of a request.
 ///
-/// Slices may overlap. Making one allocates, so a hot loop [`reslice`](Self::reslice)s those that
-/// its completions give back. A receive leaves the range as it is.
+/// Slices may overlap. Making one [reuses](crate::OpaqueRegion::slice) one that was dropped, and it
+/// is cheaper still to [`reslice`](Self::reslice) those that completions give back. A receive leaves
+/// the range as it is.
 pub struct OpaqueSlice(pub(super) Handle);
 
 impl OpaqueSlice {
