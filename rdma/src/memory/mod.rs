@@ -15,6 +15,8 @@ mod remote;
 mod segment;
 mod shared;
 mod slice;
+#[cfg(feature = "zerocopy")]
+mod typed;
 mod window;
 
 use std::ops::{Bound, Range, RangeBounds};

@@ -35,9 +35,18 @@ impl Region {
 
     #[inline]
     pub(super) fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        let source = self.host(offset, into.len(), false)?;
+        // SAFETY: the slice is writable.
+        unsafe { self.read_to(offset, into.as_mut_ptr(), into.len()) }
+    }
+
+    /// # Safety
+    ///
+    /// `into` must be valid for writing `len` bytes.
+    #[inline]
+    pub(super) unsafe fn read_to(&self, offset: usize, into: *mut u8, len: usize) -> Result<()> {
+        let source = self.host(offset, len, false)?;
         // SAFETY: the range is mapped, and only atomics ever refer to opaque memory.
-        unsafe { dma::copy(source, into.as_mut_ptr(), into.len()) };
+        unsafe { dma::copy(source, into, len) };
         fence(Ordering::Acquire);
         Ok(())
     }

@@ -82,7 +82,7 @@ impl OpaqueSlice {
     }
 
     #[inline]
-    fn region_offset(&self, offset: usize, len: usize) -> Result<usize> {
+    pub(super) fn region_offset(&self, offset: usize, len: usize) -> Result<usize> {
         Ok(self.offset() + within(offset..offset.saturating_add(len), self.len())?.start)
     }
 
