@@ -87,6 +87,7 @@ impl Sysfs {
         fs::create_dir_all(&driver)?;
         link(driver, function.join("driver"))?;
         link(root.join("bus/pci"), function.join("subsystem"))?;
+        link(&function, root.join(format!("bus/pci/devices/0000:3b:00.{}", device.index)))?;
 
         if let Some(interface) = device.interfaces.first() {
             let (folder, guid) =

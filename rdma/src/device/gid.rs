@@ -182,7 +182,7 @@ impl Context {
     }
 
     fn gids_one_by_one(&self, port: &Port) -> Result<Vec<ibv_gid_entry>> {
-        let (folder, number) = (self.sysfs_folder(), port.number());
+        let (folder, number) = (self.device().sysfs_folder(), port.number());
         let attribute = |name: &str, index: i32| {
             let file = folder.as_ref()?.join(format!("ports/{number}/gid_attrs/{name}/{index}"));
             fs::read_to_string(file).ok()

@@ -2,11 +2,9 @@
 
 use std::ffi::{CStr, CString};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
-use std::path::PathBuf;
 use std::ptr::null_mut;
 use std::{fs, io, slice};
 
-use super::text_of;
 use crate::{Context, Error, Gid, GidEntry, LinkLayer, Port, Result};
 
 /// The longest hardware address that `getifaddrs` has room for. IPoIB's has 20 bytes.
@@ -213,18 +211,12 @@ impl Context {
 
     /// The interfaces of the device's PCI function that are on a port. `dev_port` counts from 0.
     fn interfaces_in_sysfs(&self, port: u8) -> Vec<u32> {
-        let Some(folder) = self.sysfs_folder() else { return Vec::new() };
+        let Some(folder) = self.device().sysfs_folder() else { return Vec::new() };
         let interfaces = fs::read_dir(folder.join("device/net")).into_iter().flatten().flatten();
         let on_port = interfaces.filter(|interface| {
             let number = fs::read_to_string(interface.path().join("dev_port"));
             number.is_ok_and(|number| number.trim().parse() == Ok(port - 1))
         });
         on_port.map(|interface| index_of(&interface.file_name().to_string_lossy())).collect()
-    }
-
-    pub(super) fn sysfs_folder(&self) -> Option<PathBuf> {
-        // SAFETY: the context keeps its device alive.
-        let folder = text_of(unsafe { &(*self.device().as_raw()).ibdev_path });
-        (!folder.is_empty()).then(|| folder.into())
     }
 }

@@ -1,3 +1,4 @@
+use std::path::PathBuf;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::{fs, io, slice};
 
@@ -170,6 +171,12 @@ impl Device {
 
     pub(crate) fn provider(&self) -> Provider {
         self.list.provider
+    }
+
+    pub(super) fn sysfs_folder(&self) -> Option<PathBuf> {
+        // SAFETY: the list keeps the device alive.
+        let folder = text_of(unsafe { &(*self.as_raw()).ibdev_path });
+        (!folder.is_empty()).then(|| folder.into())
     }
 
     fn location(&self) -> Location {

@@ -7,6 +7,7 @@ mod feature;
 mod gid;
 mod ip;
 mod list;
+mod nearest;
 mod port;
 mod provider;
 mod quirks;

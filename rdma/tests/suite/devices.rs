@@ -13,6 +13,7 @@ tests! {
     #[without_connections]
     the_device_is_found_by_name,
     the_port_describes_itself,
+    the_nearest_devices_are_offered,
     an_embedded_port_that_goes_down_is_reported,
 }
 
@@ -110,5 +111,21 @@ fn goes_down_and_up(context: &Context, set_up: impl Fn(bool) -> Outcome) -> Outc
     set_up(true)?;
     assert_eq!(event(context, EventKind::PortUp)?.port(), Some(1));
     assert_eq!(context.port(1)?.state(), PortState::Active);
+    Ok(())
+}
+
+/// `device/nearest.rs` tests the order. This tests what it reads, on a real sysfs or a model's.
+fn the_nearest_devices_are_offered(fixture: &Fixture) -> Outcome {
+    assert_invalid(Device::nearest_to_numa_node(u32::MAX), &["no NUMA node"]);
+    assert_invalid(Device::nearest_to_pci("gpu0"), &["not a PCI address"]);
+    assert_invalid(Device::nearest_to_pci("ffff:ff:1f.7"), &["no PCI function"]);
+    let device = fixture.context().device();
+    if !device.is_embedded() {
+        let all = Device::nearest_to_numa_node(device.numa_node().unwrap_or(0))?;
+        assert!(all.iter().any(|other| other.name() == device.name()));
+    }
+    if let Some(address) = device.pci_address() {
+        assert_eq!(Device::nearest_to_pci(&address)?[0].pci_address(), Some(address));
+    }
     Ok(())
 }
