@@ -83,3 +83,37 @@ macro_rules! require {
         }
     };
 }
+
+/// A `tracing` event, as `traced!(debug, name = value, name = %shown, "message")`. Without the
+/// feature it is nothing. It belongs on no path that a successful post or poll takes.
+macro_rules! traced {
+    ($level:ident, $($fields:tt)*) => {{
+        #[cfg(feature = "tracing")]
+        $crate::macros::contain_panic(|| ::tracing::$level!($($fields)*));
+        #[cfg(not(feature = "tracing"))]
+        if false {
+            mention!($($fields)*);
+        }
+    }};
+}
+
+/// Keeps variables that only an event reads from counting as unused.
+#[cfg(not(feature = "tracing"))]
+macro_rules! mention {
+    ($message:literal) => {};
+    ($name:ident = % $value:expr, $($rest:tt)*) => { mention!($name = $value, $($rest)*) };
+    ($name:ident = $value:expr, $($rest:tt)*) => {{
+        let _ = &$value;
+        mention!($($rest)*);
+    }};
+}
+
+/// A subscriber is the caller's code. If its panic unwound out of a queue pair's teardown, the rings
+/// would be freed while the adapter had them.
+#[cfg(feature = "tracing")]
+#[cold]
+#[inline(never)]
+pub(crate) fn contain_panic(event: impl FnOnce()) {
+    let event = std::panic::AssertUnwindSafe(event);
+    let _already_reported = std::panic::catch_unwind(event).map_err(std::mem::forget);
+}

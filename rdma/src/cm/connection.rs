@@ -55,6 +55,9 @@ impl Connection {
         let addresses = id.addresses();
         let link = Arc::new(Link { id, pair: Mutex::new(Some(Arc::downgrade(pair))) });
         pair.hold_link(link.clone());
+        traced!(
+            debug, local = %addresses.0, peer = %addresses.1, queue_pair = pair.number, "connected"
+        );
         Self { link, addresses, private_data, closed: false }
     }
 
@@ -88,7 +91,15 @@ impl Connection {
         while let Some(event) = self.link.id.channel.next_event()? {
             let harmless =
                 [RDMA_CM_EVENT_ESTABLISHED, RDMA_CM_EVENT_ADDR_CHANGE, RDMA_CM_EVENT_TIMEWAIT_EXIT];
-            self.closed |= !harmless.contains(&event.kind);
+            if !self.closed && !harmless.contains(&event.kind) {
+                self.closed = true;
+                let cause = match event.kind {
+                    RDMA_CM_EVENT_DISCONNECTED => "disconnected",
+                    RDMA_CM_EVENT_DEVICE_REMOVAL => "the device was removed",
+                    _ => "the connection manager reported an error",
+                };
+                traced!(debug, peer = %self.peer_addr(), cause = cause, "connection closed");
+            }
         }
         if self.closed {
             self.link.end()?;

@@ -70,7 +70,10 @@ impl Lookup {
     ///
     /// Fails as `look_up` does.
     pub fn progress(&mut self) -> Result<Option<(AddressHandle, Vec<u8>)>> {
-        let Some((_id, event)) = self.dialer.progress()? else { return Ok(None) };
+        let answer = self.dialer.progress().inspect_err(|error| {
+            traced!(warn, peer = %self.dialer.peer(), cause = %error, "lookup failed");
+        });
+        let Some((_id, event)) = answer? else { return Ok(None) };
         let (mut route, number, queue_key) = event.datagram;
         self.options.apply_to_route(&mut route);
         Ok(Some((AddressHandle::new(&self.domain, route, number, queue_key)?, event.private_data)))

@@ -62,6 +62,10 @@ fn make_ready(core: &Core, id: &Id, own: Offer) -> Result<()> {
     core.enter_rts(attributes, mask)
 }
 
+fn trace_failure(peer: SocketAddr, error: &Error) {
+    traced!(warn, peer = %peer, cause = %error, "handshake failed");
+}
+
 impl Handshake {
     pub(super) fn dial(
         settings: &Connector,
@@ -69,13 +73,20 @@ impl Handshake {
         addresses: Vec<SocketAddr>,
     ) -> Result<Self> {
         let own = Offer { ece: ece::of_queue_pair(core.handle())?, ..offer(&core, ANY_DEPTHS) };
-        let dialer = Dialer::start(settings, &core, addresses, (RDMA_PS_TCP, own))?;
+        let first = addresses[0];
+        let dialer = Dialer::start(settings, &core, addresses, (RDMA_PS_TCP, own))
+            .inspect_err(|error| trace_failure(first, error))?;
         let (channel, peer) = (dialer.channel.clone(), dialer.peer());
         Ok(Self { role: Some(Role::Client(Box::new(dialer))), core: Some(core), channel, peer })
     }
 
     /// Says yes to a request, whose identifier the caller then passes to [`accepted`](Self::accepted).
     pub(super) fn accept(id: &Id, core: &Core, depths: (u8, u8), data: &[u8]) -> Result<()> {
+        Self::answer(id, core, depths, data)
+            .inspect_err(|error| trace_failure(id.addresses().1, error))
+    }
+
+    fn answer(id: &Id, core: &Core, depths: (u8, u8), data: &[u8]) -> Result<()> {
         id.check_device(core.handle().domain.context())?;
         let own = offer(core, (depths.0.min(ANY_DEPTHS.0), depths.1.min(ANY_DEPTHS.1)));
         let theirs = ece::of_peer(id)?;
@@ -97,7 +108,8 @@ impl Handshake {
     /// Fails as [`Connector::connect`] does, and if called again after it has ended.
     pub fn progress(&mut self) -> Result<Option<(QueuePair, Connection)>> {
         let outcome = self.step();
-        if outcome.is_err() {
+        if let Err(error) = &outcome {
+            trace_failure(self.peer, error);
             self.role = None;
             self.core = None;
         }
@@ -145,9 +157,14 @@ impl Handshake {
     /// # Errors
     ///
     /// Fails as [`progress`](Self::progress) does, and at the deadline.
-    pub fn wait(self, deadline: impl Into<Deadline>) -> Result<(QueuePair, Connection)> {
+    pub fn wait(mut self, deadline: impl Into<Deadline>) -> Result<(QueuePair, Connection)> {
         let waiting_for = format!("the connection with {}", self.peer);
-        block_on(self, deadline.into(), &waiting_for, Self::progress)
+        let outcome = block_on(&mut self, deadline.into(), &waiting_for, |this| this.progress());
+        // `progress` has told of any failure that ended the handshake.
+        if let (Err(error), Some(_)) = (&outcome, &self.role) {
+            trace_failure(self.peer, error);
+        }
+        outcome
     }
 }
 

@@ -299,7 +299,9 @@ impl Id {
         // SAFETY: the identifier and the data are alive.
         self.call("reject the request", |cm, id| unsafe {
             (cm.rdma_reject)(id, private_data, private_data_len)
-        })
+        })?;
+        traced!(info, peer = %self.addresses().1, "request rejected");
+        Ok(())
     }
 
     pub(super) fn establish(&self) -> Result<()> {

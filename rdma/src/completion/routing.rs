@@ -172,12 +172,36 @@ impl Router {
     }
 
     #[cold]
+    #[inline(never)]
     fn describe_failure(&mut self, at: usize) -> bool {
         let completion = &self.batch.completions[at];
         let path = ring_of(&self.routes, completion).and_then(|ring| ring.path.get().copied());
         self.outcome.status = completion.status;
         self.outcome.extra = Extra::Failure { vendor_code: completion.vendor_err, path };
-        self.describe(at)
+        self.describe(at);
+        #[cfg(feature = "tracing")]
+        self.trace_failure(at, path);
+        true
+    }
+
+    #[cfg(feature = "tracing")]
+    #[inline(never)]
+    fn trace_failure(&mut self, at: usize, path: Option<super::Path>) {
+        let ibv_wc { status, vendor_err, qp_num, .. } = self.batch.completions[at];
+        let Some(&mut crate::work::Entry { operation, tag, .. }) = self.run.peek() else { return };
+        // A thread domain's completions do not bear the number.
+        let queue_pair = path.map_or(qp_num, |path| path.local.number);
+        let label = self.outcome.label;
+        match super::Status::from_code(status) {
+            // Every request of a failed queue pair ends so.
+            super::Status::Flushed => {
+                traced!(trace, queue_pair = queue_pair, label = label, "request flushed")
+            }
+            status => traced!(
+                warn, queue_pair = queue_pair, label = label, tag = tag, status = %status,
+                cause = %status.explain(operation, vendor_err, path), "request failed"
+            ),
+        }
     }
 
     /// Tells a receive what arrived, and a window how its bind ended. It returns true, so that

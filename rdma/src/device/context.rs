@@ -122,6 +122,7 @@ impl Context {
         // SAFETY: as above.
         let release = provider.extensions.release.and_then(|release| unsafe { release(raw) });
         let quirks = Quirks::of(driver, handle.device.is_iwarp()).in_release(release);
+        traced!(info, device = handle.device.name(), driver = driver, "device opened");
         let (events, (stale_numbers, peers)) = (Events::new(fd)?, Default::default());
         let flush_lists = quirks.races_on_flush_lists.then(FlushLists::default);
         let shared =

@@ -82,6 +82,33 @@ impl Event {
         label: Option<u64> = this.label;
     }
 
+    fn trace(self, device: &str) {
+        use EventKind::*;
+        let Self { kind, port, queue_pair_number: queue_pair, label } = self;
+        macro_rules! at {
+            ($level:ident) => {
+                traced!(
+                    $level, device = device, kind = %kind, port = port, queue_pair = queue_pair,
+                    label = label, "device event"
+                )
+            };
+        }
+        match kind {
+            PortDown
+            | QueuePairFatal
+            | QueuePairInvalidRequest
+            | QueuePairAccessViolation
+            | PathMigrationFailed
+            | SharedQueueFailed
+            | CompletionQueueFailed
+            | DeviceFailed => at!(warn),
+            CommunicationEstablished | SendQueueDrained | LastReceiveReached | SharedQueueLow => {
+                at!(debug)
+            }
+            _ => at!(info),
+        }
+    }
+
     /// # Safety
     ///
     /// The event must not yet be acknowledged, which keeps its object alive.
@@ -187,6 +214,7 @@ impl Context {
         seen.device_failed |= event.kind == EventKind::DeviceFailed;
         // SAFETY: the provider just gave this event.
         unsafe { (self.provider().ibv_ack_async_event)(&mut raw) };
+        event.trace(self.device().name());
         Ok(Some(event))
     }
 

@@ -118,8 +118,11 @@ impl Device {
         let opening = allow_opening();
         // SAFETY: the device is alive, and this provider's.
         let raw = unsafe { (self.provider().ibv_open_device)(self.as_raw()) };
-        let raw = Object::new(raw).ok_or_else(|| self.open_error(io::Error::last_os_error()))?;
+        let raw = Object::new(raw).ok_or_else(|| self.open_error(io::Error::last_os_error()));
         drop(opening);
+        let raw = raw.inspect_err(|error| {
+            traced!(warn, device = self.name(), cause = %error, "device not opened");
+        })?;
         // SAFETY: the context was just opened on this device.
         unsafe { Context::adopt(self.clone(), raw) }
     }

@@ -46,7 +46,7 @@ pub(super) enum Owner {
     },
 }
 
-/// The owner of foreign memory: the only code of a caller's that the library's destructors run.
+/// The owner of foreign memory: code of a caller's that the library's destructors run.
 pub(super) struct Guard(pub(super) Option<Box<dyn Send + Sync>>);
 
 impl Drop for Guard {

@@ -87,7 +87,10 @@ impl Registration {
 
     fn adopt(domain: &ProtectionDomain, raw: *mut ibv_mr, len: usize) -> Result<Self> {
         let raw = domain.provider().created(raw, format_args!("register {len} bytes"));
-        let raw = raw.map_err(Error::or_locked_memory)?;
+        let raw = raw.map_err(Error::or_locked_memory).inspect_err(|error| {
+            let device = domain.context().device().name();
+            traced!(warn, device = device, len = len, cause = %error, "registration failed");
+        })?;
         // SAFETY: the provider just made it.
         let (local_key, remote_key) = unsafe { ((*raw.get()).lkey, (*raw.get()).rkey) };
         Ok(Self { raw: Some(raw), local_key, remote_key, domain: domain.clone(), backing: None })

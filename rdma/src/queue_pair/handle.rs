@@ -102,11 +102,15 @@ impl Handle {
     ) -> Result<()> {
         let modify = self.domain.provider().ibv_modify_qp;
         // SAFETY: the queue pair is alive.
-        self.call(action, |raw| unsafe { modify(raw, &mut attributes, mask as i32) })
+        let modify = |raw| unsafe { modify(raw, &mut attributes, mask as i32) };
+        self.call(action, modify).inspect_err(|error| {
+            traced!(warn, queue_pair = self.number, cause = %error, "queue pair not modified");
+        })
     }
 
     /// Moves to the error state.
     pub(crate) fn fail(&self) -> Result<()> {
+        traced!(debug, queue_pair = self.number, "queue pair is being failed");
         let attributes = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
         self.modify(attributes, IBV_QP_STATE, "move the queue pair to the error state")
     }
@@ -174,6 +178,10 @@ impl Handle {
             lease.ring.path.get_or_init(|| path);
         }
         self.note_ready();
+        traced!(
+            debug, queue_pair = self.number, local = %path.local, remote = %path.remote,
+            mtu = %path.mtu, "queue pair connected"
+        );
     }
 
     /// From now on it can take messages.
@@ -280,9 +288,12 @@ impl Handle {
         let result = context.check_release(result, "destroy the queue pair");
         pause.into_iter().for_each(|mut pause| pause.drain_after(self.number));
         context.forget_last_receive(self.number);
-        match result {
+        match &result {
             Ok(()) => self.release(windows),
-            Err(_) => mem::forget((state, self.placement.clone())),
+            Err(error) => {
+                mem::forget((state, self.placement.clone()));
+                traced!(warn, queue_pair = self.number, cause = %error, "queue pair leaked");
+            }
         }
         result
     }

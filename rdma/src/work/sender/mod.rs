@@ -415,6 +415,7 @@ impl Sender {
     fn recover(&mut self, result: c_int, refused: Option<&[WorkId]>) -> PostError {
         let cause = errno_of(if result == 0 { libc::EINVAL } else { result });
         let error = self.handle.domain.provider().error(cause, "post to the send queue");
+        traced!(warn, queue_pair = self.handle.number, cause = %error, "post refused");
         let Some(refused) = refused else {
             self.close(UNCERTAIN);
             let _already_failing = self.handle.fail();
