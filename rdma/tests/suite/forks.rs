@@ -214,7 +214,7 @@ fn a_child_waits_for_no_lock_of_another_thread(fixture: &Fixture) -> Outcome {
         true => Box::new(builder::<Rc>().build(&domain, &queue)?),
         false => Box::new(builder::<Ud>().build(&domain, &queue)?),
     };
-    let handles = (pair, pool.take(), domain.region().remote_write().allocate(8)?.slice(..)?);
+    let handles = (pair, pool.take(), domain.region().read_target().allocate(8)?.slice(..)?);
     thread::scope(|threads| {
         threads.spawn(|| {
             while !done.load(Ordering::Relaxed) {
