@@ -127,7 +127,12 @@ impl Context {
         let flush_lists = quirks.races_on_flush_lists.then(FlushLists::default);
         let shared =
             Shared { attributes, quirks, events, stale_numbers, peers, flush_lists, handle };
-        Ok(Self(Arc::new(shared)))
+        let context = Self(Arc::new(shared));
+        if context.quirks().maps_doorbells_late {
+            // The mapping outlasts the domain.
+            drop(context.protection_domain()?);
+        }
+        Ok(context)
     }
 
     getters! { this:

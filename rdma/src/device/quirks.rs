@@ -50,6 +50,9 @@ pub(crate) struct Quirks {
     /// Opening a device zeroes and refills the limits that its other contexts make queue pairs by
     /// (`bnxt_re/main.c`, `bnxt_re_alloc_context`).
     pub(crate) shares_limits: bool,
+    /// It maps a context's doorbells with its first protection domain, and arming a completion queue
+    /// before that follows a null pointer (`bnxt_re/verbs.c`, `bnxt_re_alloc_pd`).
+    pub(crate) maps_doorbells_late: bool,
     /// A READ or a receive with no segment is refused, or gets the segment of an earlier request
     /// (`siw/siw.c`, `push_send_wqe`; `irdma/uverbs.c` of rdma-core 44, `irdma_upost_recv`).
     pub(crate) needs_a_segment: bool,
@@ -107,7 +110,8 @@ macro_rules! drivers {
 
 drivers! {
     "bnxt_re": broken_extended_post, broken_send_with_invalidate, broken_fetch_add,
-        broken_shared_queues, races_on_flush_lists, shares_limits, erases_completions, reset_is_final;
+        broken_shared_queues, races_on_flush_lists, shares_limits, maps_doorbells_late,
+        erases_completions, reset_is_final;
     "cxgb4": erases_completions, looks_up_ids;
     "efa": datagrams_only, signaled_only, no_datagram_header, may_lack_notifications,
         fast_extended_post, no_solicited_wake, frees_id_twice, looks_up_ids, hides_completions,

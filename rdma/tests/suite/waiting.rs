@@ -18,6 +18,8 @@ tests! {
     only_a_solicited_message_wakes_a_choosy_sleeper,
     every_completion_vector_wakes,
     timestamps_follow_the_devices_clock needs Timestamps,
+    #[without_connections]
+    a_queue_can_be_armed_before_any_domain_is_made,
 }
 
 const MODES: [WaitMode; 3] =
@@ -164,5 +166,10 @@ fn timestamps_follow_the_devices_clock(fixture: &Fixture) -> Outcome {
     let khz = fixture.context().attributes().clock_khz();
     let between = Duration::from_micros((stamps[1] - stamps[0]) * 1000 / khz);
     assert!((A_MOMENT / 2..start.elapsed()).contains(&between), "{between:?}");
+    Ok(())
+}
+
+fn a_queue_can_be_armed_before_any_domain_is_made(fixture: &Fixture) -> Outcome {
+    assert!(fixture.context().completion_queue(1)?.arm()?);
     Ok(())
 }
