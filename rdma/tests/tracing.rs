@@ -3,53 +3,23 @@
 #![cfg(all(feature = "tracing", feature = "soft"))]
 
 use std::cell::{Cell, RefCell};
-use std::fmt::{Debug, Write};
-use std::sync::Once;
 use std::thread;
 use std::time::Duration;
 
 use rdma::soft::{self, Faults, Settings};
 use rdma::*;
 use rdma_testkit::{Outcome, PATIENCE};
-use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Metadata, Subscriber};
 
 thread_local! {
     static LINES: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
     static PANICS: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Keeps each thread's events apart, as `LEVEL target name=value ...`.
-struct Recorder;
-
-impl Subscriber for Recorder {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && metadata.target().starts_with("rdma::")
-    }
-
-    fn event(&self, event: &tracing::Event<'_>) {
-        let mut line = format!("{} {}", event.metadata().level(), event.metadata().target());
-        event.record(&mut |field: &Field, value: &dyn Debug| {
-            write!(line, " {field}={value:?}").unwrap()
-        });
+fn open(settings: Settings) -> Result<(Context, ProtectionDomain, CompletionQueue)> {
+    rdma_testkit::trace_to(|line| {
         LINES.with_borrow_mut(|lines| lines.push(line));
         assert!(!PANICS.get(), "the subscriber was told to panic");
-    }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
-}
-
-fn open(settings: Settings) -> Result<(Context, ProtectionDomain, CompletionQueue)> {
-    static RECORDING: Once = Once::new();
-    RECORDING.call_once(|| tracing::subscriber::set_global_default(Recorder).unwrap());
+    });
     let context = soft::open(settings)?;
     Ok((context.clone(), context.protection_domain()?, context.completion_queue(2048)?))
 }

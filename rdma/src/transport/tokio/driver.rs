@@ -2,16 +2,15 @@
 
 use std::collections::HashMap;
 use std::future::poll_fn;
-use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Instant;
 
-use ::tokio::io::unix::AsyncFd;
 use ::tokio::task::coop;
 
 use super::waiters::{Place, Topic, Waiters};
+use super::watch::Watch;
 use crate::transport::endpoint::OnDrop;
 use crate::transport::errors::lost;
 use crate::transport::{Endpoint, Peer, PeerId, lock};
@@ -40,7 +39,7 @@ pub(super) fn runtime_ended() -> Error {
 impl Handle {
     pub(super) fn spawn(mut endpoint: Endpoint) -> Result<Arc<Self>> {
         endpoint.on_drop = OnDrop::Defer;
-        let fd = crate::watch(&endpoint)?;
+        let fd = Watch::new(&endpoint)?;
         let state = Arc::new(Mutex::new(State {
             endpoint,
             waiters: HashMap::new(),
@@ -137,7 +136,7 @@ impl State {
 
 struct Driver {
     state: Arc<Mutex<State>>,
-    fd: AsyncFd<OwnedFd>,
+    fd: Watch,
 }
 
 enum Next {

@@ -1,12 +1,10 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use ::tokio::io::unix::AsyncFd;
 use ::tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::super::channel::Dial;
@@ -17,6 +15,7 @@ use super::super::{Endpoint, Incoming, Listener, Statistics};
 use super::AsyncConnection;
 use super::driver::Handle;
 use super::waiters::{Place, Topic};
+use super::watch::Watch;
 use crate::{Context, Deadline, Error, ProtectionDomain, Result};
 
 /// An [`Endpoint`] that a task of the current tokio runtime drives. Clones share it.
@@ -154,7 +153,7 @@ impl fmt::Debug for AsyncEndpoint {
 #[derive(Debug)]
 pub struct AsyncListener {
     listener: Listener,
-    fd: AsyncFd<OwnedFd>,
+    fd: Watch,
 }
 
 impl AsyncListener {
@@ -173,7 +172,7 @@ impl AsyncListener {
     ///
     /// Fails outside a runtime.
     pub fn new(listener: Listener) -> Result<Self> {
-        Ok(Self { fd: crate::watch(&listener)?, listener })
+        Ok(Self { fd: Watch::new(&listener)?, listener })
     }
 
     /// The address that it listens on.

@@ -14,6 +14,7 @@ mod stripe;
 mod tonic;
 mod transfer;
 mod waiters;
+mod watch;
 
 pub use connection::AsyncConnection;
 pub use endpoint::{AsyncEndpoint, AsyncListener};
