@@ -1,11 +1,12 @@
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rdma_sys::*;
 
 use super::dialer::Dialer;
 use super::id::{Channel, Id, Offer};
+use super::nudge::{self, Nudger};
 use super::{Connection, Connector, ece};
 use crate::os::block_on;
 use crate::queue_pair::Core;
@@ -24,8 +25,17 @@ pub struct Handshake {
 }
 
 enum Role {
-    Client(Box<Dialer>),
-    Server { id: Id, private_data: Vec<u8> },
+    /// With a timer if it will have to nudge.
+    Client(Box<Dialer>, Option<OwnedFd>),
+    Nudging {
+        nudger: Box<Nudger>,
+        id: Id,
+        private_data: Vec<u8>,
+    },
+    Server {
+        id: Id,
+        private_data: Vec<u8>,
+    },
 }
 
 /// What this end offers, within the most that the peer allows.
@@ -72,12 +82,21 @@ impl Handshake {
         core: Box<Core>,
         addresses: Vec<SocketAddr>,
     ) -> Result<Self> {
-        let own = Offer { ece: ece::of_queue_pair(core.handle())?, ..offer(&core, ANY_DEPTHS) };
+        let nudges = core.handle().domain.context().quirks().misses_first_bytes;
+        let mut own = Offer { ece: ece::of_queue_pair(core.handle())?, ..offer(&core, ANY_DEPTHS) };
+        // Nudging begins with a READ.
+        own.initiator_depth = own.initiator_depth.max(nudges.into());
         let first = addresses[0];
         let dialer = Dialer::start(settings, &core, addresses, (RDMA_PS_TCP, own))
             .inspect_err(|error| trace_failure(first, error))?;
         let (channel, peer) = (dialer.channel.clone(), dialer.peer());
-        Ok(Self { role: Some(Role::Client(Box::new(dialer))), core: Some(core), channel, peer })
+        let timer = nudges.then(|| Nudger::timer_for(&channel)).transpose()?;
+        Ok(Self {
+            role: Some(Role::Client(Box::new(dialer), timer)),
+            core: Some(core),
+            channel,
+            peer,
+        })
     }
 
     /// Says yes to a request, whose identifier the caller then passes to [`accepted`](Self::accepted).
@@ -93,7 +112,11 @@ impl Handshake {
         let negotiates = theirs.vendor_id != 0 && ece::adopt(core.handle(), theirs)?;
         make_ready(core, id, own)?;
         let ece = if negotiates { ece::of_queue_pair(core.handle())? } else { None };
-        id.accept(Offer { ece, ..own }, data)
+        id.accept(Offer { ece, ..own }, data)?;
+        if core.handle().domain.context().quirks().misses_first_bytes && own.initiator_depth > 0 {
+            nudge::recover_unread(id, core);
+        }
+        Ok(())
     }
 
     pub(super) fn accepted(id: Id, core: Box<Core>, private_data: Vec<u8>) -> Self {
@@ -125,7 +148,7 @@ impl Handshake {
 
     fn step(&mut self) -> Result<Option<(Id, Vec<u8>)>> {
         match (&mut self.role, &self.core) {
-            (Some(Role::Client(dialer)), Some(core)) => {
+            (Some(Role::Client(dialer, timer)), Some(core)) => {
                 let answer = dialer.progress();
                 self.peer = dialer.peer();
                 let Some((id, event)) = answer? else { return Ok(None) };
@@ -134,7 +157,21 @@ impl Handshake {
                 if event.kind == RDMA_CM_EVENT_CONNECT_RESPONSE {
                     id.establish()?;
                 }
-                Ok(Some((id, event.private_data)))
+                let (private_data, may_read) = (event.private_data, event.depths.0 > 0);
+                if let Some(timer) = timer.take().filter(|_| may_read)
+                    && let Some(nudger) = Nudger::start(timer, &id, core)?
+                {
+                    self.role = Some(Role::Nudging { nudger: Box::new(nudger), id, private_data });
+                    return Ok(None);
+                }
+                Ok(Some((id, private_data)))
+            }
+            (Some(Role::Nudging { nudger, .. }), Some(core)) => {
+                let is_over = nudger.progress(core)?;
+                match self.role.take_if(|_| is_over) {
+                    Some(Role::Nudging { id, private_data, .. }) => Ok(Some((id, private_data))),
+                    _ => Ok(None),
+                }
             }
             (Some(Role::Server { .. }), _) => {
                 while let Some(event) = self.channel.next_event()? {

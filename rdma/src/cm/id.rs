@@ -5,9 +5,9 @@
 
 use std::ffi::{CStr, c_int};
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{fmt, io, mem, slice};
 
 use rdma_sys::*;
@@ -20,6 +20,8 @@ use crate::{Context, Error, ErrorKind, Feature, Gid, Result};
 
 pub(super) struct Channel {
     raw: Object<rdma_event_channel>,
+    /// Stands in for its descriptor, if a handshake's timer must make that readable too.
+    pub(super) with_timer: OnceLock<OwnedFd>,
     pub(super) context: Context,
 }
 
@@ -42,7 +44,7 @@ impl Channel {
             }
             _ => error,
         })?;
-        let channel = Self { raw, context: context.clone() };
+        let channel = Self { raw, with_timer: OnceLock::new(), context: context.clone() };
         set_nonblocking(channel.as_fd())?;
         Ok(Arc::new(channel))
     }
@@ -64,8 +66,10 @@ impl Channel {
         unsafe {
             let rdma_cm_event { id, event: kind, status, param, .. } = *raw;
             let rdma_conn_param { private_data, private_data_len, .. } = param.conn;
+            let has_depths =
+                matches!(kind, RDMA_CM_EVENT_CONNECT_REQUEST | RDMA_CM_EVENT_ESTABLISHED);
             // In the other member these bytes are padding.
-            let depths = match kind == RDMA_CM_EVENT_CONNECT_REQUEST && (*id).ps != RDMA_PS_UDP {
+            let depths = match has_depths && (*id).ps != RDMA_PS_UDP {
                 true => (param.conn.responder_resources, param.conn.initiator_depth),
                 false => (0, 0),
             };
@@ -94,6 +98,9 @@ impl Channel {
 
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
+        if let Some(both) = self.with_timer.get() {
+            return both.as_fd();
+        }
         // SAFETY: the channel is alive, and so is its descriptor.
         unsafe { BorrowedFd::borrow_raw((*self.raw.get()).fd) }
     }
@@ -119,7 +126,8 @@ pub(super) struct Event {
     pub(super) subject: usize,
     pub(super) status: c_int,
     pub(super) private_data: Vec<u8>,
-    /// The most that the peer lets this end serve, and have outstanding.
+    /// The most that the peer lets this end serve, and have outstanding. When iWARP has
+    /// established a connection, they come the other way round.
     pub(super) depths: (u8, u8),
     /// The route, number and Q_Key that a lookup or a join found.
     pub(super) datagram: (ibv_ah_attr, u32, u32),

@@ -41,7 +41,9 @@ mod ece;
 mod handshake;
 mod id;
 mod listener;
+mod nudge;
 mod source;
+mod tcp;
 
 pub use connection::Connection;
 pub(crate) use connection::Link;

@@ -96,6 +96,9 @@ pub(crate) struct Quirks {
     /// A peer's WRITE that has begun goes on after its region is deregistered
     /// (`linux/sw/siw/siw_qp_rx.c`, `siw_proc_write`).
     pub(crate) access_outlasts_key: bool,
+    /// It sends its acceptance before it watches the socket, and what arrives in between lies unread
+    /// until more does (`linux/sw/siw/siw_cm.c`, `siw_accept`, `siw_cm_llp_data_ready`).
+    pub(crate) misses_first_bytes: bool,
     /// A retry count of 7 means "for ever" (`linux/sw/rxe/rxe_comp.c`, `COMPST_ERROR_RETRY`).
     pub(crate) retries_for_ever: bool,
 }
@@ -127,7 +130,7 @@ drivers! {
         reads_scatter_variable;
     "rxe": partial_extended_post, overruns_next_poll, retries_for_ever;
     "siw": needs_a_segment, refuses_fenced_read, completes_out_of_order, no_solicited_wake,
-        access_outlasts_key;
+        access_outlasts_key, misses_first_bytes;
     "soft": ;
     "other": erases_completions, looks_up_ids, reset_is_final, copies_receives;
     "other iWARP": erases_completions, looks_up_ids, reset_is_final, copies_receives, needs_a_segment,

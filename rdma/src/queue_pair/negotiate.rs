@@ -109,13 +109,16 @@ fn try_create<T: Transport>(
     }
     let own_receives = u32::from(placement.shared.is_none());
     let operations = operations::<T>(context, windows);
+    // The handshake's last nudge may still be in the queue when the program fills it.
+    let has_spare = context.quirks().misses_first_bytes
+        && options.send_depth < context.attributes().max_queue_depth();
     let asked = ibv_qp_init_attr_ex {
         qp_context: without_provenance_mut(options.label as usize),
         send_cq: placement.sends.raw.get(),
         recv_cq: placement.receives.raw.get(),
         srq: placement.shared.as_ref().map_or(null_mut(), |shared| shared.raw.get()),
         cap: ibv_qp_cap {
-            max_send_wr: options.send_depth,
+            max_send_wr: options.send_depth + u32::from(has_spare),
             max_recv_wr: own_receives * options.receive_depth.max(1),
             max_send_sge: options.send_segments,
             max_recv_sge: own_receives

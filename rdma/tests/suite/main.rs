@@ -44,6 +44,7 @@ mod room;
 mod routes;
 mod scopes;
 mod shared_queues;
+mod siw;
 #[path = "../soundness/on_devices.rs"]
 mod soundness;
 mod states;
@@ -81,6 +82,7 @@ fn main() -> ExitCode {
         .tests(routes::tests())
         .tests(scopes::tests())
         .tests(shared_queues::tests())
+        .tests(siw::tests())
         .tests(soundness::tests())
         .tests(states::tests())
         .tests(threads::tests())

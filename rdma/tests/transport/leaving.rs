@@ -18,7 +18,7 @@ fn drops_in_a_row_share_one_linger_and_still_deliver(end: &mut End) -> Outcome {
     if end.serves {
         let mut listener = end.listen(&Settings::new())?;
         let frozen = listener.incoming().take(10).collect::<Result<Vec<_>, _>>()?;
-        end.barrier()?;
+        (0..2).try_for_each(|_| end.barrier())?;
         for mut connection in frozen.into_iter().skip(1) {
             assert!(*next(&mut connection)? == message && connection.receive(PATIENCE)?.is_none());
         }
@@ -27,11 +27,10 @@ fn drops_in_a_row_share_one_linger_and_still_deliver(end: &mut End) -> Outcome {
     let (address, mut connections) = (end.find()?, Vec::new());
     // The first waits in vain. Any other that waited would fail the test.
     for linger in [Duration::from_millis(20)].into_iter().chain([10 * PATIENCE; 9]) {
-        let mut connection =
-            Settings::new().linger(linger).connect(&end.context, address, PATIENCE)?;
-        connection.enqueue(&message, PATIENCE)?;
-        connections.push(connection);
+        connections.push(Settings::new().linger(linger).connect(&end.context, address, PATIENCE)?);
     }
+    end.barrier()?;
+    connections.iter_mut().try_for_each(|connection| connection.enqueue(&message, PATIENCE))?;
     drop(connections);
     end.barrier()
 }

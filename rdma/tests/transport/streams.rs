@@ -56,6 +56,7 @@ fn lines_and_time_outs_work_as_on_tcp(end: &mut End) -> Outcome {
 
 fn a_write_that_times_out_counts_only_what_arrives(end: &mut End) -> Outcome {
     let (mut stream, bytes) = (Stream::from(end.meet()?), pattern(5, 256 << 10));
+    end.barrier()?;
     if end.serves {
         let mut read = vec![0; usize::from_le_bytes(end.swap([])?[..].try_into()?)];
         // The writer makes no call meanwhile.

@@ -146,13 +146,15 @@ fn a_dropped_stream_delivers_its_tail(end: &mut End) -> Outcome {
     let bytes = pattern(1, 300 << 10);
     if end.serves {
         let (mut stream, mut read) = (rdma::transport::Stream::from(end.meet()?), Vec::new());
-        end.barrier()?;
+        (0..2).try_for_each(|_| end.barrier())?;
         std::io::Read::read_to_end(&mut stream, &mut read)?;
         assert!(read == bytes);
         return Ok(());
     }
     run(async {
-        let mut stream = AsyncStream::from(meet(end, &Settings::new()).await?);
+        // An idle connection would give back the credits that this needs.
+        let mut stream = AsyncStream::from(meet(end, &Settings::new().keep_alive(None)).await?);
+        end.barrier()?;
         stream.write_all(&bytes).await?;
         assert!(stream.connection().statistics().unsent_bytes > 0, "there is no tail");
         Ok(())

@@ -1,0 +1,184 @@
+//! siw can miss a connection's first bytes. The peer here is a TCP socket that spells out iWARP, so
+//! that the race always goes the wrong way.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, Ipv4Addr, TcpListener, TcpStream};
+
+use rdma::cm::{Connector, Handshake, Listener};
+use rdma::*;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::support::*;
+
+tests! {
+    a_server_reads_what_came_too_early ["siw": is_siw],
+    a_server_does_not_speak_first ["siw": is_siw],
+    a_client_nudges_until_the_server_reads ["siw": is_siw],
+    a_client_stops_nudging_a_server_that_left ["siw": is_siw],
+    a_client_does_not_read_from_a_server_that_forbids_it ["siw": is_siw],
+}
+
+fn is_siw(context: &Context) -> bool {
+    context.device().name().starts_with("siw")
+}
+
+/// The control bytes of DDP and RDMAP, for a message of one frame.
+const WRITE: [u8; 2] = [0xC1, 0x40];
+const READ: [u8; 2] = [0x41, 0x41];
+const READ_RESPONSE: [u8; 2] = [0xC1, 0x42];
+const SEND: [u8; 2] = [0x41, 0x43];
+
+struct Wire(TcpStream);
+
+impl Wire {
+    fn new(stream: TcpStream) -> Outcome<Self> {
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_nodelay(true)?;
+        Ok(Self(stream))
+    }
+
+    fn take(&mut self, len: usize) -> Outcome<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        self.0.read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// An MPA request or reply of revision 2, without CRCs, that allows so many READs each way.
+    fn greet(&mut self, key: &[u8; 16], depth: u8) -> Outcome {
+        Ok(self.0.write_all(&[&key[..], &[0x10, 2, 0, 4, 0, depth, 0, depth]].concat())?)
+    }
+
+    /// `body` must leave the frame a multiple of four bytes long.
+    fn send(&mut self, control: [u8; 2], body: &[u8]) -> Outcome {
+        let len = (body.len() as u16 + 2).to_be_bytes();
+        Ok(self.0.write_all(&[&len, &control, body, &[0; 4]].concat())?)
+    }
+
+    fn send_first_message(&mut self) -> Outcome {
+        let (queue, number, offset) = ([0; 4], 1u32.to_be_bytes(), [0; 4]);
+        self.send(SEND, &[[0; 4], queue, number, offset, *b"soon"].concat())
+    }
+
+    /// Takes a frame that must be of this kind, and gives its body.
+    fn expect(&mut self, control: [u8; 2]) -> Outcome<Vec<u8>> {
+        let head = self.take(4)?;
+        assert_eq!(head[2..], control);
+        let len = usize::from(u16::from_be_bytes([head[0], head[1]])) - 2;
+        Ok(self.take(len + 4)?[..len].to_vec())
+    }
+
+    /// Takes an empty READ, and gives the key and address that its response must bear.
+    fn expect_empty_read(&mut self) -> Outcome<Vec<u8>> {
+        let body = self.expect(READ)?;
+        assert_eq!(body[28..32], [0; 4]);
+        Ok(body[16..28].to_vec())
+    }
+
+    fn assert_quiet(&mut self) -> Outcome {
+        self.0.set_read_timeout(Some(A_MOMENT))?;
+        assert_eq!(self.0.peek(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+        Ok(())
+    }
+}
+
+/// Has a server at `bound` accept a client at `ip`, which does `early` just before that.
+fn accept(
+    fixture: &Fixture,
+    (bound, ip): (IpAddr, IpAddr),
+    early: fn(&mut Wire) -> Outcome,
+) -> Outcome<(End, Wire)> {
+    let mut listener = Listener::bind(fixture.context(), (bound, 0))?;
+    let mut wire = Wire::new(TcpStream::connect((ip, listener.local_addr().port()))?)?;
+    wire.greet(b"MPA ID Req Frame", 1)?;
+    let request = listener.next(PATIENCE)?;
+    let mut end = End::new(fixture, &builder())?;
+    end.expect(4)?;
+    early(&mut wire)?;
+    let end = end.step(|pair| request.accept(pair, b"", PATIENCE).map(|(pair, _)| pair))?;
+    assert!(wire.take(24)?.starts_with(b"MPA ID Rep Frame"));
+    Ok((end, wire))
+}
+
+fn a_server_reads_what_came_too_early(fixture: &Fixture) -> Outcome {
+    let (v4, v6) = (fixture.address()?, fixture.address6()?);
+    for addresses in [(v4, v4), (v6, v6), (Ipv4Addr::UNSPECIFIED.into(), v4)] {
+        let (mut end, mut wire) = accept(fixture, addresses, Wire::send_first_message)?;
+        let target = wire.expect_empty_read()?;
+        wire.send(READ_RESPONSE, &target)?;
+        assert_eq!(&*end.message()?, b"soon");
+        end.assert_quiet();
+    }
+    Ok(())
+}
+
+fn a_server_does_not_speak_first(fixture: &Fixture) -> Outcome {
+    let ip = fixture.address()?;
+    let (mut end, mut wire) = accept(fixture, (ip, ip), |_| Ok(()))?;
+    wire.send_first_message()?;
+    assert_eq!(&*end.message()?, b"soon");
+    wire.assert_quiet()
+}
+
+/// Drives a handshake, which must not end, until `other` is readable.
+fn drive_until(handshake: &mut Handshake, other: &impl std::os::fd::AsFd) -> Outcome {
+    let deadline = Deadline::from(PATIENCE);
+    while !deadline.has_passed() {
+        assert!(handshake.progress()?.is_none());
+        let mut both = [PollFd::new(other, PollFlags::IN), PollFd::new(handshake, PollFlags::IN)];
+        poll(&mut both, Some(&Timespec::try_from(PATIENCE)?))?;
+        if !both[0].revents().is_empty() {
+            return Ok(());
+        }
+    }
+    Err("the client sent nothing".into())
+}
+
+/// Starts a client that has no READs of its own, and accepts it with this depth.
+fn start_client(fixture: &Fixture, depth: u8) -> Outcome<(Handshake, CompletionQueue, Wire)> {
+    let listener = TcpListener::bind((fixture.address()?, 0))?;
+    let end = End::new(fixture, &builder().initiator_depth(0))?;
+    let mut handshake = Connector::new().start_connect(end.pair, listener.local_addr()?)?;
+    drive_until(&mut handshake, &listener)?;
+    let mut wire = Wire::new(listener.accept()?.0)?;
+    assert!(wire.take(24)?.starts_with(b"MPA ID Req Frame"));
+    wire.greet(b"MPA ID Rep Frame", depth)?;
+    Ok((handshake, end.queue, wire))
+}
+
+fn a_client_nudges_until_the_server_reads(fixture: &Fixture) -> Outcome {
+    let (mut handshake, mut queue, mut wire) = start_client(fixture, 1)?;
+    drive_until(&mut handshake, &wire.0)?;
+    let target = wire.expect_empty_read()?;
+    for _ in 0..3 {
+        drive_until(&mut handshake, &wire.0)?;
+        assert_eq!(wire.expect(WRITE)?.len(), 12);
+    }
+    wire.send(READ_RESPONSE, &target)?;
+    // Well before it would give up nudging.
+    let (_pair, mut connection) = handshake.wait(std::time::Duration::from_secs(8))?;
+    assert_fails(queue.wait(A_MOMENT), ErrorKind::TimedOut, &["a completion"]);
+    let mut readable = [PollFd::new(&connection, PollFlags::IN)];
+    assert_eq!(poll(&mut readable, Some(&Timespec::default()))?, 0);
+    drop(wire);
+    Ok(connection.wait_closed(PATIENCE)?)
+}
+
+fn a_client_stops_nudging_a_server_that_left(fixture: &Fixture) -> Outcome {
+    let (mut handshake, mut queue, mut wire) = start_client(fixture, 1)?;
+    drive_until(&mut handshake, &wire.0)?;
+    wire.expect_empty_read()?;
+    drop(wire);
+    let (_pair, mut connection) = handshake.wait(PATIENCE)?;
+    connection.wait_closed(PATIENCE)?;
+    // The READ was flushed, but is not the program's.
+    assert_fails(queue.wait(A_MOMENT), ErrorKind::TimedOut, &["a completion"]);
+    Ok(())
+}
+
+fn a_client_does_not_read_from_a_server_that_forbids_it(fixture: &Fixture) -> Outcome {
+    let (handshake, _queue, mut wire) = start_client(fixture, 0)?;
+    let (_pair, mut connection) = handshake.wait(PATIENCE)?;
+    wire.assert_quiet()?;
+    assert!(!connection.is_closed()?);
+    Ok(())
+}
