@@ -106,7 +106,8 @@ prepare_kernel() {
   if [[ $1 == siw ]]; then
     [[ -e $GUEST_CACHE/siw ]] || need_packages make gcc libelf1
     cached "$GUEST_CACHE/siw" build_siw
-    modules+=(crc32c_generic libcrc32c "$GUEST_CACHE/siw/siw.ko")
+    # On demand, tcp_diag would take the emulator seconds to load, in the middle of a handshake.
+    modules+=(crc32c_generic libcrc32c tcp_diag "$GUEST_CACHE/siw/siw.ko")
   else
     modules+=(crc32_generic rdma_rxe)
   fi
