@@ -29,7 +29,9 @@ pub(crate) struct Quirks {
     /// are null (`bnxt_re/verbs.c`, `bnxt_re_send_wr_complete`).
     pub(crate) broken_extended_post: bool,
     /// It accepts a SEND with invalidate, and gives the adapter an invalid opcode
-    /// (`bnxt_re/main.h`, `bnxt_re_ibv_to_bnxt_wr_opcd`).
+    /// (`bnxt_re/main.h`, `bnxt_re_ibv_to_bnxt_wr_opcd`). Or it sends the wrong key (`siw/siw.c`,
+    /// `push_send_wqe`), and fails one that is inline (`linux/sw/siw/siw_qp.c`,
+    /// `siw_activate_tx_from_sq`).
     pub(crate) broken_send_with_invalidate: bool,
     /// Before rdma-core 47, it puts a fetch-and-add's operand where the adapter does not look
     /// (`bnxt_re/verbs.c`, `bnxt_re_build_fna_sqe`).
@@ -130,7 +132,7 @@ drivers! {
         reads_scatter_variable;
     "rxe": partial_extended_post, overruns_next_poll, retries_for_ever;
     "siw": needs_a_segment, refuses_fenced_read, completes_out_of_order, no_solicited_wake,
-        access_outlasts_key, misses_first_bytes;
+        access_outlasts_key, misses_first_bytes, broken_send_with_invalidate;
     "soft": ;
     "other": erases_completions, looks_up_ids, reset_is_final, copies_receives;
     "other iWARP": erases_completions, looks_up_ids, reset_is_final, copies_receives, needs_a_segment,
