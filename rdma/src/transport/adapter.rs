@@ -38,7 +38,7 @@ impl Adapter {
             .min(limits.max_queue_depth());
         let completions = with_reclaim(|| context.completion_queue(2 * depth * capacity as u32))?;
         let probe = || domain.region().remote_read().read_target().allocate(2);
-        let probe = context.device().is_iwarp().then(probe).transpose()?;
+        let probe = context.device().is_iwarp().then(|| with_reclaim(probe)).transpose()?;
         Ok((Self { buffers: Buffers::new(domain), depth, probe }, completions))
     }
 

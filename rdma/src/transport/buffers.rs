@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::errors::invalid;
 use super::lock;
-use super::machine::Shortage;
+use super::machine::{MEMORY_RETRY, Shortage};
 use super::wire::{FRAME_LEN, MAX_LEN};
 use crate::{Buffer, BufferPool, ErrorKind, ProtectionDomain, Result};
 
@@ -20,7 +20,12 @@ pub const TRIM_INTERVAL: Duration = Duration::from_secs(5);
 /// leaves idle may be what another lacks.
 static ALL: Mutex<Vec<Weak<Mutex<LongClasses>>>> = Mutex::new(Vec::new());
 
-/// By the logarithm of their size.
+/// When they were last swept, and the bytes that were found in use.
+static LAST_SWEEP: Mutex<Option<(Instant, usize)>> = Mutex::new(None);
+/// With more endpoints than this, those that are short of memory share one sweep for each retry.
+const FEW_ENDPOINTS: usize = 16;
+
+/// By the logarithm of their size. The first has those of odd sizes, which are never taken again.
 type LongClasses = [Class; MAX_LEN.ilog2() as usize + 1];
 
 /// A buffer that is dropped, on any thread, returns to its pool.
@@ -74,17 +79,25 @@ impl Class {
     }
 }
 
-/// Frees the idle long buffers of every endpoint. Returns whether any are left, and so in use.
-fn reclaim() -> bool {
-    let all: Vec<_> = lock(&ALL).iter().filter_map(Weak::upgrade).collect();
-    let mut any = false;
-    for classes in all {
-        for class in lock(&classes).iter_mut() {
-            class.free(|_| false);
-            any |= !class.pools.is_empty();
-        }
+/// Frees the idle ones, and returns the bytes of the rest.
+fn sweep(classes: &Mutex<LongClasses>) -> usize {
+    let in_use = |class: &mut Class| {
+        class.free(|_| false);
+        class.len()
+    };
+    lock(classes).iter_mut().map(in_use).sum()
+}
+
+/// Sweeps every endpoint's long buffers.
+fn reclaim() -> usize {
+    let (mut last, now) = (lock(&LAST_SWEEP), Instant::now());
+    if let Some((_, in_use)) = last.filter(|&(at, _)| now - at < MEMORY_RETRY) {
+        return in_use;
     }
-    any
+    let all: Vec<_> = lock(&ALL).iter().filter_map(Weak::upgrade).collect();
+    let in_use = all.iter().map(|classes| sweep(classes)).sum();
+    *last = (all.len() > FEW_ENDPOINTS).then_some((now, in_use));
+    in_use
 }
 
 /// Tries something that pins memory, and if there is too little, once more with idle pools freed.
@@ -132,10 +145,9 @@ impl Buffers {
     #[cold]
     fn grow_frames(&mut self) -> Result<Buffer, Shortage> {
         let frame = self.frames.grow(&self.domain, FRAME_LEN, usize::MAX).or_else(|_| {
-            let may_pass = reclaim();
-            self.frames
-                .grow(&self.domain, FRAME_LEN, 4)
-                .map_err(|cause| Shortage { cause, may_pass })
+            reclaim();
+            let grown = self.frames.grow(&self.domain, FRAME_LEN, 4);
+            grown.map_err(|cause| Shortage { cause, may_pass: true })
         });
         self.schedule_trim(Instant::now());
         frame
@@ -165,13 +177,13 @@ impl Buffers {
         if let Some(buffer) = lock(long)[index].take() {
             return Ok(buffer);
         }
-        let grow = |most| lock(long)[index].grow(domain, capacity, most);
-        let buffer = grow(usize::MAX).or_else(|_| {
-            let may_pass = reclaim();
-            // The last resort is not rounded up, and is freed as soon as it is dropped.
-            grow(1)
-                .or_else(|_| Ok(domain.region().relaxed_ordering().allocate(len)?.into_buffer()?))
-                .map_err(|cause| Shortage { cause, may_pass })
+        let grow = |index: usize, len, most| lock(long)[index].grow(domain, len, most);
+        let buffer = grow(index, capacity, usize::MAX).or_else(|_| {
+            self.spare.clear();
+            self.frames.free(|_| false);
+            let may_pass = sweep(long).max(reclaim()) >= len;
+            let grown = grow(index, capacity, 1).or_else(|_| grow(0, len, 1));
+            grown.map_err(|cause| Shortage { cause, may_pass })
         });
         self.schedule_trim(Instant::now());
         buffer

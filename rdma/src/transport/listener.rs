@@ -1,8 +1,8 @@
 use std::collections::VecDeque;
+use std::iter;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
-use std::{iter, process};
 
 use rustix::io::Errno;
 
@@ -193,7 +193,6 @@ impl Listener {
                         device_name: request.device_name().into(),
                         request: Some(request),
                         settings: self.settings.clone(),
-                        owner: process::id(),
                     });
                     return Ok(Some(Incoming { hello, rest }));
                 }
@@ -239,13 +238,11 @@ struct Rest {
     addresses: (SocketAddr, SocketAddr),
     device_name: String,
     settings: Box<Settings>,
-    /// The process whose client it is. A forked child must not answer for it.
-    owner: u32,
 }
 
 impl Drop for Rest {
     fn drop(&mut self) {
-        if let Some(request) = self.request.take().filter(|_| self.owner == process::id()) {
+        if let Some(request) = self.request.take() {
             refuse(request, Refusal::Unwanted);
         }
     }

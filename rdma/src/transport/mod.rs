@@ -78,6 +78,21 @@ fn random() -> u64 {
     RandomState::new().hash_one(())
 }
 
+/// The process that made something. A forked child shares that one's descriptors and queue pairs,
+/// and has copies of locks that its other threads held, so it leaves alone what it inherits.
+#[derive(Clone, Copy, Debug)]
+struct Creator(u32);
+
+impl Creator {
+    fn current() -> Self {
+        Self(std::process::id())
+    }
+
+    fn is_another(self) -> bool {
+        self.0 != std::process::id()
+    }
+}
+
 /// A panic of the program's under one of these locks leaves nothing half done.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

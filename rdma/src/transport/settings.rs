@@ -119,9 +119,9 @@ impl Settings {
 
     /// How long a connection that is dropped may take to close in good order.
     ///
-    /// By default a drop waits for 5 seconds, and a close that is not done by then goes on in the
-    /// background, for up to 2 minutes while the peer lives. Connections that one thread drops in a
-    /// row share one wait. Dropping tokio's types never waits, but the thread does as it ends.
+    /// By default a blocking drop waits for 5 seconds, and those that one thread makes in a row share
+    /// one wait. Where nothing waits, as in tokio or after [`Endpoint::remove`](super::Endpoint::remove),
+    /// a close goes on for up to 2 minutes while the peer lives. Setting this limits both.
     #[must_use]
     pub fn linger(self, linger: Duration) -> Self {
         Self { linger: Some(linger), ..self }

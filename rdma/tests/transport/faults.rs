@@ -34,7 +34,7 @@ pub fn instance() -> Outcome<Context> {
     Ok(soft::open(soft::Settings::default().link(soft::Link::Udp))?)
 }
 
-fn pair(
+pub fn pair(
     settings: &Settings,
     [server, client]: [&Context; 2],
 ) -> Outcome<(Listener, [Connection; 2])> {

@@ -27,7 +27,11 @@ fn drops_in_a_row_share_one_linger_and_still_deliver(end: &mut End) -> Outcome {
     let (address, mut connections) = (end.find()?, Vec::new());
     // The first waits in vain. Any other that waited would fail the test.
     for linger in [Duration::from_millis(20)].into_iter().chain([10 * PATIENCE; 9]) {
-        connections.push(Settings::new().linger(linger).connect(&end.context, address, PATIENCE)?);
+        connections.push(Settings::new().linger(linger).connect(
+            &end.context,
+            address,
+            PATIENCE,
+        )?);
     }
     end.barrier()?;
     connections.iter_mut().try_for_each(|connection| connection.enqueue(&message, PATIENCE))?;

@@ -10,8 +10,8 @@ use rdma::{Deadline, ErrorKind, soft};
 use rdma_testkit::{Channel, Fixture, Outcome, PATIENCE, Peer, Test, test};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::faults::{instance, is_embedded};
-use crate::scene::{fails, pattern};
+use crate::faults::{instance, is_embedded, pair};
+use crate::scene::{fails, next, pattern};
 
 const CROWD: usize = 1000;
 
@@ -160,6 +160,25 @@ pub fn limited_server(_: &Fixture, _: &mut Channel) -> Outcome {
     drop(hoard);
     answer(&mut third)?;
     clients.join().unwrap();
+    crossing_payloads_that_do_not_both_fit()
+}
+
+/// Each end has room for one such message at a time, and never for a longer one.
+fn crossing_payloads_that_do_not_both_fit() -> Outcome {
+    let limited = soft::Settings::default().limits(soft::Limits::default().locked_memory(8 << 20));
+    let contexts = [soft::open(limited.clone())?, soft::open(limited)?];
+    let (_, mut ends) = pair(&Settings::new(), contexts.each_ref())?;
+    let message = pattern(4, 5_000_000);
+    fails(ends[0].send(&vec![0; 16 << 20], PATIENCE), ErrorKind::LockedMemoryLimit, "");
+    ends.iter_mut().try_for_each(|end| end.enqueue(&message, PATIENCE))?;
+    thread::scope(|scope| {
+        for end in &mut ends {
+            scope.spawn(|| {
+                assert!(*next(end).unwrap() == message);
+                end.flush(PATIENCE).unwrap();
+            });
+        }
+    });
     Ok(())
 }
 

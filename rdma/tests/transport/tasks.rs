@@ -23,6 +23,8 @@ scenes![
     each_task_is_polled_a_few_times_however_many_wait,
     waits_that_are_dropped_leave_no_waker,
     a_wake_up_that_is_dropped_goes_to_the_next_in_line,
+    a_future_that_is_no_longer_polled_holds_up_no_other,
+    a_resume_ends_the_calls_of_the_old_connection,
     a_dropped_stream_delivers_its_tail,
     dropping_connections_and_their_runtime_does_not_block,
     nothing_is_sent_once_the_runtime_has_ended,
@@ -99,6 +101,7 @@ fn waits_that_are_dropped_leave_no_waker(end: &mut End) -> Outcome {
         let connection = meet(end, &Settings::new().max_calls(1)).await?;
         if end.serves {
             connection.send("connected").await?;
+            connection.flush().await?;
             return end.barrier();
         }
         connection.receive().await?;
@@ -139,6 +142,54 @@ fn a_wake_up_that_is_dropped_goes_to_the_next_in_line(end: &mut End) -> Outcome 
         drop(first);
         assert_eq!(second.await??.as_deref(), Some(&b"only one"[..]));
         Ok(connection.close().await?)
+    })
+}
+
+fn a_future_that_is_no_longer_polled_holds_up_no_other(end: &mut End) -> Outcome {
+    run(async {
+        let connection = meet(end, &Settings::new().keep_alive(None)).await?;
+        if end.serves {
+            connection.send("connected").await?;
+            connection.flush().await?;
+            end.barrier()?;
+            connection.send("only one").await?;
+            assert!(connection.receive().await?.is_none());
+            return Ok(());
+        }
+        connection.receive().await?;
+        let (mut parked, mut second) = (pin!(connection.receive()), pin!(connection.receive()));
+        assert!(parked.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        assert!(for_polls(1, &mut second).await.is_none());
+        end.barrier()?;
+        assert_eq!(second.await?.as_deref(), Some(&b"only one"[..]));
+        Ok(connection.close().await?)
+    })
+}
+
+fn a_resume_ends_the_calls_of_the_old_connection(end: &mut End) -> Outcome {
+    if !end.serves {
+        let mut connection = end.meet()?;
+        connection.start_call("never answered", PATIENCE)?;
+        next(&mut connection)?;
+        connection.reconnect(PATIENCE)?;
+        assert_eq!(*next(&mut connection)?, *b"over");
+        return Ok(connection.close(PATIENCE)?);
+    }
+    let mut listener = end.listen(&Settings::new())?;
+    run(async {
+        let connection = AsyncConnection::accept(listener.next(PATIENCE)?)?;
+        let request = connection.receive_request().await?.ok_or("no call")?;
+        let handler = connection.clone();
+        let handler = tokio::spawn(async move { handler.cancelled(&request).await });
+        connection.send("seen").await?;
+        connection.flush().await?;
+        tokio::task::yield_now().await;
+        // This holds the driver up, so that it does not see the old connection end.
+        connection.resume(listener.next(PATIENCE)?).await?;
+        handler.await?;
+        connection.send("over").await?;
+        assert!(connection.receive().await?.is_none());
+        Ok(())
     })
 }
 

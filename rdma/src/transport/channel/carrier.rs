@@ -102,13 +102,14 @@ impl Verbs<'_> {
         mut memory: Memory,
         error: Error,
     ) -> Result<Payload, Refused<Memory>> {
-        let copy = |bytes: &[u8]| Ok(Payload::Copied(Buf::heap(bytes.to_vec())));
         if self.common.adapters.iter().any(|it| memory.check_domain(&it.buffers.domain).is_ok()) {
             if let Some(buffer) = memory.pop_buffer() {
-                return copy(&buffer);
+                return Payload::copy_of(&buffer, self)
+                    .map_err(|it| Refused::new(it, buffer.into()));
             }
             if let Some(buffer) = memory.pop_shared() {
-                return copy(&buffer);
+                return Payload::copy_of(&buffer, self)
+                    .map_err(|it| Refused::new(it, buffer.into()));
             }
         }
         Err(Refused::new(error, memory))

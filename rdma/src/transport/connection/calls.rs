@@ -76,7 +76,7 @@ impl Connection {
     }
 
     /// Answers a call, in any order, and waits as [`send`](Self::send) does. The reply to a call
-    /// that was cancelled is dropped.
+    /// that was cancelled is dropped. One that must wait for memory goes out during later calls.
     ///
     /// # Errors
     ///
@@ -92,6 +92,10 @@ impl Connection {
         let (machine, verbs) = &mut peer.parts();
         machine.end_burst();
         machine.reply(request, reply.into(), verbs)?;
+        // The memory that the reply lacks may be the request's, which is held until this returns.
+        if request.holds_memory() && machine.has_unregistered() {
+            return Ok(());
+        }
         until_closed(self.flush_taken(&mut self.endpoint.pacer(deadline))).map(drop)
     }
 }

@@ -1,18 +1,18 @@
 //! The closes of connections that the program has let go of.
 //!
-//! They go on as the endpoint makes progress. If it is dropped first it waits for them, and what is
-//! left after the wait, or all where nothing may block, is finished by a thread of its own.
+//! They go on as the endpoint makes progress. If it is dropped first it waits for them, or where it
+//! should not block, leaves them to a thread of their own.
 
 use std::cell::RefCell;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
-use std::{mem, process, thread};
+use std::{mem, thread};
 
 use super::{Endpoint, PeerId, readable, sleep_on};
 use crate::transport::errors::closed;
-use crate::transport::lock;
 use crate::transport::machine::prune;
+use crate::transport::{Creator, lock};
 use crate::{Deadline, Result};
 
 /// Once a drop has waited in vain, those that follow it within this time share that wait.
@@ -38,7 +38,7 @@ impl Endpoint {
     /// only if no other needs it. Every connection holds its place until this is called, also one
     /// that has failed.
     pub fn remove(&mut self, id: PeerId) {
-        if self.peer(id).is_err() || self.is_inherited() {
+        if self.peer(id).is_err() || self.creator.is_another() {
             return;
         }
         let (now, (linger, limit)) = (Instant::now(), self.common.settings.close_times());
@@ -93,6 +93,18 @@ impl Endpoint {
         Ok(self.len() < self.capacity)
     }
 
+    /// Has the closes give up when a wait for them would have. Returns whether they can do without
+    /// that wait: a program counts on a drop to end the transfers into its memory.
+    fn limit_closes(&mut self, linger: Deadline) -> bool {
+        let mut has_transfers = false;
+        for channel in self.channels.iter_mut().flatten().filter(|it| it.link.is_removed) {
+            let (machine, verbs) = &mut channel.parts(&mut self.common);
+            machine.start_close(linger, verbs);
+            has_transfers |= machine.transfers.running() > 0;
+        }
+        !has_transfers
+    }
+
     /// Gives the closes to the closer, for which this thread's end waits until `deadline`.
     fn hand_over(&mut self, deadline: Deadline) {
         self.stop_listening();
@@ -113,7 +125,7 @@ impl Drop for Endpoint {
         if self.on_drop == OnDrop::Abort
             || self.oldest_close().is_none()
             || thread::panicking()
-            || self.is_inherited()
+            || self.creator.is_another()
         {
             return;
         }
@@ -121,17 +133,16 @@ impl Drop for Endpoint {
         // While the thread is ending there is no closer, and nothing to do but wait.
         match with_closer(|closer| closer.has_just_waited()) {
             Some(_) if self.on_drop != OnDrop::Wait => return self.hand_over(linger),
-            Some(true) => return self.hand_over(linger.earliest(GRACE)),
-            Some(false) | None => {}
+            Some(true) if self.limit_closes(linger) => {
+                return self.hand_over(linger.earliest(GRACE));
+            }
+            _ => {}
         }
         let (mut pacer, waits) = (self.pacer(linger), !linger.has_passed());
         let is_done = |this: &mut Self| Ok(this.oldest_close().is_none().then_some(()));
         let _nobody_to_tell = self.wait_until(&mut pacer, "the close", is_done);
         if waits && linger.has_passed() {
             with_closer(|closer| closer.waited_until = Some(Instant::now()));
-        }
-        if self.oldest_close().is_some() {
-            self.hand_over(linger);
         }
     }
 }
@@ -143,7 +154,7 @@ thread_local! {
 fn with_closer<T>(action: impl FnOnce(&mut Closer) -> T) -> Option<T> {
     let acted = CLOSER.try_with(|closer| {
         let mut closer = closer.borrow_mut();
-        closer.take_if(|closer| closer.owner != process::id());
+        closer.take_if(|closer| closer.creator.is_another());
         action(closer.get_or_insert_with(Closer::new))
     });
     acted.ok()
@@ -156,8 +167,7 @@ struct Closer {
     waited_until: Option<Instant>,
     /// How long the end of the thread that made them waits. The process may end with it.
     exit_deadline: Deadline,
-    /// A forked child has none of the parent's threads.
-    owner: u32,
+    creator: Creator,
 }
 
 #[derive(Default)]
@@ -168,8 +178,8 @@ struct Handover {
 
 impl Closer {
     fn new() -> Self {
-        let (exit_deadline, owner) = (Instant::now().into(), process::id());
-        Self { shared: Arc::default(), waited_until: None, exit_deadline, owner }
+        let (exit_deadline, creator) = (Instant::now().into(), Creator::current());
+        Self { shared: Arc::default(), waited_until: None, exit_deadline, creator }
     }
 
     fn has_just_waited(&self) -> bool {
@@ -193,7 +203,7 @@ impl Closer {
 
 impl Drop for Closer {
     fn drop(&mut self) {
-        if self.owner == process::id() {
+        if !self.creator.is_another() {
             let (handover, ended) = &*self.shared;
             let timeout = self.exit_deadline.remaining().unwrap_or(Duration::MAX);
             drop(ended.wait_timeout_while(lock(handover), timeout, |it| it.is_running));

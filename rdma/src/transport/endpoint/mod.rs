@@ -5,10 +5,10 @@ mod progress;
 mod waiting;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::{fmt, process};
 
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
@@ -20,7 +20,7 @@ use super::adapter::Adapter;
 use super::channel::{Channel, Common};
 use super::errors::invalid;
 use super::wire::FRAME_LEN;
-use super::{Incoming, Listener, Settings, Statistics, random};
+use super::{Creator, Incoming, Listener, Settings, Statistics, random};
 use crate::{Buffer, CompletionQueue, Context, Deadline, Error, ProtectionDomain, Result};
 
 /// What the descriptors that are not a connection's are known by.
@@ -92,8 +92,7 @@ pub struct Endpoint {
     /// The totals of those that are gone.
     retired: Statistics,
     pub(super) on_drop: OnDrop,
-    /// The process that made it.
-    owner: u32,
+    creator: Creator,
 }
 
 impl Settings {
@@ -159,18 +158,13 @@ impl Endpoint {
             closing: VecDeque::new(),
             retired: Statistics::default(),
             on_drop: OnDrop::Wait,
-            owner: process::id(),
+            creator: Creator::current(),
         }
     }
 
     /// How many places are taken.
     pub(super) fn len(&self) -> usize {
         self.channels.len() - self.vacant.len()
-    }
-
-    /// Whether this is a forked child's copy. Its descriptors and queue pairs are still the parent's.
-    pub(super) fn is_inherited(&self) -> bool {
-        self.owner != process::id()
     }
 
     fn watch(&self, source: impl AsFd, known_as: u64) -> Result<()> {
@@ -214,7 +208,7 @@ impl Endpoint {
 
     /// Stops listening, and turns down the clients that wait.
     pub fn stop_listening(&mut self) {
-        if let Some(listener) = self.listener.take().filter(|_| !self.is_inherited()) {
+        if let Some(listener) = self.listener.take().filter(|_| !self.creator.is_another()) {
             let _closed_next_anyway = epoll::delete(&self.common.epoll, &listener);
         }
         self.incoming.clear();

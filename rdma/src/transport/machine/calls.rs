@@ -44,6 +44,10 @@ impl Request {
         mem::take(&mut self.body)
     }
 
+    pub(in crate::transport) fn holds_memory(&self) -> bool {
+        self.body.memory() > 0
+    }
+
     #[cfg(feature = "tokio")]
     pub(in crate::transport) fn id(&self) -> CallId {
         self.id

@@ -45,6 +45,19 @@ pub enum Payload {
 }
 
 impl Payload {
+    /// If memory is short for now, the copy waits on the heap.
+    #[inline(never)]
+    pub fn copy_of(bytes: &[u8], carrier: &mut impl Carrier) -> Result<Self> {
+        match carrier.allocate(bytes.len()) {
+            Ok(mut buffer) => {
+                buffer.copy_from_slice(bytes);
+                Ok(Self::Copied(buffer))
+            }
+            Err(Shortage { may_pass: true, .. }) => Ok(Self::Copied(Buf::heap(bytes.to_vec()))),
+            Err(Shortage { cause, .. }) => Err(cause),
+        }
+    }
+
     pub fn len(&self) -> usize {
         match self {
             Self::Lent(memory) => memory.len(),
@@ -68,7 +81,7 @@ pub struct Piece {
 #[derive(Debug)]
 pub struct Shortage {
     pub cause: Error,
-    /// Whether buffers are in use whose return would make room.
+    /// Whether enough is in use for its return to make room.
     pub may_pass: bool,
 }
 

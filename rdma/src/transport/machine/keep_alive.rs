@@ -19,7 +19,7 @@ const SOCKET_BUFFER_LEN: usize = 4 << 20;
 #[derive(Default)]
 pub struct KeepAlive {
     next_check: Option<Instant>,
-    /// Whether a request has completed since the last check, and how many checks found none.
+    /// Whether the peer has shown life since the last check, and how many checks found none.
     pub heard: bool,
     silent_checks: u32,
     probing: bool,

@@ -183,7 +183,9 @@ impl<R> Machine<R> {
         }
         next = next.earliest(self.check_peer(now, carrier));
         next = next.earliest(self.retry_memory(now, carrier)).earliest(self.caller.next_deadline());
-        next.instant().inspect(|&at| carrier.report(Event::Timer(at)));
+        next.instant()
+            .filter(|_| !self.has_failed())
+            .inspect(|&at| carrier.report(Event::Timer(at)));
     }
 
     pub fn start_close(&mut self, deadline: Deadline, carrier: &mut impl Carrier<Regions = R>) {

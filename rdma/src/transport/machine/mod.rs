@@ -35,6 +35,7 @@ pub use self::life::Certainty;
 use self::life::{Shutdown, State};
 use self::outbox::Outbox;
 use self::rendezvous::Rendezvous;
+pub use self::stalls::MEMORY_RETRY;
 use self::stalls::Stalls;
 use self::transfers::Transfers;
 pub use self::transfers::{Job, Leg, TransferId};

@@ -2,9 +2,9 @@
 
 use super::life::{Close, PeerClose};
 use super::transfers::Step;
-use super::{CallId, Carrier, Event, Job, Machine, Payload, Probe, Request, Shortage, TransferId};
+use super::{CallId, Carrier, Event, Job, Machine, Payload, Probe, Request, TransferId};
 use crate::transport::errors::{closed, invalid, lost};
-use crate::transport::message::{Body, Buf, Message, Owned, Source};
+use crate::transport::message::{Body, Message, Owned, Source};
 use crate::transport::wire::{Content, EAGER_LIMIT, HEADER_LEN, Purpose, Record, WORD};
 use crate::{Deadline, Error, ErrorKind, Loss, Memory, Refused, Result};
 
@@ -55,7 +55,7 @@ impl<R> Machine<R> {
     ) -> Result<u32> {
         self.check_len(bytes.len())?;
         if bytes.len() > EAGER_LIMIT {
-            let payload = copy_payload(bytes, carrier)?;
+            let payload = Payload::copy_of(bytes, carrier)?;
             return Ok(self.request_to_send(purpose, payload, carrier));
         }
         self.totals.bytes_sent += bytes.len() as u64;
@@ -357,19 +357,6 @@ impl<R> Machine<R> {
             self.stage_frames(carrier)?;
         }
         Ok(())
-    }
-}
-
-/// If memory is short for now, the copy waits on the heap.
-#[inline(never)]
-fn copy_payload(bytes: &[u8], carrier: &mut impl Carrier) -> Result<Payload> {
-    match carrier.allocate(bytes.len()) {
-        Ok(mut buffer) => {
-            buffer.copy_from_slice(bytes);
-            Ok(Payload::Copied(buffer))
-        }
-        Err(Shortage { may_pass: true, .. }) => Ok(Payload::Copied(Buf::heap(bytes.to_vec()))),
-        Err(Shortage { cause, .. }) => Err(cause),
     }
 }
 

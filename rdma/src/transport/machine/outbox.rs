@@ -15,6 +15,8 @@ pub struct Outbox {
     filled: usize,
     /// How many records were queued since the last frame left.
     pub batched: u32,
+    /// How many frames have left.
+    pub sent: u64,
 }
 
 impl Outbox {

@@ -16,14 +16,14 @@ impl<R> Machine<R> {
         {
             self.reject(error, carrier);
         }
-        self.after_completion(carrier);
+        self.after_completion(true, carrier);
     }
 
     /// A frame that was signalled has completed.
     #[inline(always)]
     pub fn on_frame_sent(&mut self, carrier: &mut impl Carrier) {
         self.pacing.unconfirmed -= 1;
-        self.after_completion(carrier);
+        self.after_completion(self.config.is_acknowledged, carrier);
     }
 
     pub fn on_probe(&mut self, probe: Probe, carrier: &mut impl Carrier) {
@@ -40,7 +40,7 @@ impl<R> Machine<R> {
                 }
             }
         }
-        self.after_completion(carrier);
+        self.after_completion(true, carrier);
     }
 
     /// A READ or WRITE of the transfer with this index has completed.
@@ -54,12 +54,13 @@ impl<R> Machine<R> {
         if self.transfers.complete(index, len) {
             carrier.report(Event::Ready);
         }
-        self.after_completion(carrier);
+        self.after_completion(self.config.is_acknowledged || !is_write, carrier);
     }
 
+    /// `shows_life` is whether the peer had a part in it.
     #[inline(always)]
-    pub(super) fn after_completion(&mut self, carrier: &mut impl Carrier) {
-        self.keep_alive.heard = true;
+    pub(super) fn after_completion(&mut self, shows_life: bool, carrier: &mut impl Carrier) {
+        self.keep_alive.heard |= shows_life;
         let is_urgent = self.credit.peer_is_short() || self.has_backlog();
         carrier.report(if is_urgent { Event::Urgent } else { Event::Deferred });
     }

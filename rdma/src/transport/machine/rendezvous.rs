@@ -19,6 +19,8 @@ pub struct Rendezvous {
     outgoing: VecDeque<Payload>,
     /// For the first so many of those, the number of the frame that each must follow.
     cleared: VecDeque<u16>,
+    /// How many of ours have been posted.
+    pub sent: u64,
     /// The bytes of ours that the adapter has.
     sending_len: usize,
     /// The peer's, with their lengths. The first `posted` have receives.
@@ -34,6 +36,21 @@ impl Rendezvous {
 
     pub fn expect(&mut self, purpose: Purpose, len: u32) {
         self.incoming.push_back((purpose, len));
+    }
+
+    /// Moves the copies that are not yet cleared to the heap. Returns whether there were any.
+    fn unregister(&mut self) -> bool {
+        let mut any = false;
+        for payload in self.outgoing.iter_mut().skip(self.cleared.len()) {
+            if let Payload::Copied(buffer @ Buf::Registered(_)) = payload {
+                (*buffer, any) = (Buf::heap(buffer.to_vec()), true);
+            }
+        }
+        any
+    }
+
+    pub fn last_is_on_heap(&self) -> bool {
+        matches!(self.outgoing.back(), Some(Payload::Copied(Buf::Heap(_))))
     }
 
     pub fn drop_unsent(&mut self) {
@@ -105,6 +122,7 @@ impl<R> Machine<R> {
         }
         self.rendezvous.cleared.pop_front();
         let Some(payload) = self.rendezvous.outgoing.pop_front() else { return Ok(false) };
+        self.rendezvous.sent += 1;
         self.rendezvous.sending_len += payload.len();
         carrier.stage_payload(payload).map(|()| true)
     }
@@ -112,7 +130,7 @@ impl<R> Machine<R> {
     pub fn on_payload_sent(&mut self, len: usize, carrier: &mut impl Carrier) {
         self.rendezvous.sending_len -= len;
         self.keep_alive.note_sent(len);
-        self.after_completion(carrier);
+        self.after_completion(self.config.is_acknowledged, carrier);
     }
 
     /// A clear to send costs a frame and some fillers, so it waits until it can cover several payloads.
@@ -139,7 +157,7 @@ impl<R> Machine<R> {
             && carrier.receive_room() > CREDITS_BEHIND
             && posted < self.config.depth / 4
             && (posted < 4 || posted_len < POSTED_LEN)
-            && let Some(buffer) = self.or_stall(carrier.allocate(len as usize), carrier)
+            && let Some(buffer) = self.allocate_payload(len as usize, carrier)
         {
             self.end_memory_stall(carrier);
             carrier.post_receive(buffer, Receive::Payload)?;
@@ -156,6 +174,20 @@ impl<R> Machine<R> {
         self.post_credit(second, carrier)?;
         self.release_credits(carrier);
         self.stage_record(room, Some(record), false, carrier)
+    }
+
+    fn allocate_payload(&mut self, len: usize, carrier: &mut impl Carrier) -> Option<Buf> {
+        let allocated = carrier.allocate(len).or_else(|shortage| {
+            // Each end's payloads may hold the memory that it needs to receive the other's. The end
+            // that dialled gives way; if both did, neither could register its own again.
+            let dialled = self.peer.is_some_and(|peer| peer.credits > 0);
+            if dialled && self.rendezvous.unregister() {
+                carrier.allocate(len)
+            } else {
+                Err(shortage)
+            }
+        });
+        self.or_stall(allocated, carrier)
     }
 
     /// A payload's receive has completed.
@@ -176,6 +208,6 @@ impl<R> Machine<R> {
                 _ => self.deliver_call(purpose, Message::in_buffer(payload), carrier),
             }
         }
-        self.after_completion(carrier);
+        self.after_completion(true, carrier);
     }
 }

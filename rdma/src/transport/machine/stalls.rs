@@ -9,7 +9,7 @@ use crate::transport::message::Buf;
 use crate::transport::trace;
 
 /// Nothing tells when memory has come free, so a connection that lacks some tries again this often.
-const MEMORY_RETRY: Duration = Duration::from_millis(20);
+pub const MEMORY_RETRY: Duration = Duration::from_millis(20);
 /// One that gets none for this long has been asked for more than the limit will ever allow.
 const MEMORY_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -87,6 +87,11 @@ impl<R> Machine<R> {
         allocated.map_err(|shortage| self.stall_for_memory(shortage, carrier)).ok()
     }
 
+    /// Whether the latest payload waits on the heap.
+    pub fn has_unregistered(&self) -> bool {
+        self.rendezvous.last_is_on_heap()
+    }
+
     #[inline]
     pub(super) fn frame_or_stall(&mut self, carrier: &mut impl Carrier) -> Option<Buf> {
         self.or_stall(carrier.allocate_frame(), carrier)
@@ -100,7 +105,11 @@ impl<R> Machine<R> {
     }
 
     #[cold]
-    fn stall_for_memory(&mut self, Shortage { cause, .. }: Shortage, carrier: &mut impl Carrier) {
+    pub(super) fn stall_for_memory(
+        &mut self,
+        Shortage { cause, .. }: Shortage,
+        carrier: &mut impl Carrier,
+    ) {
         let (now, session) = (carrier.now(), self.session.id);
         let since = *self.stalls.memory.since.get_or_insert_with(|| {
             trace::stalled_for_memory(session, &cause);

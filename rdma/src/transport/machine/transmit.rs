@@ -63,6 +63,15 @@ impl<R> Machine<R> {
         self.outbox.frames() > 0 || self.rendezvous.unsent() > 0
     }
 
+    /// How many queued frames and how many payloads have been posted, and then how many will have been
+    /// once all that is admitted now has gone.
+    #[cfg(feature = "tokio")]
+    pub fn posted_and_admitted(&self) -> [[u64; 2]; 2] {
+        let (frames, payloads) = (self.outbox.sent, self.rendezvous.sent);
+        let unsent = (self.outbox.frames() as u64, self.rendezvous.unsent() as u64);
+        [[frames, payloads], [frames + unsent.0, payloads + unsent.1]]
+    }
+
     #[inline]
     pub(super) fn has_backlog(&self) -> bool {
         self.has_unsent()
@@ -126,13 +135,13 @@ impl<R> Machine<R> {
 
     #[inline(never)]
     fn post_backlog(&mut self, carrier: &mut impl Carrier<Regions = R>) -> Result<()> {
-        let waiting = (self.outbox.frames(), self.rendezvous.unsent());
+        let sent = (self.outbox.sent, self.rendezvous.sent);
         self.stage_frames(carrier)?;
         if self.transfers.running() > 0 {
             self.advance_transfers(carrier)?;
         }
         self.advance_close(carrier)?;
-        if waiting != (self.outbox.frames(), self.rendezvous.unsent()) {
+        if sent != (self.outbox.sent, self.rendezvous.sent) {
             carrier.report(Event::Ready);
         }
         carrier.submit()
@@ -141,8 +150,17 @@ impl<R> Machine<R> {
     #[inline]
     fn post_credits(&mut self, carrier: &mut impl Carrier) -> Result<()> {
         for _ in 0..usize::from(self.credit.shortfall()).min(carrier.receive_room()) {
-            let Some(frame) = self.frame_or_stall(carrier) else { break };
-            self.post_credit(frame, carrier)?;
+            match carrier.allocate_frame() {
+                Ok(frame) => self.post_credit(frame, carrier)?,
+                Err(shortage) => {
+                    // More than the fewest credits only add speed, and are not worth a wait.
+                    self.release_credits(carrier);
+                    if self.credit.shortfall() > 0 {
+                        self.stall_for_memory(shortage, carrier);
+                    }
+                    break;
+                }
+            }
         }
         Ok(())
     }
@@ -198,8 +216,10 @@ impl<R> Machine<R> {
         let is_inline = frame.len() <= carrier.max_inline();
         if !is_inline && let Err(shortage) = carrier.register(&mut frame) {
             self.outbox.put_back(frame);
-            return Ok(self.or_stall::<()>(Err(shortage), carrier).is_some());
+            self.stall_for_memory(shortage, carrier);
+            return Ok(false);
         }
+        self.outbox.sent += 1;
         self.fill_frame(&mut frame, None, false);
         if is_inline {
             carrier.stage_inline(&frame, self.signal(self.pacing.burst > 0))?;

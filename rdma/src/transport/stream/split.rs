@@ -15,7 +15,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::{Reader, Stream};
 use crate::transport::connection::until_closed;
 use crate::transport::endpoint::{readable, sleep_on};
-use crate::transport::{Connection, Peer, lock};
+use crate::transport::{Connection, Creator, Peer, lock};
 use crate::{Error, Refused, Result};
 
 const READER: usize = 0;
@@ -28,6 +28,7 @@ struct Shared {
     /// By half: what wakes it, and whether it waits for the lock, which a spinning half would keep.
     alarms: [OwnedFd; 2],
     wants_lock: [AtomicBool; 2],
+    creator: Creator,
 }
 
 struct State {
@@ -141,6 +142,7 @@ impl Stream {
             state: Mutex::new(State { connection, is_asleep: [false; 2] }),
             alarms,
             wants_lock: Default::default(),
+            creator: Creator::current(),
         });
         let read = ReadHalf { shared: shared.clone(), reader, timeout: read_timeout };
         Ok((read, WriteHalf { shared, timeout: write_timeout }))
@@ -210,7 +212,7 @@ impl Write for WriteHalf {
 
 impl Drop for WriteHalf {
     fn drop(&mut self) {
-        if self.shared.lock(WRITER).connection.endpoint.is_inherited() {
+        if self.shared.creator.is_another() {
             return;
         }
         // After a panic, the peer must not take what it has for all that there was.

@@ -14,7 +14,7 @@ use super::waiters::{Place, Topic, Waiters};
 use super::{AsyncEndpoint, AsyncTransfer};
 use crate::transport::connection::until_closed;
 use crate::transport::{
-    Body, Incoming, Message, Peer, PeerId, Request, Settings, Statistics, Transfer,
+    Body, Endpoint, Incoming, Message, Peer, PeerId, Request, Settings, Statistics, Transfer,
 };
 use crate::{Buffer, Context, Deadline, Error, ProtectionDomain, Result};
 
@@ -34,7 +34,7 @@ struct Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.handle.with(|state| {
+        self.handle.on_drop(|state| {
             // After a panic, the peer must not take what it has for all that there was.
             if let (true, Ok(mut peer)) = (std::thread::panicking(), state.endpoint.peer(self.id)) {
                 peer.abort();
@@ -51,7 +51,7 @@ struct OnCancel<'a, F: FnOnce(&mut State, PeerId)>(&'a Owner, Option<F>);
 impl<F: FnOnce(&mut State, PeerId)> Drop for OnCancel<'_, F> {
     fn drop(&mut self) {
         if let Some(undo) = self.1.take() {
-            self.0.handle.with(|state| undo(state, self.0.id));
+            self.0.handle.on_drop(|state| undo(state, self.0.id));
         }
     }
 }
@@ -139,10 +139,7 @@ impl AsyncConnection {
 
     pub(super) fn leave(&self, place: &mut Place) {
         if place.is_taken() {
-            self.0.handle.with(|State { endpoint, waiters, .. }| {
-                let machine = &endpoint.channel(self.0.id).machine;
-                waiters.entry(self.0.id).or_default().leave_connection(place, machine);
-            });
+            self.0.handle.on_drop(|state| state.leave(self.0.id, place));
         }
     }
 
@@ -179,6 +176,11 @@ impl AsyncConnection {
         self.0.handle.with(|state| action(&mut Peer::new(&mut state.endpoint, self.0.id)))
     }
 
+    /// Like [`peer`](Self::peer), for a drop.
+    pub(super) fn on_drop(&self, action: impl FnOnce(&mut Peer<'_>)) {
+        self.0.handle.on_drop(|state| action(&mut Peer::new(&mut state.endpoint, self.0.id)));
+    }
+
     /// Like [`peer`](Self::peer), for something that only a running driver would see through.
     fn start<T>(&self, action: impl FnOnce(&mut Peer<'_>) -> Result<T>) -> Result<T> {
         self.0.handle.start(|endpoint| action(&mut Peer::new(endpoint, self.0.id)))
@@ -198,13 +200,27 @@ impl AsyncConnection {
         self.when(Topic::SendRoom, |peer| peer.can_send(), send).await
     }
 
-    /// Waits until the adapter has all that was sent, so that it arrives even if the runtime stops.
+    /// Waits until the adapter has all that was sent before, so that it arrives even if the runtime stops.
     ///
     /// # Errors
     ///
     /// `ConnectionLost` or `Closed` if the connection ends first.
     pub async fn flush(&self) -> Result<()> {
-        self.until(Topic::Flushed, try_flush).await
+        let [_, marks] = self.peer(|peer| peer.machine().posted_and_admitted());
+        for (kind, topic) in
+            [Topic::Frame(marks[0]), Topic::Payload(marks[1])].into_iter().enumerate()
+        {
+            let has_gone =
+                |peer: &mut Peer<'_>| {
+                    let all = try_flush(peer)?;
+                    let [posted, _] = peer.machine().posted_and_admitted();
+                    Ok(all
+                        .or((posted[kind] >= marks[kind] && !peer.machine().has_failed())
+                            .then_some(())))
+                };
+            self.until(topic, has_gone).await?;
+        }
+        Ok(())
     }
 
     /// Waits for the next message. `None` means that the peer has finished or closed.
@@ -332,8 +348,7 @@ impl AsyncConnection {
     ///
     /// Fails as that does.
     pub async fn reconnect(&self) -> Result<Range<u64>> {
-        self.0.handle.start(|endpoint| endpoint.reconnect(self.0.id, Deadline::NEVER))?;
-        self.await_resumption().await
+        self.replace(|endpoint| endpoint.reconnect(self.0.id, Deadline::NEVER)).await
     }
 
     /// Does what [`Connection::resume`](super::super::Connection::resume) does. It can be
@@ -343,12 +358,16 @@ impl AsyncConnection {
     ///
     /// Fails as that does.
     pub async fn resume(&self, client: Incoming) -> Result<Range<u64>> {
-        self.0.handle.start(|endpoint| endpoint.resume(self.0.id, client))?;
-        self.await_resumption().await
+        self.replace(|endpoint| endpoint.resume(self.0.id, client)).await
     }
 
-    /// A session must not go on unless the program has been told what it left undelivered.
-    async fn await_resumption(&self) -> Result<Range<u64>> {
+    async fn replace(&self, begin: impl FnOnce(&mut Endpoint) -> Result<()>) -> Result<Range<u64>> {
+        self.0.handle.with(|state| {
+            // What they wait for may end with the old connection, which the driver never sees.
+            state.waiters.entry(self.0.id).or_default().wake_all();
+            state.check().and_then(|()| begin(&mut state.endpoint))
+        })?;
+        // A session must not go on unless the program has been told what it left undelivered.
         let withdraw = |state: &mut State, id| {
             let mut peer = Peer::new(&mut state.endpoint, id);
             peer.abort();

@@ -1,26 +1,35 @@
 //! The task that drives an endpoint, and what it shares with the futures that wait on it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::future::poll_fn;
+use std::mem;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ::tokio::task::coop;
 
-use super::waiters::{Place, Topic, Waiters};
+use super::waiters::{Place, Waiters};
 use super::watch::Watch;
+use crate::transport::channel::Machine;
 use crate::transport::endpoint::OnDrop;
 use crate::transport::errors::lost;
-use crate::transport::{Endpoint, Peer, PeerId, lock};
+use crate::transport::{Creator, Endpoint, Peer, PeerId, lock};
 use crate::{Deadline, Error, Loss, Result};
+
+/// A future that is woken and not polled, as when its task awaits something else, holds up those
+/// behind it in line for so long.
+const TURN_TIMEOUT: Duration = Duration::from_millis(10);
 
 pub(super) struct State {
     pub(super) endpoint: Endpoint,
     pub(super) waiters: HashMap<PeerId, Waiters>,
-    /// Those who wait for a client, which to the endpoint is a [`Topic::Request`].
+    /// Those who wait for a client.
     pub(super) acceptors: Waiters,
+    /// The connections on which somebody waits behind one who was woken, and when to look at them.
+    contested: HashSet<PeerId>,
+    turn_deadline: Deadline,
     /// The driver, while it sleeps, and when it will wake by itself.
     sleeper: Option<(Waker, Deadline)>,
     /// Whether a handle is left. Without, the driver ends once every connection has closed.
@@ -30,7 +39,7 @@ pub(super) struct State {
 }
 
 /// The program's hold on a driven endpoint.
-pub(super) struct Handle(Arc<Mutex<State>>);
+pub(super) struct Handle(Arc<Mutex<State>>, Creator);
 
 pub(super) fn runtime_ended() -> Error {
     lost(Loss::Other, "the runtime that drove it has shut down")
@@ -44,28 +53,37 @@ impl Handle {
             endpoint,
             waiters: HashMap::new(),
             acceptors: Waiters::default(),
+            contested: HashSet::new(),
+            turn_deadline: Deadline::NEVER,
             sleeper: None,
             held: true,
             failure: None,
         }));
         ::tokio::spawn(Driver { state: state.clone(), fd }.run());
-        Ok(Arc::new(Self(state)))
+        Ok(Arc::new(Self(state, Creator::current())))
     }
 
     /// Uses the endpoint, and wakes the driver if that has left it something to do.
     pub(super) fn with<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
         let mut state = lock(&self.0);
         let value = action(&mut state);
-        let State { endpoint, sleeper, .. } = &mut *state;
+        let State { endpoint, sleeper, turn_deadline, .. } = &mut *state;
         let due = |(_, at): &mut (Waker, Deadline)| {
             endpoint.has_work()
                 || !endpoint.common.ready.is_empty()
-                || endpoint.next_deadline() != *at
+                || endpoint.next_deadline().earliest(*turn_deadline) != *at
         };
         let sleeper = sleeper.take_if(due);
         drop(state);
         sleeper.into_iter().for_each(|(driver, _)| driver.wake());
         value
+    }
+
+    /// Like [`with`](Self::with), for a drop, which a forked child may make.
+    pub(super) fn on_drop(&self, action: impl FnOnce(&mut State)) {
+        if !self.1.is_another() {
+            self.with(action);
+        }
     }
 
     /// Like [`with`](Self::with), for something that only a running driver would see through.
@@ -82,7 +100,8 @@ impl Handle {
     ) -> Poll<Result<T>> {
         // A connection that is always ready must not keep the driver from running.
         let budget = ready!(coop::poll_proceed(context));
-        let outcome = self.with(|State { endpoint, waiters, failure, .. }| {
+        let outcome = self.with(|state| {
+            let State { endpoint, waiters, failure, .. } = state;
             let (mut peer, waiters) = (endpoint.peer(id)?, waiters.entry(id).or_default());
             // What has arrived can still be taken, but nothing would see a send through.
             let outcome = match failure {
@@ -90,12 +109,19 @@ impl Handle {
                 _ => attempt(&mut peer, waiters),
             };
             let outcome = match (outcome, failure) {
-                (Ok(None), Some(error)) => Err(error.clone()),
+                (Ok(None), Some(error)) => {
+                    // The error promises that none of its READs lands any more.
+                    if place.is_for_transfer() {
+                        peer.abort();
+                    }
+                    Err(error.clone())
+                }
                 (outcome, _) => outcome,
             };
             match outcome {
                 Ok(None) => waiters.enlist(place, context.waker()),
-                _ => waiters.leave_connection(place, peer.machine()),
+                _ if place.is_taken() => state.leave(id, place),
+                _ => {}
             }
             outcome
         });
@@ -107,10 +133,11 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        let mut state = lock(&self.0);
-        state.held = false;
-        state.endpoint.stop_listening();
-        state.sleeper.take().into_iter().for_each(|(driver, _)| driver.wake());
+        self.on_drop(|state| {
+            state.held = false;
+            state.endpoint.stop_listening();
+            state.sleeper.take().into_iter().for_each(|(driver, _)| driver.wake());
+        });
     }
 }
 
@@ -119,16 +146,37 @@ impl State {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
+    fn with_waiters(&mut self, id: PeerId, action: impl FnOnce(&mut Waiters, &mut Machine)) {
+        let Ok(mut peer) = self.endpoint.peer(id) else { return };
+        let waiters = self.waiters.entry(id).or_default();
+        action(waiters, peer.parts().0);
+        if mem::take(&mut waiters.is_contested) {
+            self.contested.insert(id);
+            if self.turn_deadline == Deadline::NEVER {
+                self.turn_deadline = TURN_TIMEOUT.into();
+            }
+        }
+    }
+
+    pub(super) fn leave(&mut self, id: PeerId, place: &mut Place) {
+        self.with_waiters(id, |waiters, machine| waiters.leave(place, machine));
+    }
+
     /// Wakes those for whom something has changed. Returns whether a connection had anything.
     fn dispatch(&mut self) -> bool {
         if !self.endpoint.incoming.is_empty() {
-            self.acceptors.wake_first(Topic::Request);
+            self.acceptors.wake_all();
+        }
+        if self.turn_deadline.has_passed() {
+            self.turn_deadline = Deadline::NEVER;
+            for id in mem::take(&mut self.contested) {
+                self.with_waiters(id, Waiters::dispatch);
+            }
         }
         let mut any = false;
         while let Some(id) = self.endpoint.next_ready() {
             any = true;
-            let waiters = self.waiters.entry(id).or_default();
-            waiters.dispatch(Peer::new(&mut self.endpoint, id).parts().0);
+            self.with_waiters(id, Waiters::dispatch);
         }
         any
     }
@@ -189,7 +237,7 @@ impl Driver {
         if !state.held && state.endpoint.len() == 0 {
             return Ok(Next::End);
         }
-        let deadline = state.endpoint.next_deadline();
+        let deadline = state.endpoint.next_deadline().earliest(state.turn_deadline);
         state.sleeper = Some((context.waker().clone(), deadline));
         Ok(Next::Sleep(deadline))
     }

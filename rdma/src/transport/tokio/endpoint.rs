@@ -132,13 +132,13 @@ impl AsyncEndpoint {
     }
 }
 
-/// A wait for a client, which leaves the line when it is dropped.
+/// A wait for a client, whose waker goes when it is dropped.
 struct Acceptor<'a>(&'a Handle, Place);
 
 impl Drop for Acceptor<'_> {
     fn drop(&mut self) {
         if self.1.is_taken() {
-            self.0.with(|it| it.acceptors.leave(&mut self.1, |_| !it.endpoint.incoming.is_empty()));
+            self.0.on_drop(|state| _ = state.acceptors.remove(&mut self.1));
         }
     }
 }

@@ -187,7 +187,8 @@ impl Sharing {
         loop {
             let rails = changes.borrow_and_update().clone();
             let (mut last, mut is_hopeless) = (None, true);
-            for (index, (rail, load)) in rails.iter().zip(&self.loads).enumerate() {
+            for index in (self.first..rails.len()).chain(0..self.first) {
+                let (rail, load) = (&rails[index], &self.loads[index]);
                 match (&load.excluded, rail.failure(), rail.connection()) {
                     (Some(error), ..) => last = last.or_else(|| Some(error.clone())),
                     (_, Some(error), _) => {

@@ -13,6 +13,7 @@ use ::tokio::time::{sleep, timeout};
 use super::driver::runtime_ended;
 use super::sharing::Sharing;
 use super::{AsyncConnection, AsyncEndpoint, AsyncTransfer};
+use crate::transport::buffers::with_reclaim;
 use crate::transport::channel::Dial;
 use crate::transport::errors::{invalid, timed_out};
 use crate::transport::transfer::{Shares, flow_label, no_rail_left};
@@ -139,7 +140,7 @@ impl AsyncStripe {
     ///
     /// `LockedMemoryLimit` or `OutOfResources` if a device cannot register it.
     pub fn register(&self, region: &OpaqueRegion) -> Result<()> {
-        self.0.endpoints.iter().try_for_each(|endpoint| region.register_in(&endpoint.domain()))
+        self.0.endpoints.iter().try_for_each(|it| with_reclaim(|| region.register_in(&it.domain())))
     }
 
     /// Starts a transfer over all the rails whose domains its regions are registered in and
@@ -160,7 +161,7 @@ impl AsyncStripe {
             let _stripe = keeps_rails;
             sharing.run(notice).await
         });
-        Ok(AsyncTransfer::striped(task, stop, moved))
+        Ok(AsyncTransfer::striped(self.clone(), task, stop, moved))
     }
 
     /// Runs a transfer, and returns once all of it has landed. To cancel one whose memory is to be
@@ -172,6 +173,15 @@ impl AsyncStripe {
     /// `ConnectionLost` if no rail is left, or the export was revoked.
     pub async fn transfer(&self, transfer: Transfer) -> Result<()> {
         self.start_transfer(transfer)?.await
+    }
+
+    /// Ends the rails, so that nothing lands any more.
+    pub(super) fn abort(&self) {
+        for rail in &*self.0.rails.borrow() {
+            if let Rail::Up(connection) = rail {
+                connection.peer(|peer| peer.abort());
+            }
+        }
     }
 }
 

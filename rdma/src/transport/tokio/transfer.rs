@@ -7,9 +7,9 @@ use std::task::{Context, Poll, ready};
 use ::tokio::sync::oneshot;
 use ::tokio::task::JoinHandle;
 
-use super::AsyncConnection;
 use super::driver::runtime_ended;
 use super::waiters::{Place, Topic};
+use super::{AsyncConnection, AsyncStripe};
 use crate::transport::TransferId;
 use crate::{ErrorKind, Result};
 
@@ -41,6 +41,7 @@ enum State {
     },
     /// A task shares it out, until `stop` is dropped.
     Striped {
+        stripe: AsyncStripe,
         task: JoinHandle<Result<()>>,
         stop: Option<oneshot::Sender<()>>,
         moved: Arc<AtomicU64>,
@@ -57,11 +58,12 @@ impl AsyncTransfer {
     }
 
     pub(super) fn striped(
+        stripe: AsyncStripe,
         task: JoinHandle<Result<()>>,
         stop: oneshot::Sender<()>,
         moved: Arc<AtomicU64>,
     ) -> Self {
-        Self(State::Striped { task, stop: Some(stop), moved })
+        Self(State::Striped { stripe, task, stop: Some(stop), moved })
     }
 
     /// How many of its bytes have been moved.
@@ -114,8 +116,8 @@ impl Future for AsyncTransfer {
                 });
                 (ready!(outcome), moved)
             }
-            State::Striped { task, moved, .. } => {
-                let outcome = ready!(Pin::new(task).poll(context));
+            State::Striped { stripe, task, moved, .. } => {
+                let outcome = ready!(Pin::new(task).poll(context)).inspect_err(|_| stripe.abort());
                 (outcome.unwrap_or_else(|_| Err(runtime_ended())), moved.load(Ordering::Relaxed))
             }
             State::Finished { outcome, .. } => return Poll::Ready(outcome.clone()),
@@ -129,7 +131,7 @@ impl Drop for AsyncTransfer {
     fn drop(&mut self) {
         if let State::Direct { connection, id, place } = &mut self.0 {
             connection.leave(place);
-            connection.peer(|peer| peer.cancel_transfer(*id));
+            connection.on_drop(|peer| peer.cancel_transfer(*id));
         }
     }
 }

@@ -32,6 +32,9 @@ pub enum Topic {
     /// The end of the transfer, or of the peer's call, with this serial.
     Transfer(u64),
     Call(u64),
+    /// The posting of the queued frame, or the payload, with this number.
+    Frame(u64),
+    Payload(u64),
 }
 
 impl Topic {
@@ -47,7 +50,7 @@ impl Topic {
             Self::Request => machine.callee.has_next() || machine.is_open().is_err(),
             Self::SendRoom | Self::Writable => is_decided(machine.can_send()),
             Self::CallRoom => is_decided(machine.can_call()),
-            Self::Flushed => is_decided(machine.is_flushed()),
+            Self::Flushed | Self::Frame(_) | Self::Payload(_) => is_decided(machine.is_flushed()),
             Self::Connected => is_decided(machine.is_connected()),
             Self::Closing => machine.is_open().is_err(),
             Self::Ended | Self::Transfer(_) => machine.has_ended(),
@@ -72,6 +75,10 @@ impl Place {
         matches!(self.topic, Topic::SendRoom | Topic::CallRoom | Topic::Writable)
     }
 
+    pub fn is_for_transfer(&self) -> bool {
+        matches!(self.topic, Topic::Transfer(_))
+    }
+
     pub fn is_taken(&self) -> bool {
         self.number.is_some()
     }
@@ -82,6 +89,8 @@ pub struct Waiters {
     /// A waker is taken out when it is woken, or its wait is dropped.
     wakers: BTreeMap<(Topic, u64), Waker>,
     last_number: u64,
+    /// Whether somebody was left in line behind one who was woken.
+    pub is_contested: bool,
     pub calls: HashMap<CallId, oneshot::Sender<Result<Message>>>,
 }
 
@@ -95,17 +104,19 @@ impl Waiters {
         entry.and_modify(|known| known.clone_from(waker)).or_insert_with(|| waker.clone());
     }
 
-    /// Ends a wait, however it went. It passes on a wake-up that it may have used up.
-    pub fn leave(&mut self, place: &mut Place, is_due: impl FnOnce(Topic) -> bool) {
-        let Some(number) = place.number.take() else { return };
-        self.wakers.remove(&(place.topic, number));
-        if place.topic.is_in_line() && !self.wakers.is_empty() && is_due(place.topic) {
-            self.wake_first(place.topic);
-        }
+    pub fn remove(&mut self, place: &mut Place) -> bool {
+        place.number.take().map(|number| self.wakers.remove(&(place.topic, number))).is_some()
     }
 
-    pub fn leave_connection(&mut self, place: &mut Place, machine: &Machine) {
-        self.leave(place, |topic| topic.is_due(machine));
+    /// Ends a wait, however it went. It passes on a wake-up that it may have used up.
+    pub fn leave(&mut self, place: &mut Place, machine: &Machine) {
+        if self.remove(place)
+            && place.topic.is_in_line()
+            && !self.wakers.is_empty()
+            && place.topic.is_due(machine)
+        {
+            self.wake(place.topic);
+        }
     }
 
     /// The first topic within the range that somebody waits for.
@@ -113,13 +124,22 @@ impl Waiters {
         self.wakers.range((*topics.start(), 0)..=(*topics.end(), u64::MAX)).next().map(|it| *it.0)
     }
 
-    /// Returns whether anybody waited.
-    pub fn wake_first(&mut self, topic: Topic) -> bool {
-        self.wake_within(topic..=topic)
+    /// Wakes the first in line, or all where there is no line.
+    fn wake(&mut self, topic: Topic) {
+        if !topic.is_in_line() {
+            return self.wake_within(topic..=topic);
+        }
+        if let Some(waker) = self.first(topic..=topic).and_then(|key| self.wakers.remove(&key)) {
+            waker.wake();
+        }
+        self.is_contested |= self.first(topic..=topic).is_some();
     }
 
-    fn wake_within(&mut self, topics: RangeInclusive<Topic>) -> bool {
-        self.first(topics).and_then(|key| self.wakers.remove(&key)).map(Waker::wake).is_some()
+    fn wake_within(&mut self, topics: RangeInclusive<Topic>) {
+        while let Some(waker) = self.first(topics.clone()).and_then(|key| self.wakers.remove(&key))
+        {
+            waker.wake();
+        }
     }
 
     pub fn wake_all(&mut self) {
@@ -134,7 +154,10 @@ impl Waiters {
         let transfers = machine.transfers.ended.drain(..).map(|id| Topic::Transfer(id.serial()));
         let calls = machine.callee.ended.drain(..).map(|id| Topic::Call(id.serial()));
         for topic in transfers.chain(calls) {
-            while self.wake_first(topic) {}
+            self.wake(topic);
+        }
+        if self.wakers.is_empty() {
+            return;
         }
         if machine.has_ended() {
             return self.wake_all();
@@ -142,13 +165,18 @@ impl Waiters {
         let mut after = self.first(Topic::Message..=Topic::Ended);
         while let Some((topic, _)) = after {
             if topic.is_due(machine) {
-                while self.wake_first(topic) && !topic.is_in_line() {}
+                self.wake(topic);
             }
             let rest = self.wakers.range((topic, u64::MAX)..=(Topic::Ended, u64::MAX));
             after = rest.map(|it| *it.0).next();
         }
         if !machine.takes_replies() {
-            while self.wake_within(Topic::Call(0)..=Topic::Call(u64::MAX)) {}
+            self.wake_within(Topic::Call(0)..=Topic::Call(u64::MAX));
         }
+        // A reconnect starts the counts anew, so the numbers that some wait for may never come.
+        let [posted, admitted] = machine.posted_and_admitted();
+        let [frames, payloads] = if posted == admitted { [u64::MAX; 2] } else { posted };
+        self.wake_within(Topic::Frame(0)..=Topic::Frame(frames));
+        self.wake_within(Topic::Payload(0)..=Topic::Payload(payloads));
     }
 }

@@ -1,10 +1,11 @@
+use std::mem;
 use std::ops::Deref;
 use std::os::fd::{AsFd, OwnedFd};
-use std::{mem, process};
 
 use ::tokio::io::unix::AsyncFd;
 
 use crate::Result;
+use crate::transport::Creator;
 
 /// A descriptor's registration with the runtime. A forked child forgets it, since the two processes
 /// share the runtime's epoll set.
@@ -12,12 +13,12 @@ use crate::Result;
 pub struct Watch {
     /// Taken only by the drop.
     fd: Option<AsyncFd<OwnedFd>>,
-    owner: u32,
+    creator: Creator,
 }
 
 impl Watch {
     pub fn new(source: impl AsFd) -> Result<Self> {
-        Ok(Self { fd: Some(crate::watch(source)?), owner: process::id() })
+        Ok(Self { fd: Some(crate::watch(source)?), creator: Creator::current() })
     }
 }
 
@@ -31,6 +32,6 @@ impl Deref for Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        mem::forget(self.fd.take_if(|_| self.owner != process::id()));
+        mem::forget(self.fd.take_if(|_| self.creator.is_another()));
     }
 }

@@ -2,6 +2,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::{Bound, RangeBounds};
 use std::sync::{Arc, LazyLock};
 
+use super::super::buffers::with_reclaim;
 use super::super::errors::invalid;
 use crate::{Access, OpaqueRegion, ProtectionDomain, RemoteRegion, Result};
 
@@ -43,7 +44,7 @@ impl Export {
         let range: (Bound<usize>, _) = (range.start_bound().cloned(), range.end_bound().cloned());
         let mut exports = Vec::new();
         let descriptor = Descriptor::describe(access, domains, |domain| {
-            let export = region.export(domain, range, access)?;
+            let export = with_reclaim(|| region.export(domain, range, access))?;
             let remote = export.remote();
             exports.push(export);
             Ok(remote)

@@ -6,6 +6,7 @@ use super::Transfer;
 use super::shares::{
     SHARES_PER_RAIL, Share, Shares, flow_label, is_fault_of_transfer, no_rail_left,
 };
+use crate::transport::buffers::with_reclaim;
 use crate::transport::channel::Dial;
 use crate::transport::endpoint::{readable, sleep_on};
 use crate::transport::errors::{invalid, lost};
@@ -94,7 +95,7 @@ impl Stripe {
     ///
     /// Fails if a device cannot register it.
     pub fn register(&self, region: &OpaqueRegion) -> Result<()> {
-        self.rails.iter().try_for_each(|rail| region.register_in(rail.domain()))
+        self.rails.iter().try_for_each(|rail| with_reclaim(|| region.register_in(rail.domain())))
     }
 
     /// Runs a transfer over all rails. Its notice goes over the first that is left.

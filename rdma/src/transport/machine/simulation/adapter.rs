@@ -18,7 +18,12 @@ use crate::{Error, ErrorKind, Loss, Memory, Refused, Result};
 pub type Regions = Rc<Cell<usize>>;
 
 enum Work {
-    Frame { bytes: Vec<u8>, signalled: bool },
+    Frame {
+        bytes: Vec<u8>,
+        signalled: bool,
+    },
+    /// A frame whose completion has been reported.
+    Buffered(Vec<u8>),
     Payload(Buf),
     Probe(Probe),
     Piece(Piece, Regions),
@@ -27,7 +32,7 @@ enum Work {
 impl Work {
     fn len(&self) -> usize {
         match self {
-            Self::Frame { bytes, .. } => bytes.len(),
+            Self::Frame { bytes, .. } | Self::Buffered(bytes) => bytes.len(),
             Self::Payload(bytes) => bytes.len(),
             Self::Probe(_) => 0,
             Self::Piece(piece, _) => piece.block.len,
@@ -37,13 +42,15 @@ impl Work {
     fn is_signalled(&self) -> bool {
         match self {
             Self::Frame { signalled, .. } | Self::Piece(Piece { signalled, .. }, _) => *signalled,
-            Self::Payload(_) | Self::Probe(_) => true,
+            Self::Buffered(_) | Self::Payload(_) | Self::Probe(_) => true,
         }
     }
 }
 
 enum Completion {
     Sent(Work),
+    /// A frame has gone to TCP.
+    Left,
     Received(Receive, Buf),
     Failed(Error, Certainty),
 }
@@ -147,7 +154,9 @@ impl Adapter {
         }
         if self.sent == work.len() {
             match work {
-                Work::Frame { bytes, .. } => peer.receive(Receive::Frame, bytes),
+                Work::Frame { bytes, .. } | Work::Buffered(bytes) => {
+                    peer.receive(Receive::Frame, bytes)
+                }
                 Work::Payload(bytes) => peer.receive(Receive::Payload, bytes),
                 Work::Probe(_) | Work::Piece(..) => {}
             }
@@ -176,8 +185,10 @@ impl Adapter {
             match completion {
                 Completion::Received(Receive::Frame, frame) => machine.on_frame(frame, self),
                 Completion::Received(Receive::Payload, bytes) => machine.on_payload(bytes, self),
-                Completion::Sent(Work::Frame { signalled: false, .. }) => {}
-                Completion::Sent(Work::Frame { .. }) => machine.on_frame_sent(self),
+                Completion::Sent(Work::Frame { signalled: false, .. } | Work::Buffered(_)) => {}
+                Completion::Sent(Work::Frame { .. }) | Completion::Left => {
+                    machine.on_frame_sent(self)
+                }
                 Completion::Sent(Work::Payload(bytes)) => {
                     machine.on_payload_sent(bytes.len(), self)
                 }
@@ -278,6 +289,11 @@ impl Carrier for Adapter {
     }
 
     fn stage_frame(&mut self, frame: Buf) -> Result<()> {
+        if !self.config.is_acknowledged {
+            // On iWARP it completes now, and is carried later.
+            self.completions.push_back(Completion::Left);
+            return self.stage(Work::Buffered(frame.to_vec()));
+        }
         self.stage(Work::Frame { bytes: frame.to_vec(), signalled: true })
     }
 

@@ -60,6 +60,18 @@ fn a_partition_takes_the_peer_timeout_whether_busy_or_idle() {
 }
 
 #[test]
+fn sends_that_complete_as_they_leave_do_not_hide_a_partition() {
+    let mut world = World::new(8, 1, iwarp());
+    world.run_for(seconds(1));
+    world.is_partitioned = true;
+    while world.end(CLIENT).error().is_none() {
+        assert!(world.elapsed() < seconds(2) + PEER_TIMEOUT * 4 / 3);
+        assert!(world.end(CLIENT).send(&[0; 100]));
+        world.run_for(seconds(1));
+    }
+}
+
+#[test]
 fn a_partition_that_is_shorter_loses_nothing() {
     for config in [config(), iwarp()] {
         let mut world = World::new(2, 1, config);
