@@ -23,6 +23,19 @@ const RESIDENTS: [&str; 4] = ["shm-1", "shm-2", "changing", "udp"];
 const VICTIMS: usize = 2;
 /// A shorter run is one round, and has no early rounds against which to judge growth.
 const LONG_RUN: Duration = Duration::from_secs(120);
+/// What a long run must also have seen. These depend on timing, so a short one may miss some.
+const EVENTS: [&str; 10] = [
+    "rails_lost",
+    "rails_redialled",
+    "reconnects",
+    "resent",
+    "splits",
+    "cut_short/stripe",
+    "cut_short/read/blocking",
+    "cut_short/read/tokio",
+    "cut_short/write/blocking",
+    "cut_short/write/tokio",
+];
 const WARM_UP_SESSIONS: u64 = 300;
 const ROUND: Duration = Duration::from_secs(60);
 /// Beyond this, the connection manager and the trusting sessions may give a resident up.
@@ -145,12 +158,18 @@ impl Director<'_> {
 
     /// Something that a soak must have done, and this one has not.
     fn missing(&mut self) -> Option<String> {
+        let totals = self.totals();
+        let is_missing = |name: &String| totals.get(name).is_none_or(|&count| count == 0);
+        let is_long = Duration::from_secs(self.options.seconds) >= LONG_RUN;
         let styles = KINDS
             .iter()
-            .flat_map(|(kind, _)| ["blocking", "tokio"].map(|it| format!("{kind}/{it}")));
+            .map(|(kind, _)| ["blocking", "tokio"].map(|it| format!("{kind}/{it}")))
+            // A short run has too few sessions for both styles of every kind.
+            .filter(|styles| is_long || styles.iter().all(is_missing));
         let others = ["verbs/shm", "verbs/udp", "lasting", "kills", "stops", "broken"];
-        let mut all = styles.chain(others.into_iter().chain(COUNTERS).map(String::from));
-        all.find(|name| self.total(name) == 0)
+        let events = EVENTS.into_iter().filter(|_| is_long);
+        let others = others.into_iter().chain(COUNTERS).chain(events).map(String::from);
+        styles.flatten().chain(others).find(is_missing)
     }
 
     fn processor_time(&mut self) -> Outcome<Duration> {

@@ -3,12 +3,16 @@
 
 #![forbid(unsafe_code)]
 
+mod cancels;
 mod data;
 mod director;
 mod holdings;
 mod node;
 mod process;
+mod rails;
+mod reconnects;
 mod sessions;
+mod streams;
 mod transport;
 mod verbs;
 mod watch;

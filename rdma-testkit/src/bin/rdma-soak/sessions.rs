@@ -5,21 +5,19 @@ use std::thread;
 use std::time::Duration;
 
 use fastrand::Rng;
-use rdma::transport::{AsyncConnection, AsyncEndpoint, Settings};
+use rdma::transport::{AsyncConnection, AsyncEndpoint, Incoming, Settings};
 use rdma::{
     Context, Deadline, ErrorKind, ProtectionDomain, QueuePairBuilder, Rc, Result, Status, cm,
 };
 
 use crate::transport::{self, End, KINDS};
-use crate::verbs;
 use crate::watch::{Session, Watch};
 use crate::wire::{RUNTIME, Wire, within};
+use crate::{reconnects, verbs};
 
 /// In place of a kind of traffic: the connection lasts as long as its nodes.
 const LASTING: u8 = u8::MAX;
 const WINDOW: usize = 4 << 20;
-/// A wary connection's time between keep-alives, and how long it lingers once dropped.
-const WARY_TIME: Duration = Duration::from_millis(400);
 
 /// Has the connection and its seed, if it is to last.
 type Served = Result<Option<(Wire, u64)>>;
@@ -29,11 +27,12 @@ type Served = Result<Option<(Wire, u64)>>;
 pub enum Temper {
     /// Between residents. It must succeed, so its time-outs outlast a busy machine.
     Trusting = 0,
-    /// With a victim. It may fail, and has the default ACK time-out.
+    /// With a victim. It may fail, and soon gives a silent peer up.
     Wary = 1,
 }
 
 impl Temper {
+    /// For raw verbs.
     pub fn queue_pairs(self) -> QueuePairBuilder<Rc> {
         match self {
             // 34 seconds for each of eight tries.
@@ -47,15 +46,12 @@ impl Temper {
         (self == Self::Wary).then_some(Duration::from_secs(2))
     }
 
-    fn settings(self) -> Settings {
-        let settings = Settings::new().queue_pairs(|_| self.queue_pairs());
-        match self {
-            Self::Trusting => {
-                let minutes = |count: u64| Duration::from_secs(60 * count);
-                settings.keep_alive(Some(minutes(1))).linger(minutes(5))
-            }
-            Self::Wary => settings.keep_alive(Some(WARY_TIME)).linger(WARY_TIME),
-        }
+    pub fn settings(self) -> Settings {
+        let (peer_timeout, linger) = match self {
+            Self::Trusting => (Duration::from_secs(240), Duration::from_secs(300)),
+            Self::Wary => (Duration::from_millis(2400), Duration::from_millis(400)),
+        };
+        Settings::new().peer_timeout(peer_timeout).linger(linger)
     }
 }
 
@@ -97,14 +93,23 @@ impl Host {
             |host, client, session| {
                 let seed = u64::from_be_bytes(*client.private_data().first_chunk().unwrap());
                 session.describe(&format!("verbs {seed:#x}"));
-                let mut end = End { session, random: Rng::with_seed(seed), is_client: false };
+                let mut end = End {
+                    session,
+                    random: Rng::with_seed(seed),
+                    is_client: false,
+                    temper: host.temper,
+                };
                 verbs::serve(&host.domain, client, host.temper, &mut end).map(|()| None)
             },
         );
         host.accept(
-            move |_| listener.next(Deadline::NEVER),
+            move |_| next_new(|| listener.next(Deadline::NEVER)),
             |host, client, session| match fastrand::bool() {
-                true => serve(Wire::Blocking(client.accept(host.temper.limit())?.into()), session),
+                true => serve(
+                    Wire::Blocking(client.accept(host.temper.limit())?.into()),
+                    session,
+                    host.temper,
+                ),
                 false => {
                     let connection = within(None, async { AsyncConnection::accept(client) })?;
                     host.serve_on_tokio(connection, session)
@@ -112,7 +117,7 @@ impl Host {
             },
         );
         host.accept(
-            |host| RUNTIME.block_on(host.endpoint.next()),
+            |host| next_new(|| RUNTIME.block_on(host.endpoint.next())),
             |host, client, session| host.serve_on_tokio(host.endpoint.accept(client)?, session),
         );
         Ok((host, doors))
@@ -144,7 +149,12 @@ impl Host {
     fn serve_on_tokio(&self, connection: AsyncConnection, session: &Session<'_>) -> Served {
         // Accepting did not wait for the client, so the limit on that goes here.
         let hello = within(self.temper.limit(), connection.receive())?;
-        play(Wire::Tokio(connection), &hello.ok_or_else(crate::wire::ended_early)?, session)
+        play(
+            Wire::Tokio(connection),
+            &hello.ok_or_else(crate::wire::ended_early)?,
+            session,
+            self.temper,
+        )
     }
 
     fn connect(
@@ -166,7 +176,8 @@ impl Host {
     /// Runs one session as its client.
     pub fn visit(&self, doors: Doors, random: &mut Rng, session: &Session<'_>) {
         let (kind, seed) = (random.usize(..KINDS.len() + 2), random.u64(..));
-        let mut end = End { session, random: Rng::with_seed(seed), is_client: true };
+        let mut end =
+            End { session, random: Rng::with_seed(seed), is_client: true, temper: self.temper };
         let name = KINDS.get(kind).map_or("verbs", |(name, _)| name);
         session.describe(&format!("{:?}, to {}, {name} {seed:#x}", self.temper, doors.verbs.ip()));
         // A round of calls must fit the window, since none is answered until all have come.
@@ -206,7 +217,8 @@ impl Host {
                 wire.receive().map(|_| self.watch.open(what()))
             };
             let session = session.expect("the lasting connection failed");
-            let mut end = End { session: &session, random: random.fork(), is_client };
+            let mut end =
+                End { session: &session, random: random.fork(), is_client, temper: self.temper };
             for sends in [is_client, !is_client] {
                 transport::burst(&mut wire, &mut end, sends)
                     .expect("the lasting connection failed");
@@ -245,19 +257,29 @@ fn hello(kind: u8, seed: u64) -> Vec<u8> {
     [&[kind][..], &seed.to_be_bytes()].concat()
 }
 
-fn serve(mut wire: Wire, session: &Session<'_>) -> Served {
-    let hello = wire.receive()?;
-    play(wire, &hello, session)
+/// The next client that starts a session. Those that resume one are passed on to it.
+fn next_new(mut next: impl FnMut() -> Result<Incoming>) -> Result<Incoming> {
+    loop {
+        let client = next()?;
+        match client.resumes() {
+            Some(session) => reconnects::pass_on(session, client),
+            None => return Ok(client),
+        }
+    }
 }
 
-fn play(wire: Wire, hello: &[u8], session: &Session<'_>) -> Served {
+fn serve(mut wire: Wire, session: &Session<'_>, temper: Temper) -> Served {
+    let hello = wire.receive()?;
+    play(wire, &hello, session, temper)
+}
+
+fn play(wire: Wire, hello: &[u8], session: &Session<'_>, temper: Temper) -> Served {
     let seed = u64::from_be_bytes(hello[1..].try_into().expect("a greeting of nine bytes"));
     if hello[0] == LASTING {
         return Ok(Some((wire, seed)));
     }
     let (name, traffic) = KINDS[usize::from(hello[0])];
-    let style = if matches!(wire, Wire::Tokio(_)) { "tokio" } else { "blocking" };
-    session.describe(&format!("{name} {seed:#x}, {style}"));
-    traffic(wire, &mut End { session, random: Rng::with_seed(seed), is_client: false })
+    session.describe(&format!("{name} {seed:#x}, {}", wire.style()));
+    traffic(wire, &mut End { session, random: Rng::with_seed(seed), is_client: false, temper })
         .map(|()| None)
 }

@@ -3,22 +3,32 @@
 
 use fastrand::Rng;
 use rdma::transport::{Block, Descriptor, Export, Plan, Transfer};
-use rdma::{Access, OpaqueRegion, Result};
+use rdma::{Access, OpaqueRegion, ProtectionDomain, Result};
 
 use crate::data::{self, check, pattern};
+use crate::sessions::Temper;
 use crate::watch::Session;
-use crate::wire::{Wire, ended_early};
+use crate::wire::Wire;
+use crate::{cancels, rails, reconnects, streams};
 
 pub type Traffic = fn(Wire, &mut End<'_>) -> Result<()>;
 
-pub const KINDS: [(&str, Traffic); 4] =
-    [("messages", messages), ("calls", calls), ("stream", stream), ("transfers", transfers)];
+pub const KINDS: [(&str, Traffic); 7] = [
+    ("messages", messages),
+    ("calls", calls),
+    ("stream", streams::run),
+    ("transfers", transfers),
+    ("cancels", cancels::run),
+    ("reconnects", reconnects::run),
+    ("rails", rails::run),
+];
 
 #[derive(Debug)]
 pub struct End<'a> {
     pub session: &'a Session<'a>,
     pub random: Rng,
     pub is_client: bool,
+    pub temper: Temper,
 }
 
 impl End<'_> {
@@ -27,7 +37,7 @@ impl End<'_> {
     }
 
     /// Whether this end leads the next round, for which it waits its turn.
-    fn leads(&mut self) -> bool {
+    pub fn leads(&mut self) -> bool {
         let leads = self.random.bool() == self.is_client;
         if leads {
             self.session.pause();
@@ -42,7 +52,7 @@ impl End<'_> {
     }
 
     /// Closes, drops, or waits for the client to do one of those.
-    fn finish(&self, mut wire: Wire) -> Result<()> {
+    pub fn finish(&self, mut wire: Wire) -> Result<()> {
         if !self.is_client {
             assert!(wire.receive_or_end()?.is_none(), "a message after the last");
         }
@@ -103,32 +113,26 @@ fn calls(mut wire: Wire, end: &mut End<'_>) -> Result<()> {
     end.finish(wire)
 }
 
-fn stream(wire: Wire, end: &mut End<'_>) -> Result<()> {
-    let (mut stream, mut read) = (wire.into_stream(), vec![0; 1 << 17]);
-    for _ in end.rounds() {
-        let (bytes, writes) = (data::next(&mut end.random, 20), end.leads());
-        let mut rest = &bytes[..];
-        while !rest.is_empty() {
-            let len = rest.len().min(1 + data::len(&mut Rng::new(), 17));
-            let moved =
-                if writes { stream.write(&rest[..len])? } else { stream.read(&mut read[..len])? };
-            if moved == 0 {
-                return Err(ended_early());
-            }
-            if !writes {
-                end.check(&read[..moved], &rest[..moved]);
-            }
-            rest = &rest[moved..];
-        }
-    }
-    stream.shutdown()?;
-    assert_eq!(stream.read(&mut read)?, 0, "bytes after the last");
-    Ok(())
-}
-
 pub fn contents(region: &OpaqueRegion) -> Result<Vec<u8>> {
     let mut bytes = vec![0; region.len()];
     region.read(0, &mut bytes).map(|()| bytes)
+}
+
+/// A region that holds these bytes, and that transfers can use in either direction.
+pub fn region_of(domain: &ProtectionDomain, bytes: &[u8]) -> Result<OpaqueRegion> {
+    let region = domain.region().read_target().allocate(bytes.len())?;
+    region.write(0, bytes).map(|()| region)
+}
+
+/// Moves local bytes to `offset` at the peer, or back, with the blocks in reverse order. No two
+/// merge, so a few bytes make more requests than a queue holds, and there is time to interfere.
+pub fn reversal(count: usize, block: usize, offset: usize) -> Result<Plan> {
+    Plan::new((0..count).map(|n| Block::new(n * block, offset + (count - 1 - n) * block, block)))
+}
+
+/// What a [`reversal`] makes of these bytes.
+pub fn reversed(bytes: &[u8], block: usize) -> Vec<u8> {
+    bytes.rchunks(block).collect::<Vec<_>>().concat()
 }
 
 /// One end writes shuffled blocks into the other's memory, and reads new ones back.

@@ -100,6 +100,11 @@ impl Session<'_> {
         state.open.entry(self.id).and_modify(|(_, since)| *since = now);
     }
 
+    /// Counts an event for the report, if it `occurred`.
+    pub fn count(&self, what: &str, occurred: bool) {
+        self.watch.count(what, occurred.into());
+    }
+
     /// Waits out a hold.
     pub fn pause(&self) {
         let held = |state: &mut State| state.pace == Pace::Hold;

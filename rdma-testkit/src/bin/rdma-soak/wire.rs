@@ -4,11 +4,12 @@
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
+use std::ops::Range;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use rdma::transport::{
-    AsyncConnection, AsyncStream, Body, Connection, Message, Request, Stream, Transfer,
+    AsyncConnection, AsyncStream, Body, Connection, Incoming, Message, Request, Stream, Transfer,
 };
 use rdma::{Buffer, Deadline, Error, ErrorKind, ProtectionDomain, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -62,7 +63,15 @@ impl Wire {
         }
     }
 
-    fn receive_within(&mut self, limit: Option<Duration>) -> Result<Option<Message>> {
+    /// After `TimedOut` the message has not been taken.
+    pub fn send_within(&mut self, message: &[u8], limit: Option<Duration>) -> Result<()> {
+        match self {
+            Self::Blocking(it) => it.send(message, limit),
+            Self::Tokio(it) => within(limit, it.send(message)),
+        }
+    }
+
+    pub fn receive_within(&mut self, limit: Option<Duration>) -> Result<Option<Message>> {
         match self {
             Self::Blocking(it) => it.receive(limit),
             Self::Tokio(it) => within(limit, it.receive()),
@@ -125,6 +134,52 @@ impl Wire {
         }
     }
 
+    /// Cancels a transfer after some time, and returns once no more of it can land.
+    pub fn cancel_after(&mut self, transfer: Transfer, time: Duration) -> Result<()> {
+        match self {
+            Self::Blocking(it) => {
+                let id = it.start_transfer(transfer)?;
+                match it.finish_transfer(id, time) {
+                    Err(error) if error.kind() == ErrorKind::TimedOut => {
+                        it.stop_transfer(id, NEVER)
+                    }
+                    outcome => outcome,
+                }
+            }
+            Self::Tokio(it) => {
+                let mut transfer = it.start_transfer(transfer)?;
+                // Tokio's timers count in milliseconds, in which the whole of it may land.
+                std::thread::sleep(time);
+                within(None, transfer.cancel())
+            }
+        }
+    }
+
+    pub fn session(&self) -> u64 {
+        match self {
+            Self::Blocking(it) => it.session(),
+            Self::Tokio(it) => it.session(),
+        }
+    }
+
+    pub fn reconnect(&mut self, limit: Option<Duration>) -> Result<Range<u64>> {
+        match self {
+            Self::Blocking(it) => it.reconnect(limit),
+            Self::Tokio(it) => within(limit, it.reconnect()),
+        }
+    }
+
+    pub fn resume(&mut self, client: Incoming, limit: Option<Duration>) -> Result<Range<u64>> {
+        match self {
+            Self::Blocking(it) => it.resume(client, limit),
+            Self::Tokio(it) => within(limit, it.resume(client)),
+        }
+    }
+
+    pub fn style(&self) -> &'static str {
+        if matches!(self, Self::Tokio(_)) { "tokio" } else { "blocking" }
+    }
+
     pub fn close(self) -> Result<()> {
         match self {
             Self::Blocking(it) => it.close(NEVER),
@@ -146,7 +201,7 @@ pub enum Bytes {
     Tokio(AsyncStream),
 }
 
-fn unwrapped(error: std::io::Error) -> Error {
+pub fn unwrapped(error: std::io::Error) -> Error {
     error.downcast().unwrap_or_else(|other| Error::os("use the stream", other))
 }
 
