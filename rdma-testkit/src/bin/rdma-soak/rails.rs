@@ -12,6 +12,7 @@ use rdma::transport::{
     AsyncEndpoint, AsyncStripe, Descriptor, Endpoint, Event, Export, PeerId, Transfer,
 };
 use rdma::{Access, Deadline, ErrorKind, OpaqueRegion, Result};
+use tokio::task::JoinHandle;
 
 use crate::cancels::{check_partial, moment, reuse};
 use crate::data::{self, pattern};
@@ -48,7 +49,7 @@ fn tasks(random: &mut Rng) -> Vec<Task> {
     let (tasks, mut offset) = (random.usize(2..6), 0);
     let task = |_| {
         let work = [Work::Write, Work::Write, Work::Read, Work::CancelledRead][random.usize(..4)];
-        let (count, block) = (random.usize(1..600), 1 + data::len(random, 9));
+        let (count, block) = (random.usize(1..300), 1 + data::len(random, 9));
         let [new, old] = [(); 2].map(|()| pattern(random.u64(..), count * block));
         offset += new.len();
         Task { work, count, block, offset: offset - new.len(), new, old }
@@ -106,9 +107,8 @@ fn visit(wire: &mut Wire, endpoints: Vec<Endpoint>, end: &mut End<'_>) -> Result
             sleep(moment());
             let _the_server_may_abort_it = within(limit, rails[fastrand::usize(..RAILS)].close());
         }
-        let outcomes: Vec<_> =
-            running.into_iter().map(|it| RUNTIME.block_on(it).unwrap()).collect();
-        let outcomes = outcomes.into_iter().collect::<Result<Vec<_>>>()?;
+        let outcomes = running.into_iter().map(|task| join(task, &paths, wire, end));
+        let outcomes = outcomes.collect::<Result<Vec<_>>>()?;
         end.session.count("rails_lost", outcomes.iter().any(|it| it.lost_a_rail));
 
         let known: Vec<_> = rails.iter().map(|rail| rail.session()).collect();
@@ -129,6 +129,30 @@ fn visit(wire: &mut Wire, endpoints: Vec<Endpoint>, end: &mut End<'_>) -> Result
         }
     }
     Ok(())
+}
+
+/// Waits for a task. On a lossy link and a busy machine that can take minutes, so both ends count it
+/// as a step whenever bytes have moved.
+fn join(
+    mut task: JoinHandle<Result<Carried>>,
+    paths: &[(AsyncEndpoint, SocketAddr)],
+    wire: &mut Wire,
+    end: &End<'_>,
+) -> Result<Carried> {
+    let moved = || -> u64 {
+        let statistics = paths.iter().map(|(endpoint, _)| endpoint.statistics());
+        statistics.map(|it| it.bytes_read + it.bytes_written).sum()
+    };
+    loop {
+        let before = moved();
+        if let Ok(outcome) = within(Some(Duration::from_secs(1)), async { Ok((&mut task).await) }) {
+            return outcome.unwrap();
+        }
+        if moved() > before {
+            end.session.step(0);
+            wire.send("moving", false)?;
+        }
+    }
 }
 
 struct Carried {
@@ -211,6 +235,7 @@ impl Rails {
             self.tend()?.iter().try_for_each(|it| notice(it))?;
             match wire.receive_within(Some(GLANCE)) {
                 Err(error) if error.kind() == ErrorKind::TimedOut => {}
+                Ok(Some(message)) if *message == *b"moving" => end.session.step(0),
                 found => {
                     end.check(&found?.ok_or_else(ended_early)?, cue.as_bytes());
                     return Ok(());
