@@ -45,6 +45,10 @@ transport_examples() {
   [[ $("$BIN/http2" get "$address" /a /b | grep -c '^200 OK "/. over HTTP/2.0 over RDMA, for .*:[1-9][0-9]*"$') == 2 ]]
   kill "$server"
 
+  start_server "$BIN/kv_cache" serve "$1:0,$1:0"
+  [[ $("$BIN/kv_cache" decode "$address" 8) == 'checked 8 requests '*'device 0 read '[1-9]*'device 1 read '[1-9]* ]]
+  kill "$server"
+
   start_server "$BIN/grpc" serve "$1:0"
   [[ $("$BIN/grpc" call "$address" 100) == '"hello, reader at '*:[1-9]*$'"\nread 100 pages' ]]
 }

@@ -185,20 +185,22 @@ fn ticket_service(fixture: &Fixture) -> Outcome {
 }
 
 fn servers_outlast_a_lack_of_descriptors(fixture: &Fixture) -> Outcome {
-    let [cm_echo, grpc, http2, key_value, srq_server, ticket_service, tokio_echo] = [
+    let [cm_echo, grpc, http2, key_value, kv_cache, srq_server, ticket_service, tokio_echo] = [
         env!("CARGO_BIN_EXE_cm_echo"),
         env!("CARGO_BIN_EXE_grpc"),
         env!("CARGO_BIN_EXE_http2"),
         env!("CARGO_BIN_EXE_key_value"),
+        env!("CARGO_BIN_EXE_kv_cache"),
         env!("CARGO_BIN_EXE_srq_server"),
         env!("CARGO_BIN_EXE_ticket_service"),
         env!("CARGO_BIN_EXE_tokio_echo"),
     ];
-    let runs: [(&str, &str, &str, &str, &[&str]); 7] = [
+    let runs: [(&str, &str, &str, &str, &[&str]); 8] = [
         (cm_echo, "listen", cm_echo, "connect", &["hi"]),
         (grpc, "serve", grpc, "call", &["1"]),
         (http2, "serve", http2, "get", &["/"]),
         (key_value, "serve", key_value, "put", &["key", "value"]),
+        (kv_cache, "serve", kv_cache, "decode", &["1"]),
         (srq_server, "listen", cm_echo, "connect", &["hi"]),
         (ticket_service, "listen", ticket_service, "connect", &["1"]),
         (tokio_echo, "listen", cm_echo, "connect", &["hi"]),
@@ -230,7 +232,7 @@ fn servers_outlast_a_lack_of_descriptors(fixture: &Fixture) -> Outcome {
 /// Only EFA is such a device.
 fn without_connections_each_fails_at_once(fixture: &Fixture) -> Outcome {
     let (at, file) = ("127.0.0.1:0", env!("CARGO_BIN_EXE_hello"));
-    let runs: [(&str, &[&[&str]]); 14] = [
+    let runs: [(&str, &[&[&str]]); 15] = [
         (env!("CARGO_BIN_EXE_cm_echo"), &[&["listen", at], &["connect", at, "hi"]]),
         (env!("CARGO_BIN_EXE_direct_pull"), &[&["listen", at, file], &["connect", at, ""]]),
         (env!("CARGO_BIN_EXE_file_copy"), &[&["receive", at, ""], &["send", at, file]]),
@@ -238,6 +240,7 @@ fn without_connections_each_fails_at_once(fixture: &Fixture) -> Outcome {
         (env!("CARGO_BIN_EXE_hello"), &[&["listen", at], &["connect", at]]),
         (env!("CARGO_BIN_EXE_http2"), &[&["serve", at], &["get", at]]),
         (env!("CARGO_BIN_EXE_key_value"), &[&["serve", at], &["get", at, "key"]]),
+        (env!("CARGO_BIN_EXE_kv_cache"), &[&["serve", at], &["decode", at, "1"]]),
         (env!("CARGO_BIN_EXE_multicast"), &[&["127.0.0.1", "239.77.1.2"]]),
         (env!("CARGO_BIN_EXE_one_sided"), &[&["listen", at], &["connect", at]]),
         (env!("CARGO_BIN_EXE_replicated_log"), &[&["listen", at], &["connect", at]]),
