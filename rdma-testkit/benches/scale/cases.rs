@@ -6,7 +6,7 @@ use std::time::Duration;
 use rdma::transport::{
     AsyncConnection, AsyncEndpoint, Block, Descriptor, Endpoint, Plan, Settings, Transfer,
 };
-use rdma::{AsyncCompletionQueue, Context, OpaqueRegion, QueuePairBuilder, Request, Result};
+use rdma::{AsyncCompletionQueue, Context, OpaqueRegion, QueuePairBuilder, Rc, Request, Result};
 use rdma_testkit::Outcome;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -131,7 +131,7 @@ pub async fn cancels(count: usize) -> Outcome<Cost> {
     let connection = connect(&roomy(), &server).await?;
     let until_held = async |count: usize| {
         while connection.call(COUNT_HELD).await?[..] != count.to_le_bytes() {}
-        Result::Ok(())
+        Result::<()>::Ok(())
     };
 
     let meter = Meter::start(Some(&server))?;
@@ -170,25 +170,27 @@ pub async fn waiters(count: usize) -> Outcome<Cost> {
     let (domain, depth) = (context.protection_domain()?, u32::try_from(count)?);
     let (mut sends, receives) =
         (context.completion_queue(256)?, context.completion_queue(2 * depth + 256)?);
-    let receiver = QueuePairBuilder::new().receive_depth(depth).build(&domain, &receives)?;
+    let receiver =
+        QueuePairBuilder::<Rc>::new().receive_depth(depth).build(&domain, &receives)?.init()?;
     let sender = domain.queue_pair(&sends)?;
     let (to_receiver, to_sender) = (receiver.address(), sender.address());
     let (mut sender, mut receiver) = (sender.connect(&to_receiver)?, receiver.connect(&to_sender)?);
     let receives = Arc::new(AsyncCompletionQueue::new(receives)?);
     let mut message = domain.buffer(8)?;
-    let mut post = |_| Ok(receiver.post_receive(domain.buffer(8)?, 0)?);
-    let tickets = (0..count).map(&mut post).collect::<Result<Vec<_>>>()?;
+    let post = |_| Ok(receiver.post_receive(domain.buffer(8)?, 0)?);
+    let tickets = (0..count).map(post).collect::<Result<Vec<_>>>()?;
+
+    // Freeing them would hide what the waits keep.
+    let mut buffers = Vec::with_capacity(count);
 
     let meter = Meter::start(None)?;
     let mut waiters =
-        JoinSet::from_iter(
-            tickets.iter().enumerate().map(|(number, &ticket)| {
-                let receives = receives.clone();
-                async move {
-                    Result::Ok((number as u64, receives.wait_for(ticket).await?.into_buffer()?))
-                }
-            }),
-        );
+        JoinSet::from_iter(tickets.iter().enumerate().map(|(number, &ticket)| {
+            let receives = receives.clone();
+            async move {
+                Result::<_>::Ok((number as u64, receives.wait_for(ticket).await?.into_buffer()?))
+            }
+        }));
     // Behind them in the runtime's queue, so that all wait before the first message.
     tokio::spawn(async {}).await?;
     for number in 0..count as u64 {
@@ -196,6 +198,7 @@ pub async fn waiters(count: usize) -> Outcome<Cost> {
         sender.post(Request::send(message))?;
         let (waiter, received) = waiters.join_next().await.ok_or("a waiter is missing")???;
         assert!(waiter == number && received[..] == number.to_le_bytes());
+        buffers.push(received);
         message = sends.wait(PATIENCE)?.into_buffer()?;
     }
     drop(waiters);

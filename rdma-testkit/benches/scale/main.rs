@@ -1,7 +1,8 @@
 //! The program behind `ci/bench scale`: runs one case at one size, on the embedded device.
 //!
 //! `scale CASE COUNT` prints the milliseconds that it took; the KiB by which resident memory rose
-//! at its peak, here and in the server together; and the KiB of heap that stayed in use here.
+//! at its peak, here and in the server together; and the KiB of heap that stayed in use here,
+//! besides tokio's own.
 
 mod cases;
 mod server;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use rdma_testkit::Outcome;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+use tokio::task::JoinSet;
 
 #[global_allocator]
 static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -47,8 +49,18 @@ fn main() -> Outcome {
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let cost = runtime.block_on(async { tokio::time::timeout(PATIENCE, run).await })??;
-    println!("{:.3} {} {:.1}", cost.time.as_secs_f64() * 1e3, cost.peak_kib, cost.kept_kib);
+    let tasks = if case == "ordered" { 0 } else { count };
+    let kept_kib = cost.kept_kib - run_queue_kib(tasks)?;
+    println!("{:.3} {} {kept_kib:.1}", cost.time.as_secs_f64() * 1e3, cost.peak_kib);
     Ok(())
+}
+
+/// What tokio itself keeps after so many tasks were ready at once: its queue never shrinks.
+fn run_queue_kib(tasks: usize) -> Outcome<f64> {
+    let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+    let before = heap_in_use();
+    runtime.block_on(async { JoinSet::from_iter((0..tasks).map(|_| async {})).join_all().await });
+    Ok((heap_in_use() - before) / 1024.0)
 }
 
 struct Cost {
