@@ -1,9 +1,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 use std::{env, mem};
 
-use rdma_sys::{ibv_context, ibv_device_attr_ex};
+use rdma_sys::{ibv_context, ibv_cq, ibv_device_attr_ex};
 
 use super::event::Events;
 use super::list::SOFT;
@@ -35,12 +36,19 @@ struct Handle {
     raw: Object<ibv_context>,
     device: Device,
     creator: Creator,
+    /// For `Quirks::refuses_one_offset`.
+    padding: Option<Object<ibv_cq>>,
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        // SAFETY: everything made from the context holds it, so nothing is left.
-        let close = || unsafe { (self.device.provider().ibv_close_device)(self.raw.get()) };
+        let provider = self.device.provider();
+        // SAFETY: everything made from the context holds it, so only the padding is left, which
+        // nothing uses.
+        let close = || unsafe {
+            self.padding.as_ref().map(|padding| (provider.ibv_destroy_cq)(padding.get()));
+            (provider.ibv_close_device)(self.raw.get())
+        };
         if self.creator.is_other_process() || close() != 0 {
             mem::forget(self.device.clone());
         }
@@ -106,7 +114,7 @@ impl Context {
     /// `raw` must be an open context of `device`'s provider that nothing else will close.
     pub(crate) unsafe fn adopt(device: Device, raw: Object<ibv_context>) -> Result<Self> {
         let (provider, creator) = (device.provider(), Creator::this_process());
-        let handle = Handle { raw, device, creator };
+        let mut handle = Handle { raw, device, creator, padding: None };
         let raw = handle.raw.get();
         let mut attributes = ibv_device_attr_ex::default();
         // SAFETY: the context is open.
@@ -123,6 +131,13 @@ impl Context {
         let release = provider.extensions.release.and_then(|release| unsafe { release(raw) });
         let quirks = Quirks::of(driver, handle.device.is_iwarp()).in_release(release);
         traced!(info, device = handle.device.name(), driver = driver, "device opened");
+        if quirks.refuses_one_offset {
+            // The kernel gives out the lowest free offset, so a context's first queue starts at 0.
+            // SAFETY: the context is open, and a completion queue needs no channel.
+            let padding =
+                unsafe { (provider.ibv_create_cq)(raw, 1 << 15, null_mut(), null_mut(), 0) };
+            handle.padding = Object::new(padding);
+        }
         let (events, (stale_numbers, peers)) = (Events::new(fd)?, Default::default());
         let flush_lists = quirks.races_on_flush_lists.then(FlushLists::default);
         let shared =

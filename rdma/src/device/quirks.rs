@@ -101,6 +101,9 @@ pub(crate) struct Quirks {
     /// It sends its acceptance before it watches the socket, and what arrives in between lies unread
     /// until more does (`linux/sw/siw/siw_cm.c`, `siw_accept`, `siw_cm_llp_data_ready`).
     pub(crate) misses_first_bytes: bool,
+    /// It cannot make a queue that the kernel maps at offset 0x90000, which it takes for "no mapping"
+    /// (`siw/siw.c`, `siw_create_qp` and `siw_create_cq`).
+    pub(crate) refuses_one_offset: bool,
     /// A retry count of 7 means "for ever" (`linux/sw/rxe/rxe_comp.c`, `COMPST_ERROR_RETRY`).
     pub(crate) retries_for_ever: bool,
 }
@@ -132,7 +135,7 @@ drivers! {
         reads_scatter_variable;
     "rxe": partial_extended_post, overruns_next_poll, retries_for_ever;
     "siw": needs_a_segment, refuses_fenced_read, completes_out_of_order, no_solicited_wake,
-        access_outlasts_key, misses_first_bytes, broken_send_with_invalidate;
+        access_outlasts_key, misses_first_bytes, refuses_one_offset, broken_send_with_invalidate;
     "soft": ;
     "other": erases_completions, looks_up_ids, reset_is_final, copies_receives;
     "other iWARP": erases_completions, looks_up_ids, reset_is_final, copies_receives, needs_a_segment,

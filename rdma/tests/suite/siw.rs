@@ -1,4 +1,4 @@
-//! siw can miss a connection's first bytes. The peer here is a TCP socket that spells out iWARP, so
+//! siw's faults. It can miss a connection's first bytes. The peer here is a TCP socket that spells out iWARP, so
 //! that the race always goes the wrong way.
 
 use std::io::{Read, Write};
@@ -11,6 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::support::*;
 
 tests! {
+    a_queue_can_be_made_at_any_offset ["siw": is_siw],
     a_server_reads_what_came_too_early ["siw": is_siw],
     a_server_does_not_speak_first ["siw": is_siw],
     a_client_nudges_until_the_server_reads ["siw": is_siw],
@@ -180,5 +181,13 @@ fn a_client_does_not_read_from_a_server_that_forbids_it(fixture: &Fixture) -> Ou
     let (_pair, mut connection) = handshake.wait(PATIENCE)?;
     wire.assert_quiet()?;
     assert!(!connection.is_closed()?);
+    Ok(())
+}
+
+/// Each takes one page of the context's offsets.
+fn a_queue_can_be_made_at_any_offset(fixture: &Fixture) -> Outcome {
+    let context = fixture.context().device().open()?;
+    let queues = (0..200).map(|_| context.completion_queue(1)).collect::<Result<Vec<_>>>()?;
+    assert_eq!(queues.len(), 200);
     Ok(())
 }
