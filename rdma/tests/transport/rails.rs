@@ -23,7 +23,7 @@ scenes![a_page_overtakes_a_long_read_whose_cancel_frees_its_memory];
 pub fn tests() -> Vec<Test> {
     let embedded = test!(a_lost_rail_hands_its_work_over_and_is_dialled_again);
     vec![
-        test!(tasks_share_a_stripe_that_outlives_a_closed_rail),
+        test!(tasks_share_a_stripe_that_outlives_an_aborted_rail),
         embedded.needs_that("the embedded device", is_embedded),
     ]
 }
@@ -116,7 +116,7 @@ fn endpoints(settings: &Settings, contexts: [&Context; 2]) -> Outcome<[AsyncEndp
     Ok([first?, second?])
 }
 
-fn tasks_share_a_stripe_that_outlives_a_closed_rail(fixture: &Fixture) -> Outcome {
+fn tasks_share_a_stripe_that_outlives_an_aborted_rail(fixture: &Fixture) -> Outcome {
     const LEN: usize = 200 * 100;
     run(async {
         let (settings, context) = (Settings::new(), fixture.context());
@@ -127,7 +127,7 @@ fn tasks_share_a_stripe_that_outlives_a_closed_rail(fixture: &Fixture) -> Outcom
         let stripe = AsyncStripe::connect(endpoints.iter().zip(server.addresses.clone())).await?;
         let (theirs, mut tasks) = (server.export.descriptor().clone(), JoinSet::new());
 
-        stripe.rails()[0].close().await?;
+        stripe.rails()[0].abort();
         for task in 0..8 {
             let source = region(&endpoints[0].domain(), &pattern(task as u64, LEN))?;
             stripe.register(&source)?;

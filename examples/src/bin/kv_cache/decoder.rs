@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use rdma::ErrorKind::{Cancelled, Closed, ConnectionLost, TimedOut};
+use rdma::ErrorKind::{Cancelled, TimedOut};
 use rdma::transport::{AsyncEndpoint, AsyncStripe, Block, Descriptor, Plan, Settings, Transfer};
 use rdma::{Loss, OpaqueRegion, Result};
 use tokio::sync::watch;
@@ -135,11 +135,7 @@ impl Decoder {
         while transfer.transferred() == 0 && timeout(moment, &mut transfer).await.is_err() {}
 
         // Dropping it would not do: what the adapters already have would land in the reused pages.
-        match transfer.cancel().await {
-            // A rail that has ended brings no more READs in either.
-            Err(error) if !matches!(error.kind(), ConnectionLost | Closed) => Err(error)?,
-            _ => {}
-        }
+        transfer.cancel().await?;
         let pages = pages.map(|(ours, theirs)| (ours, PREFILL_PAGES + theirs));
         for (layer, (region, _)) in self.layers.iter().enumerate() {
             for (page, contents) in pages {

@@ -9,7 +9,7 @@ use std::mem;
 use std::ops::Deref;
 use std::time::Instant;
 
-use super::prune;
+use super::{KEPT_ENTRIES, prune};
 use crate::transport::Message;
 use crate::transport::errors::timed_out;
 use crate::transport::wire::Malformed;
@@ -153,6 +153,9 @@ impl Caller {
         if let Some(made) = self.table.get_mut(index as usize).and_then(Option::take) {
             self.vacant.push(index);
             self.cost -= made.cost;
+        }
+        if self.table.len() > KEPT_ENTRIES && self.vacant.len() == self.table.len() {
+            (self.table, self.vacant, self.deadlines) = Default::default();
         }
     }
 
@@ -377,6 +380,9 @@ impl Callee {
         self.unanswered -= 1;
         if owed.watched {
             self.ended.push(CallId { index, serial: owed.serial });
+        }
+        if self.table.len() > KEPT_ENTRIES && self.unanswered == 0 {
+            (self.table, self.queue) = Default::default();
         }
         owed.watched
     }

@@ -171,6 +171,9 @@ impl<R> Machine<R> {
     }
 }
 
+/// A table that has grown beyond this many entries is freed when it is empty again.
+const KEPT_ENTRIES: usize = 1024;
+
 /// Sweeps a queue whose entries are not taken out when they lapse, once most of them have. That
 /// keeps its length, and the cost of a removal, in proportion to the `live` ones.
 pub fn prune<T>(queue: &mut VecDeque<T>, live: usize, is_live: impl FnMut(&T) -> bool) {

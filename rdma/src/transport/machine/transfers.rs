@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
-use super::{Piece, prune};
+use super::{KEPT_ENTRIES, Piece, prune};
 use crate::transport::Plan;
 use crate::transport::errors::{cancelled, invalid, lost};
 use crate::{Error, Loss, Result};
@@ -332,7 +332,11 @@ impl<R> Transfers<R> {
 
     fn remove(&mut self, id: TransferId) -> Option<Stage<R>> {
         self.vacant.push(id.index);
-        self.table[id.index as usize].take().map(|entry| entry.stage)
+        let stage = self.table[id.index as usize].take().map(|entry| entry.stage);
+        if self.table.len() > KEPT_ENTRIES && self.vacant.len() == self.table.len() {
+            *self = Self::default();
+        }
+        stage
     }
 
     /// Takes a notice that is due. Its transfer must then be [finished](Self::finish).

@@ -301,8 +301,9 @@ impl AsyncConnection {
     /// `PermissionDenied` if the memory was not exported for this to this connection; `WrongDomain`
     /// if the local region is not registered in its domain; `Closed` or `ConnectionLost`.
     pub fn start_transfer(&self, transfer: Transfer) -> Result<AsyncTransfer> {
+        let writes = transfer.writes();
         let id = self.start(|peer| peer.start_job(transfer.unordered(), true))?;
-        Ok(AsyncTransfer::direct(self.clone(), id))
+        Ok(AsyncTransfer::direct(self.clone(), id, writes))
     }
 
     /// Runs a transfer, and returns once all of it has landed. If this is dropped, up to 5 MiB may
@@ -338,6 +339,12 @@ impl AsyncConnection {
     pub async fn close(&self) -> Result<()> {
         self.peer(|peer| peer.start_close(Deadline::NEVER));
         self.until(Topic::Ended, |peer| Ok(peer.is_closed()?.then_some(()))).await
+    }
+
+    /// Ends the connection now, for every clone. The peer sees it as lost, and reaches no export
+    /// through it any more.
+    pub fn abort(&self) {
+        self.peer(|peer| peer.abort());
     }
 
     /// Does what [`Connection::reconnect`](super::super::Connection::reconnect) does. No other task

@@ -153,6 +153,7 @@ impl AsyncStripe {
     /// `InvalidInput` if a block lies outside either region; `PermissionDenied` if the memory was
     /// not exported for this access.
     pub fn start_transfer(&self, transfer: Transfer) -> Result<AsyncTransfer> {
+        let writes = transfer.writes();
         let ((shares, notice), (stop, stopped)) = (Shares::of(transfer)?, oneshot::channel());
         let first = self.0.started.fetch_add(1, Ordering::Relaxed);
         let sharing = Sharing::new(shares, self.0.rails.clone(), first, stopped);
@@ -161,7 +162,7 @@ impl AsyncStripe {
             let _stripe = keeps_rails;
             sharing.run(notice).await
         });
-        Ok(AsyncTransfer::striped(self.clone(), task, stop, moved))
+        Ok(AsyncTransfer::striped(self.clone(), task, stop, moved, writes))
     }
 
     /// Runs a transfer, and returns once all of it has landed. To cancel one whose memory is to be
@@ -179,7 +180,7 @@ impl AsyncStripe {
     pub(super) fn abort(&self) {
         for rail in &*self.0.rails.borrow() {
             if let Rail::Up(connection) = rail {
-                connection.peer(|peer| peer.abort());
+                connection.abort();
             }
         }
     }

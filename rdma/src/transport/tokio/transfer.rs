@@ -31,7 +31,11 @@ use crate::{ErrorKind, Result};
 /// # Ok(()) }
 /// ```
 #[must_use = "dropping a transfer cancels it"]
-pub struct AsyncTransfer(State);
+pub struct AsyncTransfer {
+    state: State,
+    /// Whether any of it lands at the peer.
+    writes: bool,
+}
 
 enum State {
     Direct {
@@ -53,8 +57,9 @@ enum State {
 }
 
 impl AsyncTransfer {
-    pub(super) fn direct(connection: AsyncConnection, id: TransferId) -> Self {
-        Self(State::Direct { connection, id, place: Place::new(Topic::Transfer(id.serial())) })
+    pub(super) fn direct(connection: AsyncConnection, id: TransferId, writes: bool) -> Self {
+        let place = Place::new(Topic::Transfer(id.serial()));
+        Self { state: State::Direct { connection, id, place }, writes }
     }
 
     pub(super) fn striped(
@@ -62,13 +67,14 @@ impl AsyncTransfer {
         task: JoinHandle<Result<()>>,
         stop: oneshot::Sender<()>,
         moved: Arc<AtomicU64>,
+        writes: bool,
     ) -> Self {
-        Self(State::Striped { stripe, task, stop: Some(stop), moved })
+        Self { state: State::Striped { stripe, task, stop: Some(stop), moved }, writes }
     }
 
     /// How many of its bytes have been moved.
     pub fn transferred(&self) -> u64 {
-        match &self.0 {
+        match &self.state {
             State::Direct { connection, id, .. } => {
                 connection.peer(|peer| peer.transferred(*id)).unwrap_or(0)
             }
@@ -78,7 +84,7 @@ impl AsyncTransfer {
     }
 
     pub(super) fn stop(&mut self) {
-        match &mut self.0 {
+        match &mut self.state {
             State::Direct { connection, id, .. } => connection.peer(|peer| peer.stop_transfer(*id)),
             State::Striped { stop, .. } => *stop = None,
             State::Finished { .. } => {}
@@ -91,12 +97,12 @@ impl AsyncTransfer {
     ///
     /// # Errors
     ///
-    /// `ConnectionLost` or `Closed` if its connection has ended. Then nothing more lands here, but
-    /// WRITEs that are in the network may still land at the peer.
+    /// Never if it only reads. Otherwise the transfer's own error, such as `ConnectionLost`, after
+    /// which WRITEs that are in the network may still land at the peer.
     pub async fn cancel(&mut self) -> Result<()> {
         self.stop();
-        match self.await {
-            Err(error) if error.kind() == ErrorKind::Cancelled => Ok(()),
+        match (&mut *self).await {
+            Err(error) if error.kind() == ErrorKind::Cancelled || !self.writes => Ok(()),
             outcome => outcome,
         }
     }
@@ -107,7 +113,7 @@ impl Future for AsyncTransfer {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        let (outcome, moved) = match &mut self.0 {
+        let (outcome, moved) = match &mut self.state {
             State::Direct { connection, id, place } => {
                 let mut moved = 0;
                 let outcome = connection.poll(place, context, |peer| {
@@ -122,14 +128,14 @@ impl Future for AsyncTransfer {
             }
             State::Finished { outcome, .. } => return Poll::Ready(outcome.clone()),
         };
-        self.0 = State::Finished { outcome: outcome.clone(), moved };
+        self.state = State::Finished { outcome: outcome.clone(), moved };
         Poll::Ready(outcome)
     }
 }
 
 impl Drop for AsyncTransfer {
     fn drop(&mut self) {
-        if let State::Direct { connection, id, place } = &mut self.0 {
+        if let State::Direct { connection, id, place } = &mut self.state {
             connection.leave(place);
             connection.on_drop(|peer| peer.cancel_transfer(*id));
         }

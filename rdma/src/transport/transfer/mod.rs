@@ -96,6 +96,11 @@ impl Transfer {
         Self { notice: Some(message.as_ref().to_vec()), ..self }
     }
 
+    #[cfg(feature = "tokio")]
+    pub(super) fn writes(&self) -> bool {
+        self.parts.iter().any(|part| part.access == Access::WRITE)
+    }
+
     pub(super) fn has_notice(&self) -> bool {
         self.notice.is_some()
     }
