@@ -15,11 +15,15 @@ thread_local! {
     static PANICS: Cell<bool> = const { Cell::new(false) };
 }
 
-fn open(settings: Settings) -> Result<(Context, ProtectionDomain, CompletionQueue)> {
+fn record_this_thread() {
     rdma_testkit::trace_to(|line| {
         LINES.with_borrow_mut(|lines| lines.push(line));
         assert!(!PANICS.get(), "the subscriber was told to panic");
     });
+}
+
+fn open(settings: Settings) -> Result<(Context, ProtectionDomain, CompletionQueue)> {
+    record_this_thread();
     let context = soft::open(settings)?;
     Ok((context.clone(), context.protection_domain()?, context.completion_queue(2048)?))
 }
@@ -96,6 +100,7 @@ fn the_manager_reports_connects_rejections_and_closes() -> Outcome {
     let address = listener.local_addr();
     let (served, peer) = (domain.queue_pair(&queue)?, format!("peer={address} "));
     let server = thread::spawn(move || {
+        record_this_thread();
         listener.next(PATIENCE)?.reject(b"")?;
         assert_traced(&["INFO rdma::cm", "request rejected", "peer=127."]);
         listener.next(PATIENCE)?.accept(served, b"", PATIENCE)
