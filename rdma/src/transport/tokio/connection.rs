@@ -251,12 +251,12 @@ impl AsyncConnection {
         let start = |peer: &mut Peer<'_>, waiters: &mut Waiters| {
             let (machine, verbs) = &mut peer.parts();
             let call = machine.call(request.into(), Deadline::NEVER, verbs)?;
-            waiters.calls.insert(call, sender);
+            waiters.calls.insert(call.serial(), sender);
             Ok(call)
         };
         let call = self.when(Topic::CallRoom, |peer| peer.can_call(), start).await?;
         let cancel = move |state: &mut State, id| {
-            state.waiters.get_mut(&id).map(|waiters| waiters.calls.remove(&call));
+            state.waiters.get_mut(&id).map(|waiters| waiters.calls.remove(&call.serial()));
             Peer::new(&mut state.endpoint, id).cancel_call(call);
         };
         let mut guard = OnCancel(&self.0, Some(cancel));

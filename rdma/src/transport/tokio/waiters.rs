@@ -4,7 +4,7 @@
 //! is woken, and as it leaves it wakes the next if there is more. So an event costs the same however
 //! many wait.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::mem;
 use std::ops::RangeInclusive;
 use std::task::Waker;
@@ -12,8 +12,8 @@ use std::task::Waker;
 use ::tokio::sync::oneshot;
 
 use crate::Result;
+use crate::transport::Message;
 use crate::transport::channel::Machine;
-use crate::transport::{CallId, Message};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Topic {
@@ -91,7 +91,8 @@ pub struct Waiters {
     last_number: u64,
     /// Whether somebody was left in line behind one who was woken.
     pub is_contested: bool,
-    pub calls: HashMap<CallId, oneshot::Sender<Result<Message>>>,
+    /// By serial.
+    pub calls: BTreeMap<u64, oneshot::Sender<Result<Message>>>,
 }
 
 impl Waiters {
@@ -149,7 +150,7 @@ impl Waiters {
     /// Wakes those for whom something has changed.
     pub fn dispatch(&mut self, machine: &mut Machine) {
         while let Some((call, outcome)) = machine.caller.next_outcome() {
-            self.calls.remove(&call).map(|caller| caller.send(outcome));
+            self.calls.remove(&call.serial()).map(|caller| caller.send(outcome));
         }
         let transfers = machine.transfers.ended.drain(..).map(|id| Topic::Transfer(id.serial()));
         let calls = machine.callee.ended.drain(..).map(|id| Topic::Call(id.serial()));
