@@ -51,6 +51,8 @@ fn scenes() -> Vec<scene::Scene> {
 }
 
 fn main() -> ExitCode {
+    // Before any other thread: one that met an event meanwhile could switch it off for good.
+    rdma_testkit::trace_to(drop);
     if let [flag, address] = &std::env::args().skip(1).collect::<Vec<_>>()[..]
         && flag == "--serve"
     {
