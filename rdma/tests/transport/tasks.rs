@@ -78,16 +78,21 @@ fn each_task_is_polled_a_few_times_however_many_wait(end: &mut End) -> Outcome {
     })
 }
 
-struct Unheard;
+/// Counts its wake-ups.
+#[derive(Default)]
+struct Task(AtomicUsize);
 
-impl Wake for Unheard {
-    fn wake(self: Arc<Self>) {}
+impl Wake for Task {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
 }
 
 /// Polls once with a waker of its own, as a task does, and returns how many clones of that are
 /// alive while it waits and after it is dropped.
 fn wakers_kept(future: impl Future) -> [usize; 2] {
-    let (task, mut future) = (Arc::new(Unheard), Box::pin(tokio::task::unconstrained(future)));
+    let (task, mut future) =
+        (Arc::new(Task::default()), Box::pin(tokio::task::unconstrained(future)));
     assert!(
         future.as_mut().poll(&mut Context::from_waker(&Waker::from(task.clone()))).is_pending()
     );
@@ -131,16 +136,16 @@ fn a_wake_up_that_is_dropped_goes_to_the_next_in_line(end: &mut End) -> Outcome 
         let connection = meet(end, &Settings::new()).await?;
         let mut first = Box::pin(connection.receive());
         assert!(for_polls(1, &mut first).await.is_none());
-        let second = connection.clone();
-        let second = tokio::spawn(async move { second.receive().await });
-        tokio::task::yield_now().await;
+        let (task, mut second) = (Arc::new(Task::default()), Box::pin(connection.receive()));
+        let waker = Waker::from(task.clone());
+        assert!(second.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
         end.barrier()?;
         while connection.statistics().unread_messages == 0 {
             tokio::task::yield_now().await;
         }
-        assert!(!second.is_finished());
         drop(first);
-        assert_eq!(second.await??.as_deref(), Some(&b"only one"[..]));
+        assert_eq!(task.0.load(Ordering::Relaxed), 1);
+        assert_eq!(second.await?.as_deref(), Some(&b"only one"[..]));
         Ok(connection.close().await?)
     })
 }
