@@ -152,8 +152,9 @@ pub fn limited_server(_: &Fixture, _: &mut Channel) -> Outcome {
         first.statistics().memory < 1 << 20 && second.statistics().stalled_for_memory.is_zero()
     );
 
-    let mut third = listener.accept(PATIENCE)?;
+    // Before the accept, which makes progress and so could give the third call its buffer.
     let hoard = first.buffer(16 << 20)?;
+    let mut third = listener.accept(PATIENCE)?;
     while third.statistics().stalled_for_memory.is_zero() {
         fails(third.receive_request(Duration::from_millis(1)), ErrorKind::TimedOut, "a request");
     }
