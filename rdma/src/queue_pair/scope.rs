@@ -113,8 +113,10 @@ impl<'scope, 'env, T> Scope<'scope, 'env, T> {
     ///
     /// # Errors
     ///
-    /// Fails for none or more than 2 GiB, and if the process may not pin so much.
+    /// Fails for none or more than 2 GiB, if the process may not pin so much, and in a forked child.
     pub fn register(&mut self, bytes: &'env mut [u8]) -> Result<Borrowed<'scope>> {
+        // A child could pin its own pages, but its scope cannot destroy the parent's queue pair.
+        self.core.handle().domain.context().check_process()?;
         let (start, len) = (bytes.as_mut_ptr(), bytes.len());
         require!(
             (1..=MAX_MESSAGE_LEN).contains(&len),

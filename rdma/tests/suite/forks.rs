@@ -145,14 +145,19 @@ fn a_child_cannot_end_what_it_inherits(fixture: &Fixture) -> Outcome {
         dial(&Connector::new(), &mut listen(fixture)?, a.pair, b.pair)?;
     let export =
         a.domain.region().remote_write().allocate(8)?.export(&a.domain, .., Access::READ)?;
+    let mut queue = a.queue;
     let (first, _client, export) =
-        in_child((first, client, export), |(pair, mut client, export)| {
+        in_child((first, client, export), |(mut pair, mut client, export)| {
+            let mut bytes = [0; 8];
+            let lent =
+                pair.scope([&mut queue], PATIENCE, |scope| scope.register(&mut bytes).map(drop));
+            assert_invalid(lent, &["forked child"]);
             assert_invalid(client.disconnect(), &["forked child"]);
             assert_invalid(export.revoke(), &["forked child"]);
             assert_invalid(pair.fail(), &["forked child"]);
         })?;
     let mut b = End { pair: second, queue: b.queue, domain: b.domain };
-    let mut a = End { pair: first, queue: a.queue, domain: a.domain };
+    let mut a = End { pair: first, queue, domain: a.domain };
     a.reach(&mut b)?;
     assert_eq!(b.fetch(export.remote())?, [0; 8]);
     assert!(!server.is_closed()?);
