@@ -111,7 +111,11 @@ impl Options {
     }
 
     fn create(&self, context: &Context, channel: *mut ibv_comp_channel) -> Result<Object<ibv_cq>> {
-        let Self { capacity, vector, single_threaded, .. } = *self;
+        let Self { mut capacity, vector, single_threaded, .. } = *self;
+        if context.quirks().misses_first_bytes {
+            // Flushed nudges complete too, and nothing is reserved for them.
+            capacity = capacity.saturating_mul(2).min(context.attributes().max_completions());
+        }
         let (provider, cq_context) =
             (context.provider(), without_provenance_mut(self.label as usize));
         let channel = if self.notifies { channel } else { null_mut() };
