@@ -138,7 +138,8 @@ impl Drop for Endpoint {
             }
             _ => {}
         }
-        let (mut pacer, waits) = (self.pacer(linger), !linger.has_passed());
+        let (mut pacer, waits) =
+            (self.pacer(linger), !self.common.settings.close_times().0.is_zero());
         let is_done = |this: &mut Self| Ok(this.oldest_close().is_none().then_some(()));
         let _nobody_to_tell = self.wait_until(&mut pacer, "the close", is_done);
         if waits && linger.has_passed() {
