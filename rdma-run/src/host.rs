@@ -8,7 +8,7 @@ use anyhow::ensure;
 use rdma_sys::{IBV_GID_TYPE_IB, IBV_GID_TYPE_ROCE_V1, IBV_GID_TYPE_ROCE_V2};
 
 use crate::call::Result;
-use crate::options::Options;
+use crate::options::{Model, Options};
 use crate::vendors::{self, Link, Profile};
 
 #[derive(Debug)]
@@ -83,8 +83,8 @@ pub struct Grh {
 }
 
 impl Host {
-    pub fn new(options: &Options) -> anyhow::Result<Self> {
-        let profile = vendors::profile(options.model);
+    pub fn new(model: Model, options: &Options) -> anyhow::Result<Self> {
+        let profile = vendors::profile(model);
         let (is_roce, is_infiniband) = (profile.link.is_roce(), profile.link == Link::InfiniBand);
         ensure!(is_roce || !options.crowded_gids, "--crowded-gids needs a RoCE model");
         ensure!(is_infiniband || !options.limited_pkey, "--limited-pkey needs --model mlx5-ib");

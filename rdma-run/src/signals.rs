@@ -3,48 +3,62 @@
 use std::ffi::{c_int, c_void};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::{mem, ptr};
 
 use rustix::process::Pid;
 
-const FORWARDED: [c_int; 6] =
-    [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2];
+/// Those that one process sends another to tell it something. A terminal stops both by itself.
+fn forwarded() -> impl Iterator<Item = c_int> {
+    use libc::*;
+    [
+        SIGHUP, SIGINT, SIGQUIT, SIGABRT, SIGUSR1, SIGUSR2, SIGALRM, SIGTERM, SIGCONT, SIGWINCH,
+        SIGPWR,
+    ]
+    .into_iter()
+    .chain(SIGRTMIN()..=SIGRTMAX())
+}
 
 static CHILD: AtomicI32 = AtomicI32::new(0);
+static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 
 /// Blocks the signals until there is a program to take them, so that an early one leaves no folder
 /// behind. Early handlers would not do: the program must inherit what `nohup` ignores.
 #[derive(Clone, Copy)]
 pub struct Held {
     earlier_mask: libc::sigset_t,
+    on_child: libc::sighandler_t,
 }
 
 impl Held {
     pub fn new() -> Self {
         // SAFETY: zeros are an empty set, and both sets outlive the calls.
         unsafe {
-            let (mut forwarded, mut earlier_mask) = (mem::zeroed(), mem::zeroed());
-            for signal in FORWARDED {
-                libc::sigaddset(&mut forwarded, signal);
+            let (mut held, mut earlier_mask) = (mem::zeroed(), mem::zeroed());
+            for signal in forwarded() {
+                libc::sigaddset(&mut held, signal);
             }
-            libc::pthread_sigmask(libc::SIG_BLOCK, &forwarded, &mut earlier_mask);
-            Self { earlier_mask }
+            libc::pthread_sigmask(libc::SIG_BLOCK, &held, &mut earlier_mask);
+            // While it is ignored, the kernel throws the program's status away.
+            let on_child = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+            Self { earlier_mask, on_child }
         }
     }
 
     pub fn release_in(self, command: &mut Command) {
         let release = move || {
+            // SAFETY: a new process has no handlers, so this is one of the two constants.
+            unsafe { libc::signal(libc::SIGCHLD, self.on_child) };
             self.release();
             Ok(())
         };
-        // SAFETY: the closure makes one system call.
+        // SAFETY: the closure only makes system calls.
         unsafe { command.pre_exec(release) };
     }
 
     pub fn forward_to(self, child: Pid) {
         CHILD.store(child.as_raw_nonzero().get(), Ordering::Relaxed);
-        for signal in FORWARDED {
+        for signal in forwarded() {
             // SAFETY: zeros are a valid action, and the handler has the type that the flags say.
             unsafe {
                 let mut action: libc::sigaction = mem::zeroed();
@@ -53,7 +67,9 @@ impl Held {
                 libc::sigaction(signal, &action, ptr::null_mut());
             }
         }
+        // Those that were held back are delivered before this returns.
         self.release();
+        IS_RUNNING.store(true, Ordering::Relaxed);
     }
 
     fn release(self) {
@@ -65,8 +81,8 @@ impl Held {
 extern "C" fn forward(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes the signal's description, and `kill` is safe in a handler.
     unsafe {
-        // The terminal's signals have reached the child already.
-        if (*info).si_code != libc::SI_KERNEL {
+        // The terminal's signals have reached the child already, unless they came before it.
+        if (*info).si_code != libc::SI_KERNEL || !IS_RUNNING.load(Ordering::Relaxed) {
             libc::kill(CHILD.load(Ordering::Relaxed), signal);
         }
     }

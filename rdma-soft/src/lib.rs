@@ -19,6 +19,8 @@ mod impairment;
 mod link;
 mod mappings;
 mod memory;
+#[doc(hidden)]
+pub mod run;
 mod settings;
 mod shm;
 mod signal;

@@ -1,7 +1,6 @@
 //! The library on hosts that are more than one plain device.
 
 use std::fs::File;
-use std::net::SocketAddr;
 use std::thread;
 
 use rdma::transport::{Block, Connection, Export, Listener, Plan, Transfer};
@@ -9,23 +8,6 @@ use rdma::*;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::rig::*;
-
-/// One message each way, from a device to a listener.
-fn converse(client: &Context, listener: &mut Listener, to: SocketAddr) -> Outcome {
-    thread::scope(|threads| {
-        let server = threads.spawn(|| -> Result<()> {
-            let mut connection = listener.accept(PATIENCE)?;
-            let question = connection.receive(PATIENCE)?.unwrap().to_vec();
-            connection.send(&question.repeat(2), PATIENCE)?;
-            connection.close(PATIENCE)
-        });
-        let mut connection = Connection::connect(client, to, PATIENCE)?;
-        connection.send(&vec![7; 100_000], PATIENCE)?;
-        assert_eq!(*connection.receive(PATIENCE)?.unwrap(), [7; 200_000]);
-        connection.close(PATIENCE)?;
-        Ok(server.join().unwrap()?)
-    })
-}
 
 #[test]
 fn either_device_dials_either_address_of_a_wildcard_listener() {

@@ -9,11 +9,6 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::rig::*;
 
-fn ending(arguments: &str, script: &str) -> (Option<i32>, String) {
-    let output = rdma_run(arguments).args(["sh", "-c", script]).output().unwrap();
-    (output.status.code(), String::from_utf8_lossy(&output.stderr).into())
-}
-
 #[test]
 fn the_status_is_the_programs() {
     assert_eq!(ending("--model efa --", "exit 0"), (Some(0), String::new()));
@@ -80,8 +75,8 @@ fn sockets_on_the_models_subnet_stay_on_loopback() {
 fn a_fault_of_the_programs_own_still_ends_it() {
     let script = "ulimit -c 0; exec \"$0\" --exact launcher::a_trapped_doorbell_is_heard";
     let mut command = rdma_run("--model bnxt -- sh -c");
-    let status =
-        command.arg(script).arg(std::env::current_exe().unwrap()).env("CRASH", "1").output();
+    command.arg(script).arg(std::env::current_exe().unwrap());
+    let status = command.envs([("CRASH", "1"), (IS_RERUN, "1")]).output();
     assert_eq!(status.unwrap().status.signal(), Some(libc::SIGSEGV));
 }
 

@@ -26,6 +26,57 @@ unsafe extern "C" fn ibv_reg_mr_iova(
     unsafe { (TABLE.ibv_reg_mr_iova2)(pd, address, length, iova, access as c_uint) }
 }
 
+/// `struct ibv_mr_init_attr`, as far as the device can honour it.
+#[repr(C)]
+struct RegionAttributes {
+    length: usize,
+    access: c_int,
+    mask: u64,
+    iova: u64,
+    address: *mut c_void,
+    fd: c_int,
+    fd_offset: u64,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr_ex(pd: *mut ibv_pd, given: *mut RegionAttributes) -> *mut ibv_mr {
+    const IOVA: u64 = 1 << 0;
+    const ADDRESS: u64 = 1 << 1;
+    const FD: u64 = 1 << 2;
+    const FD_OFFSET: u64 = 1 << 3;
+    // SAFETY: the fields that the mask names are set, and say what the older calls take.
+    unsafe {
+        let (length, access, mask) = ((*given).length, (*given).access, (*given).mask);
+        let iova = (mask & IOVA != 0).then(|| (*given).iova);
+        match (mask & !IOVA, iova) {
+            (ADDRESS, _) => {
+                let address = (*given).address;
+                ibv_reg_mr_iova(pd, address, length, iova.unwrap_or(address as u64), access)
+            }
+            (rest, Some(iova)) if rest == FD | FD_OFFSET => {
+                let (fd, offset) = ((*given).fd, (*given).fd_offset);
+                (TABLE.ibv_reg_dmabuf_mr)(pd, offset, length, iova, fd, access)
+            }
+            (rest, _) => {
+                let is_known = rest & !(ADDRESS | FD | FD_OFFSET) == 0;
+                fail(if is_known { libc::EINVAL } else { libc::EOPNOTSUPP });
+                std::ptr::null_mut()
+            }
+        }
+    }
+}
+
+/// In units of 100 Mb/s: the four lanes of QDR that `ibv_query_port` reports.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_query_port_speed(_: *mut ibv_context, port: u32, out: *mut u64) -> c_int {
+    if port != 1 {
+        return libc::EINVAL;
+    }
+    // SAFETY: `out` is writable.
+    unsafe { out.write(400) };
+    0
+}
+
 /// Private to rdma-core, but `ibv_devinfo` and pyverbs call it.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_query_gid_type(

@@ -3,8 +3,16 @@
 //! It replaces every function of libibverbs, librdmacm and the providers' libraries that takes or
 //! makes a verbs object, so that the system's code never meets one of ours. Functions of plain
 //! values, such as `ibv_wc_status_str`, are left to the system.
+//!
+//! It also replaces the functions of the C library by which programs look for a device: `symbols` has
+//! `dlsym`, `files` those that take a path, and `interfaces` has `getifaddrs`.
 
 mod derived;
+mod elf;
+mod files;
+mod interfaces;
+mod symbols;
+mod sysfs;
 mod unsupported;
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
@@ -12,17 +20,36 @@ use std::io::{self, Write};
 use std::sync::LazyLock;
 
 use libc::sockaddr;
+use rdma_soft::run::NAMES;
 use rdma_sys::*;
 
 /// The device's table, with the entries that stock programs need done differently.
 static TABLE: LazyLock<Table> = LazyLock::new(|| {
     let mut table = *rdma_soft::table();
+    name_sysfs_folders(&table);
     table.ibv_get_device_list = device_list;
     table.ibv_open_device = open_device;
     table.rdma_create_event_channel = event_channel;
     table.rdma_get_cm_event = cm_event;
     table
 });
+
+fn name_sysfs_folders(table: &Table) {
+    let fill = |field: &mut [c_char], text: String| {
+        field.iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
+    };
+    let mut count = 0;
+    // SAFETY: the listed devices last for ever, and the program has not been given one yet.
+    unsafe {
+        let list = (table.ibv_get_device_list)(&mut count);
+        for (index, name) in NAMES[..count as usize].iter().enumerate() {
+            let device = &mut **list.add(index);
+            fill(&mut device.ibdev_path, format!("/sys/class/infiniband/{name}"));
+            fill(&mut device.dev_path, format!("/sys/class/infiniband_verbs/uverbs{index}"));
+        }
+        (table.ibv_free_device_list)(list);
+    }
+}
 
 macro_rules! forward {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty = $failure:expr;)*) => {$(

@@ -39,6 +39,11 @@ const RETRY: Duration = Duration::from_millis(20);
 /// Names a socket in the directory's epoll set. It is never 0.
 pub(super) type Token = u64;
 
+/// Gives the loopback address of the device that answers for a claimed address.
+pub(super) trait Loopback: Fn(IpAddr) -> Option<Ipv4Addr> {}
+
+impl<F: Fn(IpAddr) -> Option<Ipv4Addr>> Loopback for F {}
+
 /// A port of one address, or of one family's wildcard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Port {
@@ -100,8 +105,9 @@ pub(super) enum News {
 #[derive(Debug)]
 struct Link {
     socket: OwnedFd,
-    /// What we dialled; `None` if the peer did.
-    dialled: Option<Port>,
+    /// The port that was dialled, and whether by this end.
+    port: Port,
+    is_outgoing: bool,
     /// Known once the peer has greeted.
     peer: Option<IpAddr>,
 }
@@ -110,7 +116,7 @@ struct Link {
 pub(super) struct Directory {
     epoll: Arc<OwnedFd>,
     last_token: Token,
-    claims: BTreeMap<Token, OwnedFd>,
+    claims: BTreeMap<Token, (OwnedFd, Port)>,
     links: BTreeMap<Token, Link>,
     /// When to give up on each link whose peer has not greeted. The first is the oldest.
     ungreeted: BTreeMap<Token, Duration>,
@@ -152,14 +158,14 @@ impl Directory {
         let socket = new_socket()?;
         net::bind(&socket, &port.name()?)?;
         self.last_token += 1;
-        self.claims.insert(self.last_token, socket);
+        self.claims.insert(self.last_token, (socket, port));
         Ok(self.last_token)
     }
 
     /// Lets other devices find a claim.
     pub(super) fn publish(&mut self, claim: Token) -> Result<()> {
         self.refill_reserve();
-        let socket = self.claims.get(&claim).ok_or(Errno::BADF)?;
+        let (socket, _) = self.claims.get(&claim).ok_or(Errno::BADF)?;
         net::listen(socket, MAX_LINKS as i32)?;
         self.watch(socket, claim)
     }
@@ -200,7 +206,7 @@ impl Directory {
                 // If this fails the owner has hung up, and what it said before that is still read.
                 greet(&socket, VERSION, own);
                 self.watch(&socket, self.last_token + 1)?;
-                self.add_link(socket, Some(port), now);
+                self.add_link(socket, port, true, now);
             }
             Ok(None) => self.news.push(News::Found(port, Owner::Nobody)),
             Err(Errno::AGAIN) if now < until => {
@@ -213,13 +219,8 @@ impl Directory {
         Ok(())
     }
 
-    /// Serves a socket that epoll reported. `own` gives this device's loopback address.
-    pub(super) fn serve(
-        &mut self,
-        token: Token,
-        own: &impl Fn() -> Option<Ipv4Addr>,
-        now: Duration,
-    ) {
+    /// Serves a socket that epoll reported.
+    pub(super) fn serve(&mut self, token: Token, own: &impl Loopback, now: Duration) {
         self.accept(token, own, now);
         // The greeting and the end of the link may come under one edge.
         while let Some(link) = self.links.get(&token) {
@@ -231,7 +232,9 @@ impl Directory {
             match kind {
                 _ if received == Err(Errno::AGAIN) => return,
                 VERSION if greets && address.is_loopback() => {
-                    if link.dialled.is_some() || answer(&link.socket, VERSION, own()) {
+                    if link.is_outgoing
+                        || answer(&link.socket, VERSION, own(link.port.address.ip()))
+                    {
                         self.on_greeting(token, address.into());
                     } else {
                         self.close(token, Owner::Nobody);
@@ -247,10 +250,10 @@ impl Directory {
     }
 
     /// Takes every caller of a claim. One that cannot have a link is still told the address.
-    fn accept(&mut self, token: Token, own: &impl Fn() -> Option<Ipv4Addr>, now: Duration) {
-        while self.claims.get(&token).is_some_and(has_caller) {
+    fn accept(&mut self, token: Token, own: &impl Loopback, now: Duration) {
+        while self.claims.get(&token).is_some_and(|(claim, _)| has_caller(claim)) {
             self.refill_reserve();
-            let claim = &self.claims[&token];
+            let (ref claim, port) = self.claims[&token];
             let (accepted, on_reserve) = match net::accept_with(claim, FLAGS) {
                 Err(Errno::MFILE | Errno::NFILE) if self.reserve.take().is_some() => {
                     (net::accept_with(claim, FLAGS), true)
@@ -267,7 +270,7 @@ impl Directory {
                 && self.links.len() < MAX_LINKS
                 && self.watch(&socket, self.last_token + 1).is_ok()
             {
-                self.add_link(socket, None, now);
+                self.add_link(socket, port, false, now);
                 continue;
             }
             trace!(
@@ -275,7 +278,7 @@ impl Directory {
                 "local client unwatched",
                 cause = if on_reserve { "no file descriptor is left" } else { "too many links" },
             );
-            answer(&socket, UNLINKED, own());
+            answer(&socket, UNLINKED, own(port.address.ip()));
             if on_reserve {
                 // Closing it and opening another would let some other thread in between.
                 self.reserve = Some(socket);
@@ -292,7 +295,7 @@ impl Directory {
     }
 
     /// Closes the links whose peers have not greeted in time, and retries what had to wait.
-    pub(super) fn advance(&mut self, own: &impl Fn() -> Option<Ipv4Addr>, now: Duration) {
+    pub(super) fn advance(&mut self, own: &impl Loopback, now: Duration) {
         while let Some((&token, _)) = self.ungreeted.first_key_value().filter(|it| *it.1 <= now) {
             self.close(token, Owner::Unreachable(Errno::TIMEDOUT));
         }
@@ -316,9 +319,9 @@ impl Directory {
     }
 
     /// `socket` must be watched under the next token.
-    fn add_link(&mut self, socket: OwnedFd, dialled: Option<Port>, now: Duration) {
+    fn add_link(&mut self, socket: OwnedFd, port: Port, is_outgoing: bool, now: Duration) {
         self.last_token += 1;
-        self.links.insert(self.last_token, Link { socket, dialled, peer: None });
+        self.links.insert(self.last_token, Link { socket, port, is_outgoing, peer: None });
         self.ungreeted.insert(self.last_token, now + PATIENCE);
     }
 
@@ -331,9 +334,9 @@ impl Directory {
         link.peer = Some(peer);
         self.ungreeted.remove(&token);
         self.by_peer.insert((peer, token));
-        if let Some(port) = link.dialled {
+        if let Link { port, is_outgoing: true, .. } = *link {
             // Each side prunes only the links that it dialled, so one is always left.
-            let is_older = |other: &Token| *other != token && self.links[other].dialled.is_some();
+            let is_older = |other: &Token| *other != token && self.links[other].is_outgoing;
             for older in self.links_to(peer).filter(is_older).collect::<Vec<_>>() {
                 self.close(older, Owner::Nobody);
             }
@@ -350,7 +353,9 @@ impl Directory {
                     self.news.push(News::Gone(peer));
                 }
             }
-            Some(Link { dialled: Some(port), .. }) => self.news.push(News::Found(port, unanswered)),
+            Some(Link { port, is_outgoing: true, .. }) => {
+                self.news.push(News::Found(port, unanswered))
+            }
             _ => {}
         }
     }

@@ -8,7 +8,7 @@ mod state;
 mod thread;
 
 use std::net::IpAddr;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 
 use rdma_sys::{IBV_EVENT_GID_CHANGE, ibv_context};
@@ -16,7 +16,7 @@ use rdma_wire::Mtu;
 
 pub(crate) use self::driver::{Driver, Locked};
 pub(crate) use self::notices::{Notices, Subject};
-pub(crate) use self::process::shared_guid;
+pub(crate) use self::process::listed_guid;
 use self::state::State;
 pub(crate) use self::state::{Listener, Origin};
 pub(crate) use self::thread::spawn;
@@ -53,6 +53,10 @@ pub struct Device {
     pub(crate) limits: Limits,
     pub(crate) card: Card,
     pub(crate) cm: crate::cm::Slot,
+    /// The further devices that its connection manager serves.
+    rails: OnceLock<Vec<Arc<Self>>>,
+    /// Whether `rdma-run` gave it one of several addresses. It then takes no other beyond loopback.
+    pub(crate) is_pooled: bool,
     guid: u64,
     process: u32,
     thread: Option<JoinHandle<()>>,
@@ -66,7 +70,22 @@ impl Device {
     ///
     /// As [`Settings::from_env`] and [`Device::new`].
     pub fn shared() -> Result<Arc<Self>, Error> {
-        process::shared()
+        process::listed(0)
+    }
+
+    /// As [`shared`](Self::shared), for any place in the device list.
+    pub(crate) fn listed(index: usize) -> Result<Arc<Self>, Error> {
+        process::listed(index)
+    }
+
+    /// The GUID of the instance at a place in the device list, whether or not it has started.
+    pub fn listed_guid(index: usize) -> u64 {
+        listed_guid(index)
+    }
+
+    /// The instance at a place in the device list, if this process has opened it.
+    pub fn started(index: usize) -> Option<Arc<Self>> {
+        process::started(index)
     }
 
     /// Starts an instance that shares nothing with any other.
@@ -98,8 +117,10 @@ impl Device {
         Ok(Arc::new_cyclic(|device| Self {
             driver,
             limits: settings.limits,
-            card: Card::new(device.clone()),
+            card: Card::new(device.clone(), 0),
             cm: Default::default(),
+            rails: OnceLock::new(),
+            is_pooled: settings.is_pooled,
             guid,
             process: std::process::id(),
             thread: Some(thread),
@@ -133,6 +154,20 @@ impl Device {
         state.link.addresses.unicast().iter().map(|socket| socket.address.ip()).collect()
     }
 
+    /// Its GID table: each address, and the index of its network interface.
+    pub fn gids(&self) -> Vec<(IpAddr, u32)> {
+        let state = self.driver.lock();
+        let sockets = state.link.addresses.unicast().iter();
+        sockets.map(|socket| (socket.address.ip(), socket.interface.index)).collect()
+    }
+
+    /// Whether the port is up.
+    pub fn is_up(&self) -> bool {
+        let mut state = self.driver.lock();
+        state.read_clock();
+        state.link.up
+    }
+
     /// Listens on a local address, if it does not already. A loopback address that it does not have
     /// stands for the one that it has to itself.
     ///
@@ -150,6 +185,28 @@ impl Device {
     /// If there is no route, or as [`add_address`](Self::add_address).
     pub fn route(&self, to: IpAddr) -> Result<Source, Error> {
         self.extend(|addresses| addresses.route(to.to_canonical()))
+    }
+
+    pub(crate) fn rails(&self) -> &[Arc<Self>] {
+        self.rails.get().map_or(&[], Vec::as_slice)
+    }
+
+    /// Makes the rest of the device list this device's rails, before its connection manager starts.
+    pub(crate) fn start_rails(&self) -> Result<(), Error> {
+        if self.rails.get().is_none() {
+            let rails = (1..crate::run::device_count()).map(Self::listed);
+            _ = self.rails.set(rails.collect::<Result<_, _>>()?);
+        }
+        Ok(())
+    }
+
+    /// The rail that has an address, or for which it stands. Any other address is this device's.
+    pub(crate) fn rail(&self, address: IpAddr) -> &Self {
+        let mut rails = (1..).zip(self.rails());
+        let found = rails.find(|&(index, rail)| {
+            address == crate::run::alias(index) || rail.addresses().contains(&address)
+        });
+        found.map_or(self, |(_, rail)| rail)
     }
 
     fn extend<T>(&self, change: impl FnOnce(&mut Addresses) -> T) -> T {
@@ -195,6 +252,7 @@ impl Device {
     }
 
     pub(crate) fn set_agent(&self, agent: Weak<dyn Agent>) {
+        self.rails().iter().for_each(|rail| rail.set_agent(agent.clone()));
         *lock(&self.driver.agent) = Some(agent);
     }
 }

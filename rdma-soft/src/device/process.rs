@@ -1,13 +1,15 @@
-//! What there is one of in a process: the shared device, and the last sending at exit.
+//! What there is one of in a process: the listed devices, and the last sending at exit.
 
 use std::sync::{Arc, LazyLock, Mutex, Once, Weak};
 use std::time::{Duration, Instant};
 
 use super::Device;
 use super::driver::Driver;
-use crate::{Error, Settings, lock};
+use crate::run::{self, MAX_DEVICES};
+use crate::{Error, lock};
 
-static SHARED: Mutex<Option<Arc<Device>>> = Mutex::new(None);
+static LISTED: Mutex<[Option<Arc<Device>>; MAX_DEVICES]> =
+    Mutex::new([const { None }; MAX_DEVICES]);
 static DRIVERS: Mutex<Vec<(u32, Weak<Driver>)>> = Mutex::new(Vec::new());
 
 /// A random EUI-64 that says it is locally administered.
@@ -15,20 +17,26 @@ pub fn random_guid() -> u64 {
     getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)) >> 8 | 0x02 << 56
 }
 
-/// The shared device's GUID, which the device list gives before anything is opened.
-pub fn shared_guid() -> u64 {
+/// A listed device's GUID, which the device list gives before anything is opened.
+pub fn listed_guid(index: usize) -> u64 {
     static GUID: LazyLock<u64> = LazyLock::new(random_guid);
-    *GUID ^ u64::from(std::process::id())
+    *GUID ^ u64::from(std::process::id()) ^ (index as u64) << 32
 }
 
-pub fn shared() -> Result<Arc<Device>, Error> {
-    let mut shared = lock(&SHARED);
+pub fn started(index: usize) -> Option<Arc<Device>> {
+    lock(&LISTED)[index].clone().filter(|device| device.process == std::process::id())
+}
+
+pub fn listed(index: usize) -> Result<Arc<Device>, Error> {
+    let listed = &mut lock(&LISTED)[index];
     // A forked child has a copy of its parent's device, but not the thread.
-    std::mem::forget(shared.take_if(|device| device.process != std::process::id()));
-    if let Some(device) = &*shared {
+    std::mem::forget(listed.take_if(|device| device.process != std::process::id()));
+    if let Some(device) = listed {
         return Ok(device.clone());
     }
-    Ok(shared.insert(Device::start(Settings::from_env()?, shared_guid())?).clone())
+    let guid = listed_guid(index);
+    let device = run::start(index, guid, |settings| Device::start(settings, guid))?;
+    Ok(listed.insert(device).clone())
 }
 
 /// Sees to it that a program which exits on its last completion still acknowledges that message,

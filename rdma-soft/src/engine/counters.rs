@@ -6,6 +6,7 @@ macro_rules! counters {
     ($($(#[$doc:meta])* $name:ident,)*) => {
         /// Counters, under the names that Linux's rxe and mlx5 drivers give them where they have them.
         #[derive(Clone, Debug, Default)]
+        #[repr(C)]
         pub struct Counters {
             $($(#[$doc])* pub $name: u64,)*
         }
@@ -19,6 +20,20 @@ macro_rules! counters {
 }
 
 impl Counters {
+    #[inline]
+    pub fn add_messages(&mut self, count: u64, bytes: u64, in_shared_memory: bool) {
+        self.messages += count;
+        self.message_bytes += bytes;
+        self.shm_messages += if in_shared_memory { count } else { 0 };
+    }
+
+    /// For those that never wait in the send queue.
+    #[inline]
+    pub fn add_direct_requests(&mut self, count: u64, bytes: u64) {
+        self.shm_direct_requests += count;
+        self.add_messages(count, bytes, true);
+    }
+
     /// With the traffic of direct requests, which the rings keep.
     pub fn including(&self, direct: Tally) -> Self {
         Self {
@@ -65,4 +80,14 @@ counters! {
     shm_direct_requests,
     /// Payloads that were left for the peer to pull.
     shm_pulls,
+    /// SENDs, WRITEs, READs and atomics that this end posted, and that succeeded.
+    messages,
+    message_bytes,
+    shm_messages,
+    /// WRITEs, READs and atomics that this end carried out for a peer.
+    served_requests,
+    /// Request packets that were sent again.
+    retransmissions,
+    /// Work requests that failed, apart from those that were only flushed.
+    failed_requests,
 }

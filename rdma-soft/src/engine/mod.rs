@@ -38,6 +38,7 @@ use self::schedule::Schedule;
 pub use self::shared::{Plain, Source};
 pub use self::work::*;
 use crate::Status;
+use crate::run::LiveCounters;
 use crate::shm::Peers;
 
 /// Nanoseconds since any fixed moment.
@@ -113,7 +114,7 @@ pub struct Common {
     pub srqs: Slab<ReceiveQueue>,
     pub outbox: Outbox,
     pub events: VecDeque<Event>,
-    pub counters: Counters,
+    pub counters: LiveCounters,
     pub failing_send: Countdown,
     pub failing_receive: Countdown,
     pub peers: Peers,
@@ -151,7 +152,7 @@ impl Engine {
             srqs: Slab::new(),
             outbox: Outbox::default(),
             events: VecDeque::new(),
-            counters: Counters::default(),
+            counters: LiveCounters::default(),
             failing_send: Countdown::default(),
             failing_receive: Countdown::default(),
             peers: Peers::default(),

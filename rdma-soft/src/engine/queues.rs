@@ -15,11 +15,20 @@ pub enum Arm {
     All,
 }
 
+impl Arm {
+    #[inline]
+    fn needed_for(completion: &Completion) -> Self {
+        if completion.result.is_ok() && !completion.solicited { Self::All } else { Self::Solicited }
+    }
+}
+
 #[derive(Debug)]
 pub struct CompletionQueue {
     entries: VecDeque<Completion>,
     capacity: usize,
     arm: Arm,
+    /// How many completions have come since the last event.
+    unannounced: usize,
     overrun: bool,
     /// Tells a poller, without the engine, that there is something to take.
     ready: Arc<AtomicBool>,
@@ -27,7 +36,8 @@ pub struct CompletionQueue {
 
 impl CompletionQueue {
     pub fn new(capacity: usize, ready: Arc<AtomicBool>) -> Self {
-        Self { entries: VecDeque::new(), capacity, arm: Arm::None, overrun: false, ready }
+        let entries = VecDeque::new();
+        Self { entries, capacity, arm: Arm::None, unannounced: 0, overrun: false, ready }
     }
 
     /// Changes the capacity, unless more entries than that are waiting.
@@ -39,8 +49,19 @@ impl CompletionQueue {
         Ok(())
     }
 
-    pub fn arm(&mut self, arm: Arm) {
+    /// A waiting completion that no event has covered raises one at once. The verbs do not promise
+    /// that, but UCX sleeps without polling again.
+    pub fn arm(&mut self, id: CqId, arm: Arm, events: &mut VecDeque<Event>) {
         self.arm = self.arm.max(arm);
+        let mut waiting = self.entries.iter().rev().take(self.unannounced);
+        if waiting.any(|completion| self.arm >= Arm::needed_for(completion)) {
+            self.announce(id, events);
+        }
+    }
+
+    fn announce(&mut self, id: CqId, events: &mut VecDeque<Event>) {
+        (self.arm, self.unannounced) = (Arm::None, 0);
+        events.push_back(Event::Completion(id));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -69,15 +90,13 @@ impl CompletionQueue {
             self.overrun = true;
             events.push_back(Event::Overrun(id));
         } else {
-            if completion.result.is_ok() && !completion.solicited {
-                needed = Arm::All;
-            }
+            needed = Arm::needed_for(&completion);
+            self.unannounced += 1;
             self.entries.push_back(completion);
             self.ready.store(true, Ordering::Relaxed);
         }
         if self.arm >= needed {
-            self.arm = Arm::None;
-            events.push_back(Event::Completion(id));
+            self.announce(id, events);
         }
     }
 }

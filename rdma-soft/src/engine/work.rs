@@ -158,15 +158,21 @@ pub struct Completion {
     pub qp: u32,
     pub extra: Extra,
     /// The sender of a datagram, whose buffer starts with the network header.
-    pub source_qp: Option<u32>,
+    pub sender: Option<Sender>,
     pub solicited: bool,
     pub time: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sender {
+    pub qp: u32,
+    pub is_ipv4: bool,
 }
 
 impl Completion {
     pub fn new(id: u64, qp: u32, kind: Kind, result: Result<(), Status>) -> Self {
         let extra = Extra::None;
-        Self { id, result, kind, len: 0, qp, extra, source_qp: None, solicited: false, time: 0 }
+        Self { id, result, kind, len: 0, qp, extra, sender: None, solicited: false, time: 0 }
     }
 }
 

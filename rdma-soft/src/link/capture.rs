@@ -14,6 +14,9 @@ const NANOSECOND_MAGIC: u32 = 0xA1B2_3C4D;
 const VERSION_2_4: u32 = 4 << 16 | 2;
 const MAX_RECORD_LEN: u32 = 1 << 18;
 const LINKTYPE_RAW_IP: u32 = 101;
+/// The words that start a capture.
+pub const PCAP_HEADER: [u32; 6] =
+    [NANOSECOND_MAGIC, VERSION_2_4, 0, 0, MAX_RECORD_LEN, LINKTYPE_RAW_IP];
 
 #[derive(Debug)]
 pub struct Capture(BufWriter<File>);
@@ -42,7 +45,7 @@ impl Capture {
             file.set_len(0)?;
         }
         let mut capture = Self(BufWriter::with_capacity(1 << 18, file));
-        capture.words(&[NANOSECOND_MAGIC, VERSION_2_4, 0, 0, MAX_RECORD_LEN, LINKTYPE_RAW_IP])?;
+        capture.words(&PCAP_HEADER)?;
         capture.flush().map(|()| capture)
     }
 

@@ -18,6 +18,7 @@ use smallvec::SmallVec;
 pub use self::addresses::{Addresses, MAX_ADDRESSES};
 use self::batch::{Inbox, Message, SEND_SLOTS};
 use self::capture::Capture;
+pub use self::capture::PCAP_HEADER;
 pub use self::interface::Interface;
 pub use self::socket::Socket;
 use crate::engine::{Common, Counters, Engine, Time, Train, Tuning};

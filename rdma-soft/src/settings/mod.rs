@@ -30,6 +30,8 @@ pub enum Link {
 #[must_use]
 pub struct Settings {
     pub(crate) addresses: Vec<IpAddr>,
+    /// Whether the address is one of several that `rdma-run` shares out among processes.
+    pub(crate) is_pooled: bool,
     pub(crate) faults: Faults,
     pub(crate) limits: Limits,
     pub(crate) capture: Option<PathBuf>,
@@ -42,6 +44,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             addresses: Vec::new(),
+            is_pooled: false,
             faults: Faults::default(),
             limits: Limits::default(),
             capture: None,

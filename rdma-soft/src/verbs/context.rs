@@ -14,33 +14,37 @@ use super::qp::Qp;
 use super::srq::Srq;
 use super::{COMPLETION_VECTORS, Object, PORT};
 use crate::Device;
-use crate::device::{Listener, Locked, Notices, Origin, Subject, shared_guid};
+use crate::device::{Listener, Locked, Notices, Origin, Subject, listed_guid};
 use crate::engine::{Attributes, State};
+use crate::run::{self, MAX_DEVICES, NAMES};
 
-/// An `ibv_device`: that of one instance, or the listed one, which stands for the shared instance.
+/// An `ibv_device`: that of one instance, or a listed one, whose instance starts when it is opened.
 #[repr(C)]
 #[derive(Debug)]
 pub struct Card {
     raw: Exposed<ibv_device>,
     instance: Weak<Device>,
+    /// Its place in the device list.
+    index: usize,
 }
 
-static LISTED: LazyLock<Card> = LazyLock::new(|| Card::new(Weak::new()));
+static LISTED: LazyLock<[Card; MAX_DEVICES]> =
+    LazyLock::new(|| std::array::from_fn(|index| Card::new(Weak::new(), index)));
 
 pub fn c_string<const N: usize>(text: &str) -> [c_char; N] {
     std::array::from_fn(|index| text.as_bytes().get(index).map_or(0, |&byte| byte as c_char))
 }
 
 impl Card {
-    pub fn new(instance: Weak<Device>) -> Self {
+    pub fn new(instance: Weak<Device>, index: usize) -> Self {
         let raw = ibv_device {
             node_type: IBV_NODE_CA,
             transport_type: IBV_TRANSPORT_IB,
-            name: c_string("soft"),
-            dev_name: c_string("soft"),
+            name: c_string(NAMES[index]),
+            dev_name: c_string(NAMES[index]),
             ..Default::default()
         };
-        Self { raw: Exposed::new(raw), instance }
+        Self { raw: Exposed::new(raw), instance, index }
     }
 
     fn raw(&self) -> *mut ibv_device {
@@ -65,7 +69,8 @@ impl Context {
         or_null(|| {
             let events = Notices::new()?;
             let mut raw = super::table::operations();
-            let card = if device.guid() == shared_guid() { &LISTED } else { &device.card };
+            let listed = LISTED.iter().find(|card| listed_guid(card.index) == device.guid());
+            let card = listed.unwrap_or(&device.card);
             raw.context = ibv_context {
                 device: card.raw(),
                 cmd_fd: -1,
@@ -101,31 +106,36 @@ impl Context {
     }
 }
 
+/// It ends at its first null.
+type List = [*mut ibv_device; MAX_DEVICES + 1];
+
 pub unsafe extern "C" fn get_device_list(count: *mut c_int) -> *mut *mut ibv_device {
+    let cards = &LISTED[..run::device_count()];
     // SAFETY: the count is null or writable.
     if let Some(count) = unsafe { count.as_mut() } {
-        *count = 1;
+        *count = cards.len() as c_int;
     }
-    Box::into_raw(Box::new([LISTED.raw(), null_mut()])).cast()
+    let list: List = std::array::from_fn(|index| cards.get(index).map_or(null_mut(), Card::raw));
+    Box::into_raw(Box::new(list)).cast()
 }
 
 pub unsafe extern "C" fn free_device_list(list: *mut *mut ibv_device) {
     if !list.is_null() {
         // SAFETY: `get_device_list` boxed it.
-        drop(unsafe { Box::from_raw(list.cast::<[*mut ibv_device; 2]>()) });
+        drop(unsafe { Box::from_raw(list.cast::<List>()) });
     }
 }
 
 pub unsafe extern "C" fn get_device_guid(device: *mut ibv_device) -> __be64 {
     // SAFETY: each of our `ibv_device`s is a card.
-    let instance = unsafe { &*device.cast::<Card>() }.instance.upgrade();
-    instance.map_or_else(shared_guid, |device| device.guid()).to_be()
+    let card = unsafe { &*device.cast::<Card>() };
+    card.instance.upgrade().map_or_else(|| listed_guid(card.index), |device| device.guid()).to_be()
 }
 
 pub unsafe extern "C" fn open_device(device: *mut ibv_device) -> *mut ibv_context {
     // SAFETY: each of our `ibv_device`s is a card.
-    let instance = unsafe { &*device.cast::<Card>() }.instance.upgrade();
-    or_null(|| Ok(instance.map_or_else(Device::shared, Ok)?.open()))
+    let card = unsafe { &*device.cast::<Card>() };
+    or_null(|| Ok(card.instance.upgrade().map_or_else(|| Device::listed(card.index), Ok)?.open()))
 }
 
 pub unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int {

@@ -12,7 +12,7 @@ use super::failure::{Outcome, at_most, fail, or_errno, or_minus_one, or_null, re
 use super::object::{Exposed, object};
 use super::{COMPLETION_VECTORS, Context, MAX_CQ_DEPTH, Object};
 use crate::device::{Driver, Listener, Notices, Origin, Subject};
-use crate::engine::{Arm, Completion, CompletionQueue, CqId, Kind, Time};
+use crate::engine::{Arm, Common, Completion, CompletionQueue, CqId, Kind, Time};
 
 pub struct Channel {
     raw: Exposed<ibv_comp_channel>,
@@ -150,8 +150,10 @@ pub fn translate(completion: &Completion) -> ibv_wc {
         byte_len: completion.len,
         anon1: ibv_wc__bindgen_ty_1 { imm_data },
         qp_num: completion.qp,
-        src_qp: completion.source_qp.unwrap_or(0),
-        wc_flags: extra_flag | completion.source_qp.map_or(0, |_| IBV_WC_GRH),
+        src_qp: completion.sender.map_or(0, |sender| sender.qp),
+        wc_flags: extra_flag | completion.sender.map_or(0, |_| IBV_WC_GRH),
+        // On RoCE, ConnectX puts the packet's type here, and UCX before 1.19 relies on it.
+        sl: completion.sender.map_or(0, |sender| if sender.is_ipv4 { 2 } else { 1 }),
         ..Default::default()
     }
 }
@@ -185,7 +187,8 @@ pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -
     // SAFETY: the verb's contract.
     let cq = unsafe { Cq::at(cq) };
     let mut state = cq.driver.lock();
-    state.engine.common.cqs[cq.id].arm(if solicited_only == 0 { Arm::All } else { Arm::Solicited });
+    let Common { cqs, events, .. } = &mut state.engine.common;
+    cqs[cq.id].arm(cq.id, if solicited_only == 0 { Arm::All } else { Arm::Solicited }, events);
     state.expect_sleep();
     0
 }

@@ -8,7 +8,7 @@ use super::{
     address, attributes, context, cq, cq_ex, domain, failure, post, qp, query, region, shared, srq,
 };
 
-/// The device's entry points. Its device list holds one device, `soft`.
+/// The device's entry points. Its device list holds `soft`, and any more that `rdma-run` asks for.
 pub fn table() -> &'static Table {
     static TABLE: LazyLock<Table> = LazyLock::new(|| {
         let mut table = Table::UNSUPPORTED;

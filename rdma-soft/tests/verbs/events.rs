@@ -33,6 +33,24 @@ fn a_channel_reports_once_for_each_arming_and_honours_o_nonblock() {
 }
 
 #[test]
+fn arming_reports_a_waiting_completion_once() {
+    let (mut a, mut b) = End::pair();
+    let ((qa, qb), fd) = (a.connect(&mut b), unsafe { (*b.channel).fd });
+    let wakes = |solicited_only| {
+        assert_eq!(unsafe { ibv_req_notify_cq(b.cq, solicited_only) }, 0);
+        let has_event = is_readable(fd, Duration::ZERO);
+        if has_event {
+            verb!(ibv_ack_cq_events(take_event(&b).unwrap(), 1));
+        }
+        has_event
+    };
+    receive(qb, 1, &[]);
+    assert_eq!(a.run(qa, request(IBV_WR_SEND), &[]), IBV_WC_SUCCESS);
+    assert_eq!([wakes(1), wakes(0), wakes(0)], [false, true, false]);
+    assert!(b.poll().is_some());
+}
+
+#[test]
 fn a_program_that_stops_polling_still_answers_and_is_woken() {
     let (mut a, mut b) = End::pair();
     let (qa, qb) = a.connect(&mut b);

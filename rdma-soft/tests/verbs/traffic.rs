@@ -121,6 +121,7 @@ fn datagrams_need_their_key_and_can_be_answered() {
     let mut wc = b.next();
     assert_eq!((wc.byte_len, wc.wc_flags, b.bytes(40, 4)), (44, IBV_WC_GRH, b"ping".into()));
     assert_eq!([b.bytes(21, 1), b.bytes(28, 1)], [[0xA2], [9]], "class with ECN, and hop limit");
+    assert_eq!(wc.sl, 2, "RoCE v2 over IPv4, as ConnectX says it");
 
     let ah = verb!(ibv_create_ah_from_wc(b.pd, &mut wc, (*b.mr).addr.cast(), 1));
     send_datagram(&b, ah, wc.src_qp, QKEY, b"pong");

@@ -126,7 +126,7 @@ impl Context {
         let attributes = DeviceAttributes::new(attributes, vectors);
         // SAFETY: the context is open, and this provider's.
         let driver = provider.extensions.driver.and_then(|driver| unsafe { driver(raw) });
-        let driver = driver.as_deref().or(handle.device.is_embedded().then_some(SOFT));
+        let driver = if handle.device.is_embedded() { Some(SOFT) } else { driver.as_deref() };
         // SAFETY: as above.
         let release = provider.extensions.release.and_then(|release| unsafe { release(raw) });
         let quirks = Quirks::of(driver, handle.device.is_iwarp()).in_release(release);

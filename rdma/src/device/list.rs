@@ -36,7 +36,8 @@ impl Drop for List {
 }
 
 impl Device {
-    /// The machine's devices. The embedded device is not among them: see [`Device::find`].
+    /// The machine's devices. The embedded device is not among them: see [`Device::find`]. But under
+    /// `rdma-run` or the preload library, it takes their place.
     ///
     /// The list is empty only on a machine that has no RDMA device at all.
     ///
@@ -52,6 +53,8 @@ impl Device {
         let kernel_has_devices =
             || fs::read_dir("/sys/class/infiniband").is_ok_and(|mut all| all.next().is_some());
         match listed {
+            // This program's own copy of the device has more to offer than the preloaded one.
+            Ok(devices) if devices.iter().any(Self::is_embedded) => embedded().or(Ok(devices)),
             Ok(devices) if !devices.is_empty() => Ok(devices),
             _ if !kernel_has_devices() => Ok(Vec::new()),
             Err(error) => Err(error),
@@ -98,12 +101,16 @@ impl Device {
     ///
     /// Fails if there is none, and names those that there are.
     pub fn find(name: &str) -> Result<Self> {
-        let devices = if name == SOFT { embedded()? } else { Self::list()? };
+        let devices = match name {
+            SOFT => embedded().or_else(|error| preloaded().ok_or(error))?,
+            _ => Self::list()?,
+        };
         if let Some(device) = devices.iter().find(|device| device.name == name) {
             return Ok(device.clone());
         }
         let mut names: Vec<_> = devices.iter().map(Self::name).collect();
-        names.extend(cfg!(feature = "soft").then_some("soft (the embedded device)"));
+        let is_unlisted = cfg!(feature = "soft") && !names.contains(&SOFT);
+        names.extend(is_unlisted.then_some("soft (the embedded device)"));
         let choices = if names.is_empty() { "none".into() } else { names.join(", ") };
         let message = format!("there is no RDMA device named {name:?}; this machine has {choices}");
         Err(Error::new(ErrorKind::NoDevice, message))
@@ -146,12 +153,18 @@ impl Device {
     getters! { this:
         /// The name, such as `mlx5_0`.
         name: &str = &this.name;
-        /// Whether this is the embedded device.
-        is_embedded: bool = this.name == SOFT;
         /// The PCI address, such as `0000:3b:00.0`. Software devices have none.
         pci_address: Option<String> = this.location().pci_address;
         /// The NUMA node that the device is attached to.
         numa_node: Option<u32> = this.location().numa_node;
+    }
+
+    /// Whether this is the embedded device.
+    pub fn is_embedded(&self) -> bool {
+        // SAFETY: the list keeps the device alive.
+        let node = || text_of(unsafe { &(*self.as_raw()).dev_name });
+        // A kernel device can be given any name, but its node is `uverbsN`.
+        self.name.starts_with(SOFT) && node() == self.name
     }
 
     /// The node GUID.
@@ -202,6 +215,10 @@ pub(crate) fn allow_opening() -> RwLockReadGuard<'static, ()> {
 }
 
 debug_as!(Device, this { name: this.name });
+
+fn preloaded() -> Option<Vec<Device>> {
+    Device::list().ok().filter(|devices| devices.iter().any(Device::is_embedded))
+}
 
 #[cfg(feature = "soft")]
 fn embedded() -> Result<Vec<Device>> {

@@ -1,10 +1,11 @@
 //! What the identifiers of one device share.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use rdma_sys::{ibv_context, ibv_device_attr, ibv_pd};
+use rdma_sys::{ibv_context, ibv_pd};
 
 use crate::cm::manager::{Manager, State};
 use crate::verbs::failure::Outcome;
@@ -22,13 +23,20 @@ impl Drop for Slot {
     }
 }
 
-/// The context and the default domain that identifiers show. Channels and identifiers own it.
+/// The context and the default domain that a device's identifiers show.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Verbs {
+    pub(super) context: *mut ibv_context,
+    pub(super) pd: *mut ibv_pd,
+}
+
+/// Channels and identifiers own it.
 #[derive(Debug)]
 pub(super) struct Host {
     device: Arc<Device>,
     pub(super) manager: Arc<Manager>,
-    pub(super) context: *mut ibv_context,
-    pub(super) pd: *mut ibv_pd,
+    /// The device's, and then those of its rails.
+    pub(super) verbs: Vec<Verbs>,
     pub(super) max_responder_resources: u8,
     pub(super) max_initiator_depth: u8,
     immortal: AtomicBool,
@@ -43,7 +51,9 @@ impl Host {
     /// The host of the process-wide device. Like librdmacm's contexts it is never closed, because
     /// programs use `id->verbs` after they have destroyed the identifier.
     pub(super) fn shared() -> Outcome<Arc<Self>> {
-        let host = Self::of(Device::shared()?)?;
+        let device = Device::shared()?;
+        device.start_rails()?;
+        let host = Self::of(device)?;
         if !host.immortal.swap(true, Ordering::Relaxed) {
             std::mem::forget(Arc::clone(&host));
             host.with(|state, _| state.wait_for_reopened_ports());
@@ -66,24 +76,33 @@ impl Host {
     }
 
     fn open(device: &Arc<Device>, manager: &Arc<Manager>) -> Outcome<Self> {
-        let context = created(device.open())?;
-        let mut limits = ibv_device_attr::default();
-        // SAFETY: the context was just opened, and is not used after it is closed.
-        let pd = unsafe {
-            (table().ibv_query_device)(context, &mut limits);
-            created((table().ibv_alloc_pd)(context)).inspect_err(|_| {
-                (table().ibv_close_device)(context);
-            })?
-        };
-        Ok(Self {
+        let depth = device.limits.read_depth.try_into().unwrap_or(u8::MAX);
+        let mut host = Self {
             device: Arc::clone(device),
             manager: Arc::clone(manager),
-            context,
-            pd,
-            max_responder_resources: limits.max_qp_rd_atom.try_into().unwrap_or(u8::MAX),
-            max_initiator_depth: limits.max_qp_init_rd_atom.try_into().unwrap_or(u8::MAX),
+            verbs: Vec::new(),
+            max_responder_resources: depth,
+            max_initiator_depth: depth,
             immortal: AtomicBool::new(false),
-        })
+        };
+        for device in [device].into_iter().chain(device.rails()) {
+            let context = created(device.open())?;
+            // SAFETY: the context was just opened, and is not used after it is closed.
+            let pd = unsafe {
+                created((table().ibv_alloc_pd)(context)).inspect_err(|_| {
+                    (table().ibv_close_device)(context);
+                })?
+            };
+            host.verbs.push(Verbs { context, pd });
+        }
+        Ok(host)
+    }
+
+    /// Those of the device that has an address.
+    pub(super) fn verbs_at(&self, address: IpAddr) -> Verbs {
+        let owner = self.device.rail(address);
+        let rail = self.device.rails().iter().position(|rail| std::ptr::eq(&**rail, owner));
+        self.verbs[rail.map_or(0, |index| index + 1)]
     }
 
     pub(super) fn with<T>(&self, call: impl FnOnce(&mut State, &Device) -> T) -> T {
@@ -93,11 +112,13 @@ impl Host {
 
 impl Drop for Host {
     fn drop(&mut self) {
-        // SAFETY: no identifier is left to show these. While the program's objects still use the
-        // domain, freeing it fails and both are leaked.
-        unsafe {
-            if (table().ibv_dealloc_pd)(self.pd) == 0 {
-                (table().ibv_close_device)(self.context);
+        for &Verbs { context, pd } in &self.verbs {
+            // SAFETY: no identifier is left to show these. While the program's objects still use the
+            // domain, freeing it fails and both are leaked.
+            unsafe {
+                if (table().ibv_dealloc_pd)(pd) == 0 {
+                    (table().ibv_close_device)(context);
+                }
             }
         }
     }

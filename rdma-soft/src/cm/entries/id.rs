@@ -248,9 +248,10 @@ impl Id {
                 };
                 ((*route).path_rec, (*route).num_paths) = (&raw mut (*object).path, 1);
             }
-            if view.source.is_some() && self.verbs().is_null() {
-                ((*object).raw.verbs, (*object).raw.port_num) = (host.context, PORT);
-                self.set_pd(host.pd);
+            if let Some(source) = view.source.filter(|_| self.verbs().is_null()) {
+                let verbs = host.verbs_at(source);
+                ((*object).raw.verbs, (*object).raw.port_num) = (verbs.context, PORT);
+                self.set_pd(verbs.pd);
             }
         }
     }

@@ -22,7 +22,11 @@ use libc::sockaddr;
 use rdma_sys::*;
 
 use crate::Device;
+use crate::run::MAX_DEVICES;
 use crate::verbs::failure::{Failure, Outcome};
+
+/// It ends at its first null.
+type Contexts = [*mut ibv_context; MAX_DEVICES + 1];
 
 /// How a C function with this return type reports an outcome.
 trait Return<T> {
@@ -122,13 +126,15 @@ entries! {
     fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context {
         let host = Host::shared();
         if let Some(count) = count.as_mut() {
-            *count = host.is_ok().into();
+            *count = host.as_ref().map_or(0, |host| host.verbs.len() as c_int);
         }
-        Ok(Box::into_raw(Box::new([host?.context, null_mut()])).cast())
+        let mut list: Contexts = [null_mut(); MAX_DEVICES + 1];
+        list.iter_mut().zip(&host?.verbs).for_each(|(place, verbs)| *place = verbs.context);
+        Ok(Box::into_raw(Box::new(list)).cast())
     }
     fn rdma_free_devices(list: *mut *mut ibv_context) -> () {
         required(list)?;
-        drop(Box::from_raw(list.cast::<[*mut ibv_context; 2]>()));
+        drop(Box::from_raw(list.cast::<Contexts>()));
         Ok(())
     }
 

@@ -10,12 +10,15 @@ use rdma_sys::{
 use rustix::io::Errno;
 
 use super::ids::Phase;
+use super::sources::{
+    find_source, is_beyond_loopback, is_local, names_no_device, open_to_other_hosts, stand_in,
+    take_address,
+};
 use super::{Address, Detail, Key, Notice, State};
 use crate::cm::directory::Port;
 use crate::cm::machine::{Path, Route, Service, Transport};
-use crate::link::Interface;
 use crate::verbs::failure::{Failure, Outcome};
-use crate::{Device, Source};
+use crate::{Device, run};
 
 /// Linux's default range.
 const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
@@ -34,14 +37,14 @@ impl State {
         let mut port = Port { space: id.space, address: to };
         let shared = id.settings.reuse_address;
         let source = match to.ip() {
-            address if address.is_unspecified() => None,
-            address => Some(device.add_address(address)?.address),
+            address if names_no_device(device, address) => None,
+            address => Some(stand_in(device, address)?.address),
         };
         match to.port() {
-            0 => port = self.claim_any(key, port)?,
+            0 => port = self.claim_any(device, key, port)?,
             // Identifiers that share a port claim it only to listen.
             _ if shared && !port.has_listener()? => {}
-            _ => self.claim(key, port)?,
+            _ => self.claim(device, key, port)?,
         }
         let id = self.id(key)?;
         (id.phase, id.view.local, id.view.source) = (Phase::Bound, Some(port.address), source);
@@ -65,8 +68,11 @@ impl State {
             backlog: backlog.unwrap_or(DEFAULT_BACKLOG).min(MAX_BACKLOG),
         };
         let (port, first) = (Port { space: id.space, address }, matches!(id.phase, Phase::Bound));
+        if first && is_beyond_loopback(address.ip()) {
+            id.view.source = open_to_other_hosts(device, address)?.or(id.view.source);
+        }
         if id.claims.is_empty() {
-            self.claim(key, port)?;
+            self.claim(device, key, port)?;
         }
         if first {
             self.publish(key, port)?;
@@ -76,10 +82,10 @@ impl State {
         Ok(())
     }
 
-    fn claim_any(&mut self, key: Key, mut port: Port) -> Outcome<Port> {
+    fn claim_any(&mut self, device: &Device, key: Key, mut port: Port) -> Outcome<Port> {
         for _ in 0..PORT_TRIES {
             port.address.set_port(self.random.u16(EPHEMERAL_PORTS));
-            match self.claim(key, port) {
+            match self.claim(device, key, port) {
                 Err(failure) if failure.errno() == libc::EADDRINUSE => {}
                 outcome => return outcome.map(|()| port),
             }
@@ -87,8 +93,12 @@ impl State {
         Err(Failure::new(libc::EADDRNOTAVAIL, "no connection-manager port is free"))
     }
 
-    fn claim(&mut self, key: Key, port: Port) -> Outcome {
-        let (names, rivals) = names_and_rivals(port, self.id(key)?.settings.only_v6);
+    fn claim(&mut self, device: &Device, key: Key, port: Port) -> Outcome {
+        let (mut names, rivals) = names_and_rivals(port, self.id(key)?.settings.only_v6);
+        // A client that dials a rail's alias must be answered with that rail's address.
+        if names.contains(&port.at(Ipv4Addr::UNSPECIFIED)) {
+            names.extend((1..=device.rails().len()).map(|index| port.at(run::alias(index))));
+        }
         no_listener(&rivals).map_err(|errno| refusal(port, errno))?;
         for name in names {
             let claim =
@@ -142,9 +152,13 @@ impl State {
             to.set_ip(loopback);
         }
         let chosen = Some(local.ip()).filter(|address| !address.is_unspecified());
-        let own = chosen.map(|address| device.add_address(address)).transpose()?;
         let peer_is_local = is_local(to.ip())?;
-        let source = match find_source(device, own, to.ip(), peer_is_local) {
+        let own = chosen.map(|address| match peer_is_local {
+            true => stand_in(device, address),
+            false => take_address(device, address),
+        });
+        let rail = device.rail(chosen.unwrap_or(to.ip()));
+        let source = match find_source(rail, own.transpose()?, to.ip(), peer_is_local) {
             Ok(source) => source,
             Err(failure) => {
                 let notice = Notice::new(key, RDMA_CM_EVENT_ADDR_ERROR, -failure.errno());
@@ -169,7 +183,7 @@ impl State {
         let (Phase::AddressResolved, Some(source)) = (&id.phase, id.view.source) else {
             return Err(Failure::invalid("resolve the address first, and the route once"));
         };
-        let usual = Path::with_mtu(device.add_address(source)?.mtu.code());
+        let usual = Path::with_mtu(take_address(device, source)?.mtu.code());
         let traffic_class = id.settings.type_of_service.unwrap_or(0);
         let ack_timeout = id.settings.ack_timeout.unwrap_or(usual.ack_timeout);
         id.view.path = Some(Path { traffic_class, flow_label, ack_timeout, ..usual });
@@ -194,9 +208,11 @@ impl State {
         if !group.is_multicast() {
             return Err(Failure::invalid(format!("{group} is not a multicast address")));
         }
+        let bound = id.view.local.map(|local| local.ip()).filter(|&ip| is_beyond_loopback(ip));
+        let source = take_address(device, bound.unwrap_or(local))?;
         let traffic_class = id.settings.type_of_service.unwrap_or(0);
-        let path = Path { traffic_class, ..Path::with_mtu(device.add_address(local)?.mtu.code()) };
-        let address = Address::new(device, Route { local, remote: group }, path);
+        let path = Path { traffic_class, ..Path::with_mtu(source.mtu.code()) };
+        let address = Address::new(device, Route { local: source.address, remote: group }, path);
         id.groups.push((group, send_only));
         let detail = Detail::Joined { address, send_only, context };
         self.notify(Notice { detail, ..Notice::new(key, RDMA_CM_EVENT_MULTICAST_JOIN, 0) });
@@ -238,34 +254,4 @@ fn no_listener(ports: &[Port]) -> rustix::io::Result<()> {
 fn refusal(port: Port, cause: Errno) -> Failure {
     let message = format!("cannot take connection-manager port {}: {cause}", port.address);
     Failure::new(cause.raw_os_error(), message)
-}
-
-/// Whether an address is one of this host's.
-fn is_local(address: IpAddr) -> Outcome<bool> {
-    if address.is_loopback() {
-        return Ok(true);
-    }
-    match Interface::of(address) {
-        // Guessing "no" would send the request where nothing may ever answer.
-        Err(error) if crate::error::lacks_descriptors(&error) => Err(error.into()),
-        found => Ok(found.is_ok_and(|found| found.is_some())),
-    }
-}
-
-fn find_source(device: &Device, own: Option<Source>, to: IpAddr, local: bool) -> Outcome<Source> {
-    let loopback = Ipv4Addr::LOCALHOST.into();
-    match own {
-        _ if local => Ok(device.add_address(loopback)?),
-        Some(own) if own.address.is_loopback() && !to.is_multicast() => {
-            Err(Failure::new(libc::ENETUNREACH, format!("loopback has no route to {to}")))
-        }
-        Some(own) => Ok(own),
-        // A group alone must not open the device to the network.
-        None if to.is_multicast() => {
-            let addresses = device.addresses().into_iter();
-            let mut usable = addresses.filter(|address| address.is_ipv4() == to.is_ipv4());
-            Ok(device.add_address(usable.next().unwrap_or(loopback))?)
-        }
-        None => Ok(device.route(to)?),
-    }
 }

@@ -34,7 +34,8 @@ impl State {
         };
         id.view.peer = id.view.source;
         offer.fits_request(id.transport)?;
-        self.directory.look_up(port, loopback(device)?, self.now)?;
+        let rail = id.view.source.map_or(device, |source| device.rail(source));
+        self.directory.look_up(port, loopback(rail)?, self.now)?;
         self.id(key)?.phase = Phase::Locating(offer);
         self.locating.entry(port).or_default().push(key);
         Ok(())

@@ -34,7 +34,8 @@ pub(in crate::cm) struct Address {
 
 impl Address {
     pub(super) fn new(device: &Device, route: Route, path: Path) -> Self {
-        let index = device.addresses().iter().position(|&address| address == route.local);
+        let addresses = device.rail(route.local).addresses();
+        let index = addresses.iter().position(|&address| address == route.local);
         Self { destination: route.remote, gid_index: index.unwrap_or(0) as u8, path }
     }
 }

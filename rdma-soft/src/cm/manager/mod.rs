@@ -7,6 +7,7 @@ mod connections;
 mod events;
 mod ids;
 mod reopening;
+mod sources;
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr};
@@ -141,7 +142,7 @@ impl Manager {
         state.collect_news();
         state.collect_events(device);
         while let Some(Transmit { route, mad }) = state.machine.poll_transmit() {
-            device.send_mad(route.local, route.remote, &mad);
+            device.rail(route.local).send_mad(route.local, route.remote, &mad);
         }
         if state.deadline().is_some_and(|due| state.alarm.is_none_or(|alarm| due < alarm)) {
             state.alarm = state.deadline();
@@ -179,7 +180,7 @@ impl Manager {
             && let Some(device) = self.device.upgrade()
         {
             let alarm = self.with(&device, |state| {
-                let own = || loopback(&device).ok();
+                let own = |claimed| loopback(device.rail(claimed)).ok();
                 for event in ready.drain(..) {
                     match event.data.u64() {
                         WAKE => drop(rustix::io::read(&self.wake, &mut [0; 8])),
@@ -209,8 +210,8 @@ impl Manager {
 impl Agent for Manager {
     fn mad(&self, from: IpAddr, to: IpAddr, mad: &[u8; 256]) {
         if let Some(device) = self.device.upgrade()
-            && device.addresses().contains(&to)
-            && let Ok(source) = device.add_address(to)
+            && device.rail(to).addresses().contains(&to)
+            && let Ok(source) = device.rail(to).add_address(to)
         {
             let route = Route { local: to, remote: from };
             self.with(&device, |state| state.machine.receive(route, source.mtu.code(), mad));

@@ -62,7 +62,7 @@ impl Engine {
                     return confirmed;
                 }
                 confirmed = Some(list);
-                counters.shm_direct_requests += std::mem::take(&mut count);
+                counters.add_direct_requests(std::mem::take(&mut count), tally.sent_bytes);
                 outgoing.count(std::mem::take(&mut tally));
                 let completion = Completion::new(write.id, number, Kind::Write, Ok(()));
                 let cq = qp.config.send_cq;
@@ -70,7 +70,7 @@ impl Engine {
             }
         }
         if count > 0 && region.held() {
-            counters.shm_direct_requests += count;
+            counters.add_direct_requests(count, tally.sent_bytes);
             outgoing.count(tally);
             return Some(list);
         }
@@ -176,7 +176,7 @@ impl Qp {
                 self.copy(common, request, 0, reach.span).is_ok() && reach.held()
             });
         if done {
-            common.counters.shm_direct_requests += 1;
+            common.counters.add_direct_requests(1, len);
             self.count(&mut common.peers, peer, &request.action, len as u32);
             if request.signalled {
                 let completion =

@@ -247,6 +247,8 @@ impl Qp {
                     let awaited = ack_request.then_some(sequence);
                     requester.recovery.on_send(common.now, awaited, &self.attributes);
                 }
+            } else {
+                common.counters.retransmissions += 1;
             }
         }
         self.requester.cursor += usize::from(self.requester.next == end);
@@ -361,6 +363,9 @@ impl Qp {
             if matches!(entry.request.action, Action::Send(_) | Action::Datagram { .. }) {
                 common.counters.rdma_sends += 1;
             }
+            if !entry.request.action.is_local() {
+                common.counters.add_messages(1, entry.len.into(), self.is_shared());
+            }
             self.complete_send(common, Ok(()));
         }
         if self.state == State::Draining
@@ -392,6 +397,7 @@ impl Qp {
             _ => "a send request failed",
         };
         self.trace_failure(status, cause);
+        common.counters.failed_requests += 1;
         self.complete_send(common, Err(status));
         self.responder.forget_replies();
         self.fail(common);

@@ -312,6 +312,7 @@ impl Qp {
         let mode = &mut self.requester.recovery.mode;
         let since = if let Mode::Probing { since, .. } = *mode { since } else { now };
         *mode = Mode::Probing { end, since };
+        common.counters.retransmissions += 1;
         match self.sharing.peer {
             Some(peer) => _ = self.emit_slot(common, peer, 0, acked..end),
             None => _ = self.emit(common, 0, acked, true),

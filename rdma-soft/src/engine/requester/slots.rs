@@ -115,6 +115,8 @@ impl Qp {
             if reliable {
                 requester.recovery.on_send(common.now, Some(reached - 1), &self.attributes);
             }
+        } else {
+            common.counters.retransmissions += 1;
         }
         true
     }

@@ -9,7 +9,7 @@ use crate::Status;
 use crate::engine::payload::{Payload, Undelivered};
 use crate::engine::work::total_len;
 use crate::engine::{
-    Access, Claimed, Common, Completion, Event, Kind, MAX_MESSAGE_LEN, Place, Qp, Segment,
+    Access, Claimed, Common, Completion, Event, Kind, MAX_MESSAGE_LEN, Place, Qp, Segment, Sender,
 };
 
 /// The message whose later packets are still to come.
@@ -66,10 +66,12 @@ impl Qp {
             }
             (Operation::Read(rest), Incoming::Nothing) if empty => {
                 self.check_read(common, rest)?;
+                common.counters.served_requests += 1;
                 return Ok(Some(Answer::Read { rest, first: true }));
             }
             (Operation::Atomic { address, key, atomic }, Incoming::Nothing) if empty => {
                 let original = self.update(common, Segment { address, len: 8, key }, atomic)?;
+                common.counters.served_requests += 1;
                 return Ok(Some(Answer::Atomic { original }));
             }
             (Operation::AtomicWrite(target), Incoming::Nothing) if target.len == 8 => {
@@ -136,6 +138,7 @@ impl Qp {
                 Undelivered::Lost => Rejection::Lost,
             })?;
         }
+        common.counters.served_requests += u64::from(last);
         self.responder.incoming = match last {
             true => Incoming::Nothing,
             false => Incoming::Write { target, received: received + len },
@@ -198,11 +201,12 @@ impl Qp {
         let headers = BTH_LEN + if immediate.is_some() { 12 } else { 8 };
         let grh = envelope.grh(headers + payload.len().next_multiple_of(4) + ICRC_LEN);
         let ending = (immediate.map_or(Extra::None, Extra::Immediate), header.solicited);
+        let sender = Sender { qp: source_qp, is_ipv4: envelope.source.is_ipv4() };
         let delivered = self
             .store(common, 0, &grh[..])
             .and_then(|()| self.store(common, GRH_LEN as u32, payload))
             .and_then(|()| {
-                self.complete_receive(common, Kind::Receive, len as u32, ending, Some(source_qp))
+                self.complete_receive(common, Kind::Receive, len as u32, ending, Some(sender))
             });
         if delivered.is_err() {
             self.fail(common);
@@ -255,6 +259,7 @@ impl Qp {
     fn fail_claimed(&mut self, common: &mut Common, status: Status, nak: Nak) -> Rejection {
         if let Some(claimed) = self.responder.claimed.take() {
             self.trace_failure(status, "a receive failed");
+            common.counters.failed_requests += 1;
             self.fail_receive(common, claimed.request.id, status);
         }
         Rejection::Receive(nak)
@@ -267,7 +272,7 @@ impl Qp {
         kind: Kind,
         len: u32,
         (extra, solicited): (Extra, bool),
-        source_qp: Option<u32>,
+        sender: Option<Sender>,
     ) -> Result<(), Rejection> {
         if let Some(status) = common.failing_receive.next() {
             return Err(self.fail_claimed(common, status, Nak::Operation));
@@ -275,7 +280,7 @@ impl Qp {
         let claimed = self.responder.claimed.take().ok_or(Rejection::Invalid)?;
         let completion = Completion::new(claimed.request.id, self.number, kind, Ok(()));
         common.counters.rdma_recvs += 1;
-        let completion = Completion { len, extra, solicited, source_qp, ..completion };
+        let completion = Completion { len, extra, solicited, sender, ..completion };
         common.complete(self.config.receive_cq, completion);
         Ok(())
     }

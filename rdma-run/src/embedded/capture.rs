@@ -1,0 +1,81 @@
+//! Merging the devices' captures into one, in the order of time and with each packet once.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashSet};
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Seek, Write};
+use std::net::IpAddr;
+use std::path::Path;
+
+use rdma_soft::run::PCAP_HEADER;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+const RECORD_HEADER_LEN: usize = 16;
+
+/// One device's capture.
+struct Input {
+    address: IpAddr,
+    /// As far as it was written when the program ended: a daemon may still be adding to it.
+    file: io::Take<BufReader<File>>,
+    /// The record that is next, with its header.
+    record: Vec<u8>,
+}
+
+pub fn merge(folder: &Path, output: File) -> io::Result<()> {
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    let mut inputs = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        inputs.extend(Input::open(&entry?.path())?);
+    }
+    let ours = HashSet::<IpAddr>::from_iter(inputs.iter().map(|input| input.address));
+    let mut due = BinaryHeap::new();
+    for (index, input) in inputs.iter_mut().enumerate() {
+        due.extend(input.advance()?.map(|time| Reverse((time, index))));
+    }
+
+    let mut output = BufWriter::new(output);
+    output.write_all(PCAP_HEADER.map(u32::to_le_bytes).as_flattened())?;
+    while let Some(Reverse((_, index))) = due.pop() {
+        let input = &mut inputs[index];
+        // A packet between two of the run's devices is in both files. The sender's copy stays.
+        if input.source().is_none_or(|source| source == input.address || !ours.contains(&source)) {
+            output.write_all(&input.record)?;
+        }
+        due.extend(input.advance()?.map(|time| Reverse((time, index))));
+    }
+    output.flush()
+}
+
+impl Input {
+    fn open(path: &Path) -> io::Result<Option<Self>> {
+        let address = || path.file_name()?.to_str()?.split_once('@')?.1.parse().ok();
+        let Some(address) = address() else { return Ok(None) };
+        let (mut file, start) = (File::open(path)?, size_of_val(&PCAP_HEADER) as u64);
+        file.seek(io::SeekFrom::Start(start))?;
+        let len = file.metadata()?.len().saturating_sub(start);
+        Ok(Some(Self { address, file: BufReader::new(file).take(len), record: Vec::new() }))
+    }
+
+    /// Reads a record, and returns its time. A process that was killed may have left half of one.
+    fn advance(&mut self) -> io::Result<Option<[u32; 2]>> {
+        let mut header = [[0; 4]; 4];
+        match self.file.read_exact(header.as_flattened_mut()) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(None),
+            read => read?,
+        }
+        let [seconds, nanoseconds, len, _] = header.map(u32::from_le_bytes);
+        self.record.clear();
+        self.record.extend(header.as_flattened());
+        let read = (&mut self.file).take(len.into()).read_to_end(&mut self.record)?;
+        Ok((read == len as usize).then_some([seconds, nanoseconds]))
+    }
+
+    fn source(&self) -> Option<IpAddr> {
+        let packet = &self.record[RECORD_HEADER_LEN..];
+        match packet.first()? >> 4 {
+            4 => Some(IpAddr::from(*packet.get(12..)?.first_chunk::<4>()?)),
+            _ => Some(IpAddr::from(*packet.get(8..)?.first_chunk::<16>()?)),
+        }
+    }
+}

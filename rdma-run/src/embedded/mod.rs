@@ -1,0 +1,131 @@
+//! A run on the embedded device, which lives in each of the program's processes.
+
+mod capture;
+mod traffic;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fmt};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use rdma_soft::Settings;
+use rdma_soft::run::{self, NAMES};
+use tempfile::TempDir;
+
+use self::traffic::Traffic;
+use crate::launch::{CHECK_FAILED, Launch, PRELOAD, wait_for};
+use crate::options::{Embedded, Link, Options};
+
+static LIBRARY: &[u8] = rdma_run_embed::preload_library!();
+
+/// What gets a program past a fault of its own. docs/preload.md gives the reasons.
+const WORKAROUNDS: [(&str, &str); 2] =
+    [("UCX_FENCE_MODE", "weak"), ("ASAN_OPTIONS", "verify_asan_link_order=0")];
+
+pub fn run(options: &Options) -> Result<u8> {
+    let Options { embedded, devices, command, .. } = options;
+    ensure!(!LIBRARY.is_empty(), "this build has no embedded device; build it with cargo");
+    // Said here, a misspelt variable cannot be missed by a program that falls back to TCP.
+    _ = Settings::from_env()?;
+    let (mut launch, names) = (Launch::new(command)?, &NAMES[..usize::from(*devices)]);
+    configure(&mut launch.command, embedded, names)?;
+    launch.preload(PRELOAD, LIBRARY)?;
+
+    // The program may change its user. Others cannot list the folder, so cannot find what is in it.
+    fs::set_permissions(launch.folder(), PermissionsExt::from_mode(0o711))?;
+    share(&mut launch, run::SCRATCH)?;
+    let counts = embedded.report || embedded.require_traffic;
+    let counters = counts.then(|| share(&mut launch, run::COUNTERS)).transpose()?;
+    let capture = embedded.capture.as_deref().map(|path| {
+        let file = File::create(path).with_context(|| cannot_write(path))?;
+        anyhow::Ok((share(&mut launch, run::CAPTURES)?, file, path))
+    });
+    let capture = capture.transpose()?;
+
+    let status = wait_for(launch.start()?)?;
+    let captured = capture.map_or(Ok(()), |(folder, file, path)| {
+        capture::merge(&folder, file).with_context(|| cannot_write(path))
+    });
+    let traffic = counters.map(|folder| Traffic::read(&folder, names)).transpose()?;
+    if let Some(traffic) = traffic.as_ref().filter(|_| embedded.report) {
+        traffic.lines().for_each(say);
+    }
+    let lack = traffic.filter(|_| embedded.require_traffic).and_then(|it| it.lack());
+    let problems =
+        Vec::from_iter(lack.into_iter().chain(captured.err().map(|it| format!("{it:#}"))));
+    problems.iter().for_each(say);
+    Ok(match launch.end(status) {
+        0 if !problems.is_empty() => CHECK_FAILED,
+        code => code,
+    })
+}
+
+fn configure(command: &mut Command, options: &Embedded, names: &[&str]) -> Result<()> {
+    let Embedded { link, faults, capture, addresses, .. } = options;
+    ensure!(
+        *link != Some(Link::Shm) || faults.is_empty() && capture.is_none(),
+        "faults and captures act on packets, and shared memory has none; leave out --link shm"
+    );
+    command.env(run::DEVICES, names.len().to_string());
+    if let Some(link) = link.as_ref().and_then(Link::to_possible_value) {
+        command.env("RDMA_SOFT_LINK", link.get_name());
+    }
+    if !addresses.is_empty() {
+        let list = Vec::from_iter(addresses.iter().map(ToString::to_string)).join(",");
+        command.env(run::ADDRESSES, list).env_remove("RDMA_SOFT_ADDR");
+    }
+
+    for device in faults.iter().filter_map(|faults| faults.device.as_deref()) {
+        ensure!(
+            names.contains(&device),
+            "--faults names {device:?}, but the devices are {}; --devices adds more",
+            names.join(", ")
+        );
+    }
+    let lists_for = |device: Option<&'static str>| {
+        faults.iter().filter(move |it| it.device.as_deref() == device).map(|it| it.list.as_str())
+    };
+    let common = match Vec::from_iter(lists_for(None)).join(",") {
+        none if none.is_empty() => env::var("RDMA_SOFT_FAULTS").unwrap_or_default(),
+        given => given,
+    };
+    for &name in &NAMES[..names.len()] {
+        if lists_for(Some(name)).next().is_some() {
+            let list = Vec::from_iter([common.as_str()].into_iter().chain(lists_for(Some(name))));
+            command.env(format!("{}{name}", run::FAULTS_OF), list.join(","));
+        }
+    }
+    if !common.is_empty() {
+        command.env("RDMA_SOFT_FAULTS", common);
+    }
+
+    // A Rust program then uses its own copy of the device. With several, its choice is on trial.
+    match names {
+        _ if env::var("RDMA_DEVICE").is_ok_and(|chosen| names.contains(&&*chosen)) => {}
+        [only] => _ = command.env("RDMA_DEVICE", only),
+        _ => _ = command.env_remove("RDMA_DEVICE"),
+    }
+    command.envs(WORKAROUNDS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
+    Ok(())
+}
+
+/// Makes a folder for the program's processes to write in, and names it in a variable.
+fn share(launch: &mut Launch, variable: &str) -> io::Result<PathBuf> {
+    let folder = TempDir::with_prefix_in("", launch.folder())?.keep();
+    fs::set_permissions(&folder, PermissionsExt::from_mode(0o1733))?;
+    launch.command.env(variable, &folder);
+    Ok(folder)
+}
+
+fn cannot_write(capture: &Path) -> String {
+    format!("cannot write the capture {capture:?}")
+}
+
+/// A closed stream must not change the exit status.
+fn say(line: impl fmt::Display) {
+    _ = writeln!(io::stderr(), "rdma-run: {line}");
+}

@@ -1,0 +1,76 @@
+//! What crossed each device, summed over the run's processes.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{fmt, fs, io};
+
+use rdma_soft::run::read_counters;
+
+/// Each device's sums, by its name.
+pub struct Traffic(Vec<(&'static str, Sums)>);
+
+#[derive(Default)]
+struct Sums {
+    processes: u64,
+    counters: BTreeMap<String, u64>,
+}
+
+impl Traffic {
+    pub fn read(folder: &Path, names: &[&'static str]) -> io::Result<Self> {
+        let mut all = Vec::from_iter(names.iter().map(|&name| (name, Sums::default())));
+        for file in fs::read_dir(folder)? {
+            let path = file?.path();
+            let is_its = |name: &str| path.file_stem().is_some_and(|stem| stem == name);
+            if let Some((_, sums)) = all.iter_mut().find(|(name, _)| is_its(name)) {
+                sums.processes += 1;
+                for (name, count) in read_counters(&path)? {
+                    let sum = sums.counters.entry(name).or_default();
+                    *sum = sum.saturating_add(count);
+                }
+            }
+        }
+        Ok(Self(all))
+    }
+
+    pub fn lines(&self) -> impl Iterator<Item = String> {
+        self.0.iter().map(|(name, sums)| format!("{name}: {sums}"))
+    }
+
+    /// What to say if no message left or reached any device. The connection manager's do not count.
+    pub fn lack(&self) -> Option<String> {
+        let any = |name| self.0.iter().any(|(_, sums)| sums.get(name) > 0);
+        let cause = match self.0.iter().any(|(_, sums)| sums.processes > 0) {
+            _ if ["messages", "rdma_recvs", "served_requests"].into_iter().any(any) => return None,
+            true if any("failed_requests") => "every request failed",
+            true => "it was opened, but the program chose another transport, or sent nothing",
+            false => {
+                "no process opened it; the program must be linked dynamically, and keep \
+                 LD_PRELOAD and the RDMA_RUN_ variables in its environment"
+            }
+        };
+        Some(format!("no message crossed the device: {cause}"))
+    }
+}
+
+impl Sums {
+    fn get(&self, name: &str) -> u64 {
+        self.counters.get(name).copied().unwrap_or(0)
+    }
+}
+
+impl fmt::Display for Sums {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} processes", self.processes)?;
+        [
+            ("messages", "messages"),
+            ("shm_messages", "in shared memory"),
+            ("message_bytes", "bytes"),
+            ("rcvd_pkts", "packets received"),
+            ("retransmissions", "retransmissions"),
+            ("failed_requests", "errors"),
+            ("injected_faults", "injected faults"),
+        ]
+        .iter()
+        .try_for_each(|(name, words)| write!(formatter, ", {} {words}", self.get(name)))
+    }
+}

@@ -1,0 +1,84 @@
+//! What `rdma-run` does with a program, whatever that does with the device.
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::Stdio;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::rig::*;
+
+fn variable(name: &str, given: &[(&str, &str)]) -> String {
+    let mut command = rdma_run("-- printenv");
+    let output = command.arg(name).env_remove(name).envs(given.iter().copied()).output().unwrap();
+    String::from_utf8_lossy(&output.stdout).trim().into()
+}
+
+#[test]
+fn the_status_is_the_programs_and_nothing_is_said() {
+    assert_eq!(ending("--", "exit 0"), (Some(0), String::new()));
+    assert_eq!(ending("", "exit 7"), (Some(7), String::new()));
+    assert_eq!(ending("--require-traffic", "exit 7").0, Some(7));
+    assert_eq!(rdma_run("-- /nowhere").output().unwrap().status.code(), Some(127));
+}
+
+#[test]
+fn the_status_survives_a_parent_that_ignores_its_children() -> Outcome {
+    let ignore = || {
+        // SAFETY: it installs no handler.
+        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+        Ok(())
+    };
+    let mut command = rdma_run("-- false");
+    // SAFETY: the closure makes one system call.
+    assert_eq!(unsafe { command.pre_exec(ignore) }.status()?.code(), Some(1));
+    Ok(())
+}
+
+#[test]
+fn a_signal_reaches_the_program_and_no_file_stays() -> Outcome {
+    for signal in [Signal::TERM, Signal::USR1, Signal::ALARM] {
+        let temporary = tempfile::tempdir()?;
+        let mut command = rdma_run("--report -- sh -c");
+        command.arg("echo /sys/class/infiniband/*; exec cat").env("TMPDIR", temporary.path());
+        let piped = Stdio::piped;
+        let mut run = command.stdin(piped()).stdout(piped()).stderr(Stdio::null()).spawn()?;
+        let (_input, output) = (run.stdin.take(), BufReader::new(run.stdout.take().unwrap()));
+        assert_eq!(output.lines().next().unwrap()?, "/sys/class/infiniband/soft");
+        kill_process(Pid::from_child(&run), signal)?;
+        assert_eq!(run.wait()?.signal(), Some(signal.as_raw()));
+        assert_eq!(std::fs::read_dir(&temporary)?.count(), 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_workaround_gives_way_to_the_users_value() {
+    assert_eq!(variable("UCX_FENCE_MODE", &[]), "weak");
+    assert_eq!(variable("UCX_FENCE_MODE", &[("UCX_FENCE_MODE", "strong")]), "strong");
+}
+
+#[test]
+fn the_users_own_preloaded_library_stays_first() {
+    let list = variable("LD_PRELOAD", &[("LD_PRELOAD", "libm.so.6")]);
+    assert!(list.starts_with("libm.so.6 /") && list.ends_with("/librdma_preload.so"), "{list}");
+}
+
+#[test]
+fn a_bad_option_is_explained_before_the_program_runs() {
+    for (arguments, fix) in [
+        ("--faults los=2%", "loss"),
+        ("--faults soft1:loss=2%", "--devices"),
+        ("--link shm --faults loss=2%", "leave out --link shm"),
+        ("--capture /nowhere/run.pcap", "cannot write the capture"),
+        ("--address nowhere", "IP address"),
+        ("--devices 9", "1..=8"),
+        ("--crowded-gids", "--model"),
+        ("--model efa --report", "cannot be used with"),
+    ] {
+        let (status, report) = ending(arguments, "exit 0");
+        assert!(status == Some(125) && report.contains(fix), "{arguments}: {report}");
+    }
+    let output = rdma_run("-- true").env("RDMA_SOFT_LNK", "udp").output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("RDMA_SOFT_LINK"));
+}

@@ -1,0 +1,90 @@
+//! The ways in which a C program looks for a device.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::fs;
+use std::mem::transmute;
+use std::os::unix::fs::FileTypeExt;
+
+use libc::{RTLD_DEFAULT, RTLD_NEXT, dlsym, dlvsym};
+use rdma_sys::{ibv_context, ibv_device};
+
+use crate::rig::*;
+
+fn inside(arguments: &str, body: fn() -> Outcome) {
+    let (status, report) = rerun(arguments, body);
+    assert_eq!(status, Some(0), "{report}");
+}
+
+fn libibverbs() -> *mut c_void {
+    // SAFETY: the name is a C string.
+    unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW) }
+}
+
+/// The name of the file that an address lies in.
+fn owner(address: *mut c_void) -> String {
+    // SAFETY: zeros are a valid `Dl_info`, and a successful call leaves a C string in it.
+    let path = unsafe {
+        let mut info = std::mem::zeroed();
+        assert_ne!(libc::dladdr(address, &mut info), 0);
+        CStr::from_ptr(info.dli_fname).to_string_lossy()
+    };
+    path.rsplit('/').next().unwrap().into()
+}
+
+#[test]
+fn a_verb_is_ours_however_it_is_looked_up() {
+    // SAFETY: the handles are valid, and the names are C strings.
+    inside("", || unsafe {
+        let (name, version) = (c"ibv_open_device".as_ptr(), c"IBVERBS_1.1".as_ptr());
+        let library = libibverbs();
+        for found in
+            [dlsym(library, name), dlvsym(library, name, version), dlsym(RTLD_DEFAULT, name)]
+        {
+            assert_eq!(owner(found), "librdma_preload.so");
+        }
+        assert_eq!(owner(dlsym(library, c"ibv_wc_status_str".as_ptr())), "libibverbs.so.1");
+        // A program must still be able to tell which version it has.
+        assert!(dlvsym(library, name, c"IBVERBS_9.9".as_ptr()).is_null());
+        assert!(dlsym(library, c"rdma_connect".as_ptr()).is_null());
+        assert!(!libc::dlerror().is_null());
+        Ok(())
+    });
+}
+
+#[test]
+fn other_lookups_are_the_c_librarys() {
+    // SAFETY: as above.
+    inside("", || unsafe {
+        // The next after this program is the preloaded library, not what comes after that.
+        assert_eq!(owner(dlsym(RTLD_NEXT, c"open".as_ptr())), "librdma_preload.so");
+        assert_eq!(owner(dlsym(libibverbs(), c"open".as_ptr())), "libc.so.6");
+        Ok(())
+    });
+}
+
+#[test]
+fn sysfs_describes_the_device_that_the_verbs_open() {
+    inside("--devices 2 --faults soft1:port_down=1ms", || {
+        type List = unsafe extern "C" fn(*mut c_int) -> *mut *mut ibv_device;
+        type Open = unsafe extern "C" fn(*mut ibv_device) -> *mut ibv_context;
+        let state = |folder: &str| fs::read_to_string(format!("{folder}/ports/1/state"));
+        // SAFETY: the functions have these types, and the list has two devices.
+        let folder = unsafe {
+            let find = |name: &CStr| dlsym(libibverbs(), name.as_ptr());
+            let list = transmute::<*mut c_void, List>(find(c"ibv_get_device_list"));
+            let second = *list(&mut 0).add(1);
+            assert!(!transmute::<*mut c_void, Open>(find(c"ibv_open_device"))(second).is_null());
+            CStr::from_ptr((*second).ibdev_path.as_ptr()).to_str()?
+        };
+        std::thread::sleep(std::time::Duration::from_millis(2));
+        assert_eq!(
+            [state("/sys/class/infiniband/soft")?, state(folder)?],
+            ["4: ACTIVE\n", "1: DOWN\n"]
+        );
+        assert_eq!(fs::read_to_string(format!("{folder}/ports/1/gid_attrs/types/0"))?, "RoCE v2\n");
+        assert!(fs::canonicalize(format!("{folder}/../.."))?.ends_with("soft1"));
+        assert!(fs::metadata("/dev/infiniband/soft1")?.file_type().is_char_device());
+        assert!(!fs::exists("/dev/infiniband/soft2")?);
+        Ok(())
+    });
+}

@@ -1,0 +1,101 @@
+//! Counters that lie in a mapped file, so that they are exact however their process ends.
+//!
+//! The file is a line of names, padded to [`NAMES_LEN`], and then a native word for each.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::ops::{Deref, DerefMut};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::ptr::{NonNull, null_mut};
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::engine::Counters;
+
+const NAMES_LEN: usize = 2048;
+const FILE_LEN: usize = 4096;
+const _: () = assert!(NAMES_LEN + size_of::<Counters>() <= FILE_LEN);
+
+/// A box of counters, which can move to a file.
+#[derive(Debug)]
+pub(crate) struct LiveCounters {
+    at: NonNull<Counters>,
+    /// A mapping stays for good, as only the listed devices have one.
+    is_mapped: bool,
+}
+
+// SAFETY: it owns the counters, as a box does.
+unsafe impl Send for LiveCounters {}
+// SAFETY: as above.
+unsafe impl Sync for LiveCounters {}
+
+impl LiveCounters {
+    pub fn move_to(&mut self, path: &Path) -> io::Result<()> {
+        let names: Vec<_> = self.list().into_iter().map(|(name, _)| name).collect();
+        let mut bytes = format!("{:NAMES_LEN$}", names.join(" ")).into_bytes();
+        // Written in full, so that no store can find the disk full.
+        bytes.resize(FILE_LEN, 0);
+        let mut file = File::create_new(path)?;
+        file.write_all(&bytes)?;
+        // The program may have changed its user.
+        file.set_permissions(PermissionsExt::from_mode(0o644))?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping disturbs nothing. The counters fit it and are aligned there, and
+        // the file is new and is only read by others.
+        unsafe {
+            let start = mm::mmap(null_mut(), FILE_LEN, access, MapFlags::SHARED, &file, 0)?;
+            let at = NonNull::new_unchecked(start.byte_add(NAMES_LEN).cast());
+            at.write(Counters::clone(self));
+            *self = Self { at, is_mapped: true };
+        }
+        Ok(())
+    }
+}
+
+/// The counters in a device's file, by name.
+///
+/// # Errors
+///
+/// If the file cannot be read.
+pub fn read_counters(path: &Path) -> io::Result<Vec<(String, u64)>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(FILE_LEN as u64).read_to_end(&mut bytes)?;
+    // A process may be killed before it has written anything.
+    let (names, words) = bytes.split_at_checked(NAMES_LEN).unwrap_or_default();
+    let values = words.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
+    Ok(String::from_utf8_lossy(names).split_whitespace().map(Into::into).zip(values).collect())
+}
+
+impl Default for LiveCounters {
+    fn default() -> Self {
+        Self { at: Box::leak(Box::new(Counters::default())).into(), is_mapped: false }
+    }
+}
+
+impl Drop for LiveCounters {
+    fn drop(&mut self) {
+        if !self.is_mapped {
+            // SAFETY: `default` leaked the box.
+            drop(unsafe { Box::from_raw(self.at.as_ptr()) });
+        }
+    }
+}
+
+impl Deref for LiveCounters {
+    type Target = Counters;
+
+    #[inline]
+    fn deref(&self) -> &Counters {
+        // SAFETY: it owns the counters.
+        unsafe { self.at.as_ref() }
+    }
+}
+
+impl DerefMut for LiveCounters {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Counters {
+        // SAFETY: it owns the counters.
+        unsafe { self.at.as_mut() }
+    }
+}
