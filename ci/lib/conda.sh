@@ -23,14 +23,19 @@ conda_create() {
     --channel conda-forge --prefix "$@" >&2 || die "could not get from conda-forge: ${*:2}"
 }
 
+# conda_folder PACKAGE=VERSION... [OPTION...]: prints the name of a cached folder that has them.
+conda_folder() {
+  local name="$*"
+  local folder=$TOOL_CACHE/${name// /+}
+  fill() { rmdir out && conda_create "$PWD/out" --relocate-prefix "$folder" "$@"; }
+  cached "$folder" fill "$@"
+  echo "$folder"
+}
+
 # use_conda PACKAGE=VERSION...: puts their programs first on PATH. Their dependencies are left out,
 # as they would bring another C compiler and C library.
 use_conda() {
-  local name="$*"
-  local folder=$TOOL_CACHE/${name// /+}
-  fill() { rmdir out && conda_create "$PWD/out" --no-deps --relocate-prefix "$folder" "$@"; }
-  cached "$folder" fill "$@"
-  PATH=$folder/bin:$PATH
+  PATH=$(conda_folder "$@" --no-deps)/bin:$PATH
 }
 
 minimum_rust() {
