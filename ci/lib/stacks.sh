@@ -18,7 +18,7 @@ install_stacks() {
   mkdir -m 1777 "$STACKS"/{conda,home}
   install "$BIN/rdma-run" "$STACKS"
   gcc -O1 -Wall -Wextra -Werror -o "$STACKS/mpich" ci/stacks/mpi.c \
-    -I"$CONDA/include" -L"$CONDA/lib" -lmpi -Wl,-rpath,"$STACKS/conda/lib",-rpath-link,"$CONDA/lib"
+    -I"$CONDA/include" -L"$CONDA/lib" -lmpi "-Wl,-rpath,$STACKS/conda/lib,-rpath-link,$CONDA/lib"
   export CONDA STACKS
 }
 

@@ -78,7 +78,7 @@ def receive(pipe: Connection) -> Any:
 def start(library: str, name: str, pipe: Connection) -> tuple[Nixl | Mooncake, bytearray]:
     memory = bytearray(LENGTH)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    end = Nixl(name, address) if library == "nixl" else Mooncake(name, address)
+    end: Nixl | Mooncake = Nixl(name, address) if library == "nixl" else Mooncake(name, address)
     pipe.send(end.card())
     end.meet(receive(pipe))
     return end, memory
