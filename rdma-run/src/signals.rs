@@ -21,6 +21,19 @@ fn forwarded() -> impl Iterator<Item = c_int> {
 
 static CHILD: AtomicI32 = AtomicI32::new(0);
 static IS_RUNNING: AtomicBool = AtomicBool::new(false);
+static IGNORED_PIPE: AtomicBool = AtomicBool::new(false);
+
+/// Rust's runtime ignores `SIGPIPE` before `main`, and resets it in a child, whatever it was.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_RUNTIME: extern "C" fn() = {
+    extern "C" fn note_pipe() {
+        // SAFETY: it installs no handler.
+        let earlier = unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+        IGNORED_PIPE.store(earlier == libc::SIG_IGN, Ordering::Relaxed);
+    }
+    note_pipe
+};
 
 /// Blocks the signals until there is a program to take them, so that an early one leaves no folder
 /// behind. Early handlers would not do: the program must inherit what `nohup` ignores.
@@ -49,6 +62,10 @@ impl Held {
         let release = move || {
             // SAFETY: a new process has no handlers, so this is one of the two constants.
             unsafe { libc::signal(libc::SIGCHLD, self.on_child) };
+            if IGNORED_PIPE.load(Ordering::Relaxed) {
+                // SAFETY: it installs no handler.
+                unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+            }
             self.release();
             Ok(())
         };
@@ -79,10 +96,17 @@ impl Held {
 }
 
 extern "C" fn forward(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
-    // SAFETY: the kernel passes the signal's description, and `kill` is safe in a handler.
+    // SAFETY: the kernel passes the signal's description, and these calls are safe in a handler.
     unsafe {
-        // The terminal's signals have reached the child already, unless they came before it.
-        if (*info).si_code != libc::SI_KERNEL || !IS_RUNNING.load(Ordering::Relaxed) {
+        let is_to_group = (*info).si_code == libc::SI_KERNEL
+            && match signal {
+                libc::SIGINT | libc::SIGQUIT | libc::SIGWINCH => true,
+                // A terminal that hangs up tells only the session's leader.
+                libc::SIGHUP | libc::SIGCONT => libc::getsid(0) != libc::getpid(),
+                _ => false,
+            };
+        // The child has had those already, unless they came before it.
+        if !is_to_group || !IS_RUNNING.load(Ordering::Relaxed) {
             libc::kill(CHILD.load(Ordering::Relaxed), signal);
         }
     }

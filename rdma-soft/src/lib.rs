@@ -19,6 +19,7 @@ mod impairment;
 mod link;
 mod mappings;
 mod memory;
+mod per_process;
 #[doc(hidden)]
 pub mod run;
 mod settings;
@@ -36,6 +37,8 @@ pub use cm::machine as cm_machine;
 #[doc(hidden)]
 pub use device::{Device, Source};
 pub use error::Error;
+#[doc(hidden)]
+pub use per_process::PerProcess;
 pub use settings::{Faults, Limits, Link, Settings};
 pub use status::Status;
 #[doc(hidden)]

@@ -3,6 +3,7 @@
 mod capture;
 mod traffic;
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -22,10 +23,6 @@ use crate::options::{Embedded, Link, Options};
 
 static LIBRARY: &[u8] = rdma_run_embed::preload_library!();
 
-/// What gets a program past a fault of its own. docs/preload.md gives the reasons.
-const WORKAROUNDS: [(&str, &str); 2] =
-    [("UCX_FENCE_MODE", "weak"), ("ASAN_OPTIONS", "verify_asan_link_order=0")];
-
 pub fn run(options: &Options) -> Result<u8> {
     let Options { embedded, devices, command, .. } = options;
     ensure!(!LIBRARY.is_empty(), "this build has no embedded device; build it with cargo");
@@ -33,6 +30,7 @@ pub fn run(options: &Options) -> Result<u8> {
     _ = Settings::from_env()?;
     let (mut launch, names) = (Launch::new(command)?, &NAMES[..usize::from(*devices)]);
     configure(&mut launch.command, embedded, names)?;
+    work_around(&mut launch.command);
     launch.preload(PRELOAD, LIBRARY)?;
 
     // The program may change its user. Others cannot list the folder, so cannot find what is in it.
@@ -109,8 +107,16 @@ fn configure(command: &mut Command, options: &Embedded, names: &[&str]) -> Resul
         [only] => _ = command.env("RDMA_DEVICE", only),
         _ => _ = command.env_remove("RDMA_DEVICE"),
     }
-    command.envs(WORKAROUNDS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
     Ok(())
+}
+
+/// Gets programs past faults of their own. docs/preload.md gives the reasons.
+fn work_around(command: &mut Command) {
+    command.env("UCX_FENCE_MODE", env::var_os("UCX_FENCE_MODE").unwrap_or("weak".into()));
+    // In this list the last word on an option holds.
+    let mut options = OsString::from("verify_asan_link_order=0:");
+    options.extend(env::var_os("ASAN_OPTIONS"));
+    command.env("ASAN_OPTIONS", options);
 }
 
 /// Makes a folder for the program's processes to write in, and names it in a variable.

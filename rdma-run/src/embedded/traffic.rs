@@ -42,6 +42,7 @@ impl Traffic {
         let cause = match self.0.iter().any(|(_, sums)| sums.processes > 0) {
             _ if ["messages", "rdma_recvs", "served_requests"].into_iter().any(any) => return None,
             true if any("failed_requests") => "every request failed",
+            true if any("sent_pkts") || any("injected_faults") => "no connection carried one",
             true => "it was opened, but the program chose another transport, or sent nothing",
             false => {
                 "no process opened it; the program must be linked dynamically, and keep \

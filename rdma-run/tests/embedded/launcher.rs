@@ -1,10 +1,11 @@
 //! What `rdma-run` does with a program, whatever that does with the device.
 
 use std::io::{BufRead, BufReader};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::Stdio;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::pty::{self, OpenptFlags};
 
 use crate::rig::*;
 
@@ -23,15 +24,29 @@ fn the_status_is_the_programs_and_nothing_is_said() {
 }
 
 #[test]
-fn the_status_survives_a_parent_that_ignores_its_children() -> Outcome {
-    let ignore = || {
-        // SAFETY: it installs no handler.
-        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
-        Ok(())
+fn ignored_signals_stay_ignored_and_the_status_survives_them() -> Outcome {
+    let ignored = |launcher: &[&str]| {
+        let mut command = Command::new("env");
+        command.arg("--ignore-signal=CHLD,PIPE,HUP").args(launcher);
+        let output = command.args(["grep", "SigIgn", "/proc/self/status", "/nowhere"]).output();
+        output.map(|output| (output.stdout, output.status.code()))
     };
-    let mut command = rdma_run("-- false");
-    // SAFETY: the closure makes one system call.
-    assert_eq!(unsafe { command.pre_exec(ignore) }.status()?.code(), Some(1));
+    assert_eq!(ignored(&[env!("CARGO_BIN_EXE_rdma-run")])?, (ignored(&[])?.0, Some(2)));
+    Ok(())
+}
+
+#[test]
+fn a_terminal_that_hangs_up_ends_the_program() -> Outcome {
+    let terminal = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+    pty::unlockpt(&terminal)?;
+    let input = pty::ioctl_tiocgptpeer(&terminal, OpenptFlags::RDWR | OpenptFlags::NOCTTY)?;
+    let mut command = Command::new("setsid");
+    command.args(["--ctty", "env", "--default-signal", env!("CARGO_BIN_EXE_rdma-run")]);
+    command.args(["sh", "-c", "echo; exec sleep 30"]);
+    let mut run = command.stdin(input).stdout(Stdio::piped()).spawn()?;
+    BufReader::new(run.stdout.take().unwrap()).lines().next().unwrap()?;
+    drop(terminal);
+    assert_eq!(run.wait()?.signal(), Some(libc::SIGHUP));
     Ok(())
 }
 
@@ -56,6 +71,10 @@ fn a_signal_reaches_the_program_and_no_file_stays() -> Outcome {
 fn a_workaround_gives_way_to_the_users_value() {
     assert_eq!(variable("UCX_FENCE_MODE", &[]), "weak");
     assert_eq!(variable("UCX_FENCE_MODE", &[("UCX_FENCE_MODE", "strong")]), "strong");
+    assert_eq!(
+        variable("ASAN_OPTIONS", &[("ASAN_OPTIONS", "a=1")]),
+        "verify_asan_link_order=0:a=1"
+    );
 }
 
 #[test]

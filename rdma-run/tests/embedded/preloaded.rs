@@ -1,9 +1,12 @@
 //! The ways in which a C program looks for a device.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, CString, c_int, c_void};
 use std::fs;
+use std::io::ErrorKind;
 use std::mem::transmute;
 use std::os::unix::fs::FileTypeExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use libc::{RTLD_DEFAULT, RTLD_NEXT, dlsym, dlvsym};
 use rdma_sys::{ibv_context, ibv_device};
@@ -85,6 +88,64 @@ fn sysfs_describes_the_device_that_the_verbs_open() {
         assert!(fs::canonicalize(format!("{folder}/../.."))?.ends_with("soft1"));
         assert!(fs::metadata("/dev/infiniband/soft1")?.file_type().is_char_device());
         assert!(!fs::exists("/dev/infiniband/soft2")?);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_first_call_leaves_dlerror_alone_and_takes_the_newest_version() {
+    // SAFETY: the names are C strings.
+    inside("", || unsafe {
+        assert!(libc::dlopen(c"/nowhere.so".as_ptr(), libc::RTLD_NOW).is_null());
+        // The oldest `realpath` will not allocate.
+        assert!(!libc::realpath(c"/".as_ptr(), std::ptr::null_mut()).is_null());
+        assert_eq!(libc::euidaccess(c"/".as_ptr(), libc::F_OK), 0);
+        assert!(!libc::dlerror().is_null());
+        Ok(())
+    });
+}
+
+#[test]
+fn another_librarys_function_keeps_its_name() {
+    // SAFETY: the names are C strings.
+    inside("", || unsafe {
+        let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/rread.so");
+        let script = "echo 'void rread(void) {}' | cc -shared -o \"$0\" -x c -";
+        assert!(Command::new("sh").args(["-c", script, path]).status()?.success());
+        let rread =
+            |name: &CStr| dlsym(libc::dlopen(name.as_ptr(), libc::RTLD_NOW), c"rread".as_ptr());
+        assert_eq!(owner(rread(&CString::new(path)?)), "rread.so");
+        assert_eq!(owner(rread(c"librdmacm.so.1")), "librdma_preload.so");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_child_looks_although_its_parent_was_looking_when_it_forked() {
+    inside("", || {
+        let look = || fs::exists("/dev/infiniband/soft").unwrap();
+        assert!(look());
+        std::thread::spawn(move || (0..100_000).all(|_| look()));
+        for _ in 0..5 {
+            let mut command = Command::new("true");
+            let in_child = move || {
+                // SAFETY: it only sets a timer, which ends a child that hangs.
+                unsafe { libc::alarm(30) };
+                look().then_some(()).ok_or(ErrorKind::NotFound.into())
+            };
+            // SAFETY: glibc lets a forked child allocate.
+            assert!(unsafe { command.pre_exec(in_child) }.status()?.success());
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn sysfs_outlasts_the_runs_folder() {
+    inside("", || {
+        assert!(fs::exists("/dev/infiniband/soft")?);
+        fs::remove_dir_all(std::env::var(rdma_soft::run::SCRATCH)?)?;
+        assert!(fs::exists("/dev/infiniband/soft")?);
         Ok(())
     });
 }

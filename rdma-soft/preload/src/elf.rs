@@ -1,18 +1,21 @@
 //! Finds symbols in the loaded objects' own tables, since this library hides both calls that would.
 //!
-//! It allocates nothing and takes no lock of its own: sanitizers and allocators call `dlsym` before
-//! they are ready.
+//! It allocates nothing, takes no lock and leaves `dlerror` alone. So it serves in a signal handler,
+//! in an allocator that is not ready, and while another thread is inside `dlopen`.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::iter::successors;
 use std::mem::MaybeUninit;
 use std::ptr::{null_mut, with_exposed_provenance};
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use libc::Elf64_Sym;
 
 const DT_STRTAB: usize = 5;
 const DT_SYMTAB: usize = 6;
 const DT_GNU_HASH: usize = 0x6fff_fef5;
+const DT_VERSYM: usize = 0x6fff_fff0;
+/// Marks a version that is kept only for old programs.
+const VERSYM_HIDDEN: u16 = 0x8000;
 
 /// The public start of `struct link_map`.
 #[repr(C)]
@@ -24,61 +27,77 @@ pub struct Object {
     next: *const Object,
 }
 
-impl Object {
-    pub fn own() -> &'static Self {
-        const RTLD_DL_LINKMAP: i32 = 2;
-        static OWN: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
-        let (mut own, mut info) = (OWN.load(Relaxed), MaybeUninit::uninit());
-        // SAFETY: the address is in this library, whose entry lasts as long as its code.
-        unsafe {
-            if own.is_null() {
-                let inside = OWN.as_ptr().cast();
-                libc::dladdr1(inside, info.as_mut_ptr(), &mut own, RTLD_DL_LINKMAP);
-                OWN.store(own, Relaxed);
-            }
-            &*own.cast()
-        }
-    }
+/// The start of `struct r_debug`.
+#[repr(C)]
+struct Loaded {
+    _version: c_int,
+    first: *const Object,
+}
 
-    /// The first object after this one that defines a function of the C library.
+unsafe extern "C" {
+    static _r_debug: Loaded;
+    /// This library's own dynamic section.
+    static _DYNAMIC: [usize; 2];
+}
+
+impl Object {
+    /// This library, and then the objects that it hides, in the loader's order.
     ///
     /// # Safety
     ///
-    /// The C library must define it. The search then ends among objects that are never unloaded.
-    pub unsafe fn next_with(&self, name: &CStr) -> Option<&Self> {
+    /// The caller must stop at one of this library's dependencies. Later ones may be unloaded.
+    pub unsafe fn from_own() -> impl Iterator<Item = &'static Self> {
         // SAFETY: the caller's contract.
-        let next = |object: &Self| unsafe { object.next.as_ref() };
-        std::iter::successors(next(self), |object| next(object)).find(|it| it.find(name).is_some())
+        let (first, next) = unsafe { (_r_debug.first.as_ref(), |it: &&Self| it.next.as_ref()) };
+        successors(first, next).skip_while(|object| object.dynamic != &raw const _DYNAMIC)
     }
 
-    /// The address of a symbol that this object defines, in any version.
+    /// The object that an address lies in. Unlike the rest, this takes the loader's lock.
+    ///
+    /// # Safety
+    ///
+    /// That object must stay loaded while the result is used.
+    pub unsafe fn at<'a>(address: *const c_void) -> Option<&'a Self> {
+        const RTLD_DL_LINKMAP: c_int = 2;
+        let (mut object, mut info) = (null_mut(), MaybeUninit::uninit());
+        // SAFETY: both places are writable, and the second is left null or given a link map.
+        unsafe {
+            libc::dladdr1(address, info.as_mut_ptr(), &mut object, RTLD_DL_LINKMAP);
+            object.cast::<Self>().as_ref()
+        }
+    }
+
+    /// The address of a symbol that this object defines, in its default version if it has one.
     pub fn find(&self, name: &CStr) -> Option<*const c_void> {
         let step = |hash: u32, &byte: &u8| hash.wrapping_mul(33).wrapping_add(byte.into());
         let hash = name.to_bytes().iter().fold(5381, step);
-        let (names, symbols) = (self.table::<c_char>(DT_STRTAB)?, self.table(DT_SYMTAB)?);
-        let header = self.table::<[u32; 4]>(DT_GNU_HASH)?;
+        let (names, versions) = (self.table::<c_char>(DT_STRTAB)?, self.table::<u16>(DT_VERSYM));
+        let (symbols, header) = (self.table::<Elf64_Sym>(DT_SYMTAB)?, self.table(DT_GNU_HASH)?);
+        let mut found = None;
         // SAFETY: the loader reads the same tables in the same way. After the header come a Bloom
         // filter of 64-bit words, the buckets, and a hash for each symbol from `first` on, whose
         // lowest bit ends a bucket.
         unsafe {
-            let [bucket_count, first, filter_len, _] = *header;
+            let [bucket_count, first, filter_len, _]: [u32; 4] = *header;
             let buckets = header.add(1).cast::<u32>().add(2 * filter_len as usize);
             let hashes = buckets.add(bucket_count as usize);
             let start = *buckets.add(hash.checked_rem(bucket_count)? as usize);
-            for at in start.checked_sub(first).filter(|_| start != 0)? as usize.. {
-                let symbol = &*<*const Elf64_Sym>::add(symbols, first as usize + at);
-                if *hashes.add(at) | 1 == hash | 1
+            for index in Some(start).filter(|&start| start >= first.max(1))? as usize.. {
+                let (symbol, its_hash) =
+                    (&*symbols.add(index), *hashes.add(index - first as usize));
+                if its_hash | 1 == hash | 1
                     && symbol.st_shndx != 0
                     && CStr::from_ptr(names.add(symbol.st_name as usize)) == name
+                    && (found.is_none() || *versions?.add(index) & VERSYM_HIDDEN == 0)
                 {
-                    return Some(with_exposed_provenance(self.base + symbol.st_value as usize));
+                    found = Some(with_exposed_provenance(self.base + symbol.st_value as usize));
                 }
-                if *hashes.add(at) & 1 == 1 {
+                if its_hash & 1 == 1 {
                     break;
                 }
             }
         }
-        None
+        found
     }
 
     fn table<T>(&self, wanted: usize) -> Option<*const T> {

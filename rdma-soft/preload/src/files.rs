@@ -4,8 +4,9 @@
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem::transmute;
 use std::os::unix::ffi::OsStringExt;
+use std::ptr::{NonNull, without_provenance};
 
-use crate::symbols::Hidden;
+use crate::hidden::Hidden;
 use crate::sysfs;
 
 const PREFIXES: [&[u8]; 2] = [b"/sys/class/infiniband", b"/dev/infiniband"];
@@ -18,16 +19,21 @@ type Function = unsafe extern "C-unwind" fn(Word, Word, Word, Word, Word) -> Wor
 
 /// Each group starts with the place of the path among the arguments.
 macro_rules! redirect {
-    ($($place:literal => { $($name:ident)* })*) => {$($(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name(a: Word, b: Word, c: Word, d: Word, e: Word) -> Word {
-            const NAME: &[u8] = concat!(stringify!($name), "\0").as_bytes();
-            // SAFETY: the name is that of the C library's function, and has one NUL.
-            static HIDDEN: Hidden = unsafe { Hidden::new(CStr::from_bytes_with_nul_unchecked(NAME)) };
-            // SAFETY: the caller keeps that function's contract.
-            unsafe { call(&HIDDEN, [a, b, c, d, e], $place) }
+    ($($place:literal => { $($name:ident)* })*) => {
+        pub fn replaces(name: &CStr) -> bool {
+            [$($(stringify!($name).as_bytes(),)*)*].contains(&name.to_bytes())
         }
-    )*)*};
+        $($(
+            #[unsafe(no_mangle)]
+            unsafe extern "C-unwind" fn $name(a: Word, b: Word, c: Word, d: Word, e: Word) -> Word {
+                const NAME: &[u8] = concat!(stringify!($name), "\0").as_bytes();
+                // SAFETY: the name has one NUL, at its end.
+                static HIDDEN: Hidden = Hidden::new(unsafe { CStr::from_bytes_with_nul_unchecked(NAME) });
+                // SAFETY: the caller keeps the contract of the C library's function.
+                unsafe { call(&HIDDEN, [a, b, c, d, e], $place) }
+            }
+        )*)*
+    };
 }
 
 // conda-forge's libraries are built for a glibc before 2.33, and so call `__xstat`.
@@ -50,6 +56,11 @@ redirect! {
 ///
 /// The arguments must suit the function, and the one at `place` be null or a C string.
 unsafe fn call(hidden: &Hidden, mut arguments: [Word; 5], place: usize) -> Word {
+    let Some(hidden) = hidden.address() else {
+        // All that an old glibc lacks return an integer.
+        rdma_sys::set_errno(libc::ENOSYS);
+        return without_provenance(usize::MAX);
+    };
     // SAFETY: the caller's contract. The twin outlives the call.
     unsafe {
         let twin = twin_of(arguments[place].cast());
@@ -57,7 +68,7 @@ unsafe fn call(hidden: &Hidden, mut arguments: [Word; 5], place: usize) -> Word 
             arguments[place] = twin.as_ptr().cast();
         }
         let [a, b, c, d, e] = arguments;
-        transmute::<*mut c_void, Function>(hidden.address())(a, b, c, d, e)
+        transmute::<NonNull<c_void>, Function>(hidden)(a, b, c, d, e)
     }
 }
 

@@ -6,25 +6,25 @@
 use std::ffi::{CString, c_int, c_void};
 use std::mem::{transmute, zeroed};
 use std::net::Ipv4Addr;
-use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::ptr::{NonNull, null_mut, with_exposed_provenance_mut};
 use std::sync::LazyLock;
 
 use libc::{AF_INET, IFF_LOOPBACK, IFF_RUNNING, IFF_UP, ifaddrs, sockaddr, sockaddr_in};
 use rdma_soft::run::{self, NAMES};
 
-use crate::symbols::Hidden;
+use crate::hidden::Hidden;
 
 type Function = unsafe extern "C-unwind" fn(*mut *mut ifaddrs) -> c_int;
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn getifaddrs(list: *mut *mut ifaddrs) -> c_int {
-    // SAFETY: the C library defines it.
-    static HIDDEN: Hidden = unsafe { Hidden::new(c"getifaddrs") };
+    static HIDDEN: Hidden = Hidden::new(c"getifaddrs");
     static ALIASES: LazyLock<usize> = LazyLock::new(|| aliases().expose_provenance());
+    let Some(hidden) = HIDDEN.address() else { return -1 };
     // SAFETY: the function has that type and this contract. glibc's list is one allocation, so
     // `freeifaddrs` leaves what is hung on the end.
     unsafe {
-        let status = transmute::<*mut c_void, Function>(HIDDEN.address())(list);
+        let status = transmute::<NonNull<c_void>, Function>(hidden)(list);
         if status != 0 {
             return status;
         }

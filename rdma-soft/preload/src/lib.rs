@@ -10,6 +10,7 @@
 mod derived;
 mod elf;
 mod files;
+mod hidden;
 mod interfaces;
 mod symbols;
 mod sysfs;

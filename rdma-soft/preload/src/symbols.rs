@@ -4,10 +4,11 @@
 use std::arch::naked_asm;
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::transmute;
-use std::ptr::null_mut;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::ptr::{NonNull, null_mut};
 
 use crate::elf::Object;
+use crate::files;
+use crate::hidden::{self, Hidden};
 
 /// The type of `dlvsym`. `dlsym` ignores the version.
 type Lookup = unsafe extern "C" fn(Handle, *const c_char, *const c_char) -> *mut c_void;
@@ -48,14 +49,24 @@ trampoline!(dlvsym, choose::<true>);
 ///
 /// `name` must be a C string.
 unsafe extern "C" fn choose<const VERSIONED: bool>(handle: Handle, name: *const c_char) -> Lookup {
+    // SAFETY: the caller's contract.
+    let name = unsafe { CStr::from_ptr(name) };
     // A search of all objects finds ours by itself, unless it wants a version: ours have none.
     let finds_ours = !VERSIONED && (handle == libc::RTLD_DEFAULT || handle == libc::RTLD_NEXT);
-    // SAFETY: the caller's contract.
-    if finds_ours || verb(unsafe { CStr::from_ptr(name) }).is_none() {
-        hidden::<VERSIONED>()
-    } else {
-        swap::<VERSIONED>
+    match finds_ours {
+        // A program that asks whether the C library has a function must hear the truth.
+        true if files::replaces(name) && hidden::find(name).is_none() => nothing,
+        false if own(name).is_some() && !is_c_librarys(name) => swap::<VERSIONED>,
+        _ => real::<VERSIONED>(),
     }
+}
+
+fn is_c_librarys(name: &CStr) -> bool {
+    files::replaces(name) || [c"dlsym", c"dlvsym", c"getifaddrs"].contains(&name)
+}
+
+extern "C" fn nothing(_: Handle, _: *const c_char, _: *const c_char) -> *mut c_void {
+    null_mut()
 }
 
 /// # Safety
@@ -66,66 +77,28 @@ unsafe extern "C" fn swap<const VERSIONED: bool>(
     name: *const c_char,
     version: *const c_char,
 ) -> *mut c_void {
-    // SAFETY: the same contract.
-    let (found, name) =
-        unsafe { (hidden::<VERSIONED>()(handle, name, version), CStr::from_ptr(name)) };
-    verb(name).filter(|_| !found.is_null()).map_or(found, <*const _>::cast_mut)
+    // SAFETY: the same contract, by which the handle keeps its objects loaded.
+    let (found, owner, name) = unsafe {
+        let found = real::<VERSIONED>()(handle, name, version);
+        (found, Object::at(found), CStr::from_ptr(name))
+    };
+    // Any library may have an `rread`. The providers' functions all start like `mlx5dv_`.
+    let is_rdma_cores = owner.is_some_and(|owner| {
+        name.to_bytes().windows(3).any(|part| part == b"dv_")
+            || owner.find(c"ibv_open_device").or_else(|| owner.find(c"rdma_connect")).is_some()
+    });
+    own(name).filter(|_| is_rdma_cores).map_or(found, <*const _>::cast_mut)
 }
 
-/// Our function of this name, unless it hides one of the C library's.
-fn verb(name: &CStr) -> Option<*const c_void> {
-    let ours = Object::own().find(name)?;
-    // SAFETY: the C library defines it, and nobody else has reason to.
-    let c_library = unsafe { Object::own().next_with(c"gnu_get_libc_version") }?;
-    // Before glibc 2.34 these two are in libdl.
-    (c_library.find(name).is_none() && name != c"dlsym" && name != c"dlvsym").then_some(ours)
+fn own(name: &CStr) -> Option<*const c_void> {
+    // SAFETY: it stops at this library.
+    unsafe { Object::from_own() }.next()?.find(name)
 }
 
-fn hidden<const VERSIONED: bool>() -> Lookup {
-    static FOUND: [AtomicPtr<c_void>; 2] = [const { AtomicPtr::new(null_mut()) }; 2];
-    let name = if VERSIONED { c"dlvsym" } else { c"dlsym" };
-    // SAFETY: the C library defines both, with that type.
-    unsafe {
-        let find = || Object::own().next_with(name)?.find(name);
-        transmute::<*mut c_void, Lookup>(remember(&FOUND[usize::from(VERSIONED)], find))
-    }
-}
-
-/// A function of the C library that one of ours hides.
-pub struct Hidden {
-    name: &'static CStr,
-    address: AtomicPtr<c_void>,
-}
-
-impl Hidden {
-    /// # Safety
-    ///
-    /// The C library must define the name, if a program calls it.
-    pub const unsafe fn new(name: &'static CStr) -> Self {
-        Self { name, address: AtomicPtr::new(null_mut()) }
-    }
-
-    pub fn address(&self) -> *mut c_void {
-        // SAFETY: the name is a C string, and `new`'s contract holds.
-        remember(&self.address, || unsafe {
-            let newest = hidden::<false>()(libc::RTLD_NEXT, self.name.as_ptr(), null_mut());
-            if !newest.is_null() {
-                return Some(newest.cast_const());
-            }
-            // `dlsym` passes over what is kept only for old programs, such as `__xstat`.
-            libc::dlerror();
-            Object::own().next_with(self.name)?.find(self.name)
-        })
-    }
-}
-
-/// Threads that race here find the same address.
-fn remember(
-    place: &AtomicPtr<c_void>,
-    find: impl FnOnce() -> Option<*const c_void>,
-) -> *mut c_void {
-    if place.load(Relaxed).is_null() {
-        place.store(find().unwrap_or_else(|| std::process::abort()).cast_mut(), Relaxed);
-    }
-    place.load(Relaxed)
+fn real<const VERSIONED: bool>() -> Lookup {
+    static BOTH: [Hidden; 2] = [Hidden::new(c"dlsym"), Hidden::new(c"dlvsym")];
+    // SAFETY: both have that type.
+    BOTH[usize::from(VERSIONED)]
+        .address()
+        .map_or(nothing, |it| unsafe { transmute::<NonNull<c_void>, Lookup>(it) })
 }

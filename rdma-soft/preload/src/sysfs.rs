@@ -8,10 +8,10 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, Once};
-use std::{env, fs, io, mem, process};
+use std::{env, fs, io};
 
-use rdma_soft::Device;
 use rdma_soft::run::{self, NAMES};
+use rdma_soft::{Device, PerProcess};
 use tempfile::TempDir;
 
 const GID_TABLE_LEN: usize = 16;
@@ -29,10 +29,9 @@ type Entries = BTreeMap<String, Entry>;
 struct Folder {
     root: TempDir,
     written: Entries,
-    process: u32,
 }
 
-static FOLDER: Mutex<Option<Folder>> = Mutex::new(None);
+static FOLDER: PerProcess<Mutex<Option<Folder>>> = PerProcess::new();
 
 /// Brings the folder up to date. Where none can be written, the program sees the machine's files.
 pub fn refreshed() -> Option<PathBuf> {
@@ -43,9 +42,9 @@ pub fn refreshed() -> Option<PathBuf> {
 }
 
 fn refresh() -> io::Result<PathBuf> {
-    let mut slot = FOLDER.lock().map_err(|_| io::ErrorKind::Other)?;
-    // A forked child leaves its parent's alone.
-    mem::forget(slot.take_if(|folder| folder.process != process::id()));
+    let mut slot = FOLDER.get().lock().map_err(|_| io::ErrorKind::Other)?;
+    // A daemon may outlive the run, whose folder is then gone.
+    slot.take_if(|folder| !folder.root.path().exists());
     let folder = match &mut *slot {
         Some(folder) => folder,
         none => none.insert(Folder::create()?),
@@ -62,16 +61,16 @@ fn refresh() -> io::Result<PathBuf> {
 impl Folder {
     fn create() -> io::Result<Self> {
         extern "C" fn remove() {
-            if let Ok(mut slot) = FOLDER.try_lock() {
-                slot.take_if(|folder| folder.process == process::id());
+            if let Ok(mut slot) = FOLDER.get().try_lock() {
+                *slot = None;
             }
         }
         static REGISTERED: Once = Once::new();
         // SAFETY: `remove` may run at any time, on any thread.
         REGISTERED.call_once(|| _ = unsafe { libc::atexit(remove) });
-        let parent = env::var_os(run::SCRATCH).map_or_else(env::temp_dir, Into::into);
-        let root = TempDir::with_prefix_in("rdma-preload.", parent)?;
-        Ok(Self { root, written: Entries::new(), process: process::id() })
+        let scratch = env::var_os(run::SCRATCH).map(PathBuf::from).filter(|it| it.is_dir());
+        let root = TempDir::with_prefix_in("rdma-preload.", scratch.unwrap_or_else(env::temp_dir))?;
+        Ok(Self { root, written: Entries::new() })
     }
 }
 

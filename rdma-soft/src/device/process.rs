@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 use super::Device;
 use super::driver::Driver;
 use crate::run::{self, MAX_DEVICES};
-use crate::{Error, lock};
+use crate::{Error, PerProcess, lock};
 
-static LISTED: Mutex<[Option<Arc<Device>>; MAX_DEVICES]> =
-    Mutex::new([const { None }; MAX_DEVICES]);
-static DRIVERS: Mutex<Vec<(u32, Weak<Driver>)>> = Mutex::new(Vec::new());
+static LISTED: PerProcess<Mutex<[Option<Arc<Device>>; MAX_DEVICES]>> = PerProcess::new();
+static DRIVERS: PerProcess<Mutex<Vec<Weak<Driver>>>> = PerProcess::new();
 
 /// A random EUI-64 that says it is locally administered.
 pub fn random_guid() -> u64 {
@@ -24,13 +23,11 @@ pub fn listed_guid(index: usize) -> u64 {
 }
 
 pub fn started(index: usize) -> Option<Arc<Device>> {
-    lock(&LISTED)[index].clone().filter(|device| device.process == std::process::id())
+    lock(LISTED.get())[index].clone()
 }
 
 pub fn listed(index: usize) -> Result<Arc<Device>, Error> {
-    let listed = &mut lock(&LISTED)[index];
-    // A forked child has a copy of its parent's device, but not the thread.
-    std::mem::forget(listed.take_if(|device| device.process != std::process::id()));
+    let listed = &mut lock(LISTED.get())[index];
     if let Some(device) = listed {
         return Ok(device.clone());
     }
@@ -43,9 +40,8 @@ pub fn listed(index: usize) -> Result<Arc<Device>, Error> {
 /// and that its peers hear of the end of their connections.
 pub fn flush_at_exit(driver: &Arc<Driver>) {
     extern "C" fn flush() {
-        let Ok(drivers) = DRIVERS.try_lock() else { return };
-        let ours = drivers.iter().filter(|(process, _)| *process == std::process::id());
-        for driver in ours.filter_map(|(_, driver)| driver.upgrade()) {
+        let Ok(drivers) = DRIVERS.get().try_lock() else { return };
+        for driver in drivers.iter().filter_map(Weak::upgrade) {
             if soon(|| driver.try_lock().map(|mut state| state.send_last()).is_some())
                 && let Some(agent) =
                     driver.agent.try_lock().ok().and_then(|it| it.as_ref()?.upgrade())
@@ -71,7 +67,7 @@ pub fn flush_at_exit(driver: &Arc<Driver>) {
         // SAFETY: `flush` may run at any time, on any thread.
         unsafe { libc::atexit(flush) };
     });
-    let mut drivers = lock(&DRIVERS);
-    drivers.retain(|(_, driver)| driver.strong_count() > 0);
-    drivers.push((std::process::id(), Arc::downgrade(driver)));
+    let mut drivers = lock(DRIVERS.get());
+    drivers.retain(|driver| driver.strong_count() > 0);
+    drivers.push(Arc::downgrade(driver));
 }

@@ -95,9 +95,12 @@ impl State {
 
     fn claim(&mut self, device: &Device, key: Key, port: Port) -> Outcome {
         let (mut names, rivals) = names_and_rivals(port, self.id(key)?.settings.only_v6);
-        // A client that dials a rail's alias must be answered with that rail's address.
-        if names.contains(&port.at(Ipv4Addr::UNSPECIFIED)) {
-            names.extend((1..=device.rails().len()).map(|index| port.at(run::alias(index))));
+        // A client that dials a rail must be answered by that rail.
+        for (index, rail) in (1..).zip(device.rails()) {
+            let own = rail.addresses().into_iter().filter(|&address| is_beyond_loopback(address));
+            for name in own.chain([run::alias(index).into()]).map(|address| port.at(address)) {
+                names.extend(names.contains(&name.wildcard()).then_some(name));
+            }
         }
         no_listener(&rivals).map_err(|errno| refusal(port, errno))?;
         for name in names {
