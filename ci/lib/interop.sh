@@ -52,7 +52,7 @@ await_listener() {
     # The embedded connection manager claims a port with a Unix socket named for it.
     *-cm) probe="grep -q '@rdma-soft/cm/.*/$port\$' /proc/net/unix" ;;
   esac
-  (on "${1/preload/here}" sh -c "until $probe; do sleep 0.02; done")
+  (on "${1/preload/here}" sh -c "until $probe; do sleep 0.05; done")
 }
 
 # await_both PID PID: fails if either process does. The other is then given a moment to say what it

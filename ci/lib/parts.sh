@@ -50,30 +50,44 @@ enter_workspace() {
   unset RDMA_DEVICE RDMA_TEST_ADDR RDMA_TEST_ADDR6 "${!RDMA_SOFT_@}"
 }
 
-# run_parts SECONDS: runs each of `parts` under that deadline, and counts its checks.
-run_parts() {
-  local part start passed failed total_passed=0 total_failed=0 summary=()
-  CI_SCRATCH=$(mktemp -d -t rdma-test.XXXXXX)
-  export CI_SCRATCH
+# run_part SECONDS FILE [WRAPPER...]: adds its counts and its time to the summary.
+run_part() {
+  local name=${2##*/} start=$SECONDS
+  export CI_SCRATCH=$scratch/$name
+  mkdir "$CI_SCRATCH"
+  : >"$CI_SCRATCH/tally"
+  echo "== $name"
   # timeout passes the signal on to all of the part's processes.
-  trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$CI_SCRATCH"' EXIT
+  trap 'kill $! 2>/dev/null; wait; exit 1' HUP INT TERM
+  env --default-signal timeout --verbose -k 10 "$1" "${@:3}" "$CI_DIR/lib/run-part" "$2" run </dev/null &
+  if ! wait $! || [[ ! -s $CI_SCRATCH/tally ]]; then
+    echo "FAILED  the part stopped early, or checked nothing"
+    echo 0 1 >>"$CI_SCRATCH/tally"
+  fi
+  awk -v name="$name" -v seconds=$((SECONDS - start)) '{ passed += $1; failed += $2 }
+    END { printf "%-16s %6d %6d %7d\n", name, passed, failed, seconds }' "$CI_SCRATCH/tally" >>"$scratch/summary"
+}
+
+# run_parts SECONDS: runs each of `parts` under that deadline, and counts its checks. One that sets
+# `in_idle_time` runs beside the others, on the processor time that they leave, and reports last.
+run_parts() {
+  local part
+  scratch=$(mktemp -d -t rdma-test.XXXXXX)
+  trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$scratch"' EXIT
+  is_idle() { ((${#parts[@]} > 1)) && grep -qx in_idle_time=1 "$part"; }
 
   for part in "${parts[@]}"; do
-    echo "== ${part##*/}"
-    start=$SECONDS
-    : >"$CI_SCRATCH/tally"
-    env --default-signal timeout --verbose -k 10 "$1" "$CI_DIR/lib/run-part" "$part" run </dev/null &
-    if ! wait $! || [[ ! -s $CI_SCRATCH/tally ]]; then
-      echo "FAILED  the part stopped early, or checked nothing"
-      echo 0 1 >>"$CI_SCRATCH/tally"
-    fi
-    read -r passed failed < <(awk '{ passed += $1; failed += $2 } END { print passed, failed }' "$CI_SCRATCH/tally")
-    total_passed=$((total_passed + passed)) total_failed=$((total_failed + failed))
-    summary+=("$(printf '%-16s %6d %6d %7d' "${part##*/}" "$passed" "$failed" $((SECONDS - start)))")
+    if is_idle; then run_part "$1" "$part" chrt --idle 0 &>"$scratch/${part##*/}.log" & fi
   done
+  for part in "${parts[@]}"; do
+    is_idle && continue
+    run_part "$1" "$part" &
+    wait $!
+  done
+  wait
+  find "$scratch" -maxdepth 1 -name '*.log' -exec cat {} +
 
   printf '\n%-16s %6s %6s %7s\n' part passed failed seconds
-  printf '%s\n' "${summary[@]}"
-  echo "$total_passed passed, $total_failed failed"
-  ((total_failed == 0))
+  sort "$scratch/summary" | awk -v parts=${#parts[@]} '{ print; passed += $2; failed += $3 }
+    END { print passed " passed, " failed " failed"; exit failed || NR != parts }'
 }
