@@ -170,7 +170,7 @@ impl Carrier for Verbs<'_> {
         match self.link.port.and_then(|port| context.port(port).ok()) {
             Some(port) if port.state() != PortState::Active => {
                 let (device, number) = (context.device().name(), port.number());
-                let cause = format_args!(
+                let cause = format!(
                     "this end's own port, {number} of {device}, is not active; check its cable, \
                      its switch port and its network interface"
                 );

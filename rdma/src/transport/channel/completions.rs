@@ -79,7 +79,7 @@ impl Channel {
             Status::RetryExceeded | Status::ResponseTimeout => lost(Loss::NoAnswer, cause),
             Status::RemoteAccess if completion.tag() as u8 == tag::PIECE => {
                 machine.transfers.note_refused(tag::transfer(completion.tag()).0);
-                let cause = format_args!("a transfer's export may have been revoked: {cause}");
+                let cause = format!("a transfer's export may have been revoked: {cause}");
                 lost(Loss::AccessRefused, cause)
             }
             Status::RemoteAccess

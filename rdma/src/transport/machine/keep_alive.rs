@@ -90,7 +90,7 @@ impl<R> Machine<R> {
         };
         if self.keep_alive.silent_checks > allowed {
             let time = self.config.keep_alive.unwrap_or_default().saturating_mul(allowed);
-            let cause = format_args!(
+            let cause = format!(
                 "the peer has shown no sign of life for {time:.1?}; `peer_timeout` sets how long \
                  it may take"
             );

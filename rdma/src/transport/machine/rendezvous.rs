@@ -198,7 +198,7 @@ impl<R> Machine<R> {
             self.rendezvous.posted -= 1;
             self.rendezvous.posted_len -= len as usize;
             if payload.len() != len as usize {
-                let deed = format_args!("announced {len} bytes and sent {}", payload.len());
+                let deed = format!("announced {len} bytes and sent {}", payload.len());
                 return self.reject(violation(deed), carrier);
             }
             self.totals.bytes_received += u64::from(len);

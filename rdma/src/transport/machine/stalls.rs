@@ -116,7 +116,7 @@ impl<R> Machine<R> {
             now
         });
         if now - since >= MEMORY_TIMEOUT {
-            let cause = format_args!("it waited {MEMORY_TIMEOUT:?} for memory: {cause}");
+            let cause = format!("it waited {MEMORY_TIMEOUT:?} for memory: {cause}");
             return self.fail(lost(Loss::Other, cause), Certainty::Cause, carrier);
         }
         carrier.report(Event::Timer(*self.stalls.retry.get_or_insert(now + MEMORY_RETRY)));
