@@ -107,6 +107,12 @@ impl Launch {
     }
 }
 
+/// Call it once the program has started, which must inherit the caller's limit.
+pub fn raise_file_limit() -> io::Result<()> {
+    let most = process::getrlimit(Resource::Nofile).maximum;
+    Ok(process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
+}
+
 /// Also reaps the orphans that end before it.
 pub fn wait_for(child: Pid) -> io::Result<WaitStatus> {
     loop {

@@ -5,10 +5,10 @@ use std::{io, thread};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use rustix::process::{self, Resource, Rlimit};
+use rustix::process;
 
 use crate::host::{Host, prefix_of};
-use crate::launch::{CHECK_FAILED, Launch, wait_for};
+use crate::launch::{CHECK_FAILED, Launch, raise_file_limit, wait_for};
 use crate::options::{Model, Options};
 use crate::server::Server;
 use crate::sysfs::Sysfs;
@@ -30,8 +30,7 @@ pub fn run(model: Model, options: &Options) -> Result<u8> {
     process::set_child_subreaper(Some(process::getpid()))?;
     let child = launch.start()?;
     // The model holds a descriptor for every one that it hands out, to all processes together.
-    let most = process::getrlimit(Resource::Nofile).maximum;
-    process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    raise_file_limit()?;
 
     let (ended, running) = io::pipe()?;
     let waiter = thread::spawn(move || {

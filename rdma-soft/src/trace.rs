@@ -47,21 +47,21 @@ mod enabled {
     use tracing::level_filters::{LevelFilter, STATIC_MAX_LEVEL};
     use tracing::{Dispatch, Level, dispatcher};
 
+    use crate::PerProcess;
+
     /// Events beyond this many are counted and dropped, so that the device never waits.
     const MAX_QUEUED: usize = 4096;
 
     type Emit = Box<dyn FnOnce() + Send>;
 
-    /// The events of one process. A forked child lacks the thread, and so adds a queue of its own.
     struct Queue {
-        process: u32,
         sender: SyncSender<(Dispatch, Emit)>,
         queued: AtomicUsize,
         dropped: AtomicUsize,
-        child: OnceLock<Box<Queue>>,
     }
 
-    static FIRST: OnceLock<Box<Queue>> = OnceLock::new();
+    /// A forked child lacks the thread that delivers, and so needs a queue of its own.
+    static QUEUE: PerProcess<OnceLock<Queue>> = PerProcess::new();
 
     /// Reads one atomic, and asks no subscriber.
     pub fn is_wanted(level: Level) -> bool {
@@ -72,11 +72,10 @@ mod enabled {
     #[cold]
     pub fn defer(emit: Emit) {
         let mut receiver = None;
-        let queue = slot().get_or_init(|| {
+        let queue = QUEUE.get().get_or_init(|| {
             let (sender, events) = sync_channel(MAX_QUEUED);
             receiver = Some(events);
-            let (queued, dropped, child) = Default::default();
-            Box::new(Queue { process: std::process::id(), sender, queued, dropped, child })
+            Queue { sender, queued: AtomicUsize::new(0), dropped: AtomicUsize::new(0) }
         });
         if let Some(events) = receiver {
             let _then_all_are_dropped =
@@ -91,15 +90,7 @@ mod enabled {
 
     /// True once subscribers have seen every event so far.
     pub fn is_flushed() -> bool {
-        slot().get().is_none_or(|queue| queue.queued.load(Relaxed) == 0)
-    }
-
-    fn slot() -> &'static OnceLock<Box<Queue>> {
-        let mut slot = &FIRST;
-        while let Some(parent) = slot.get().filter(|queue| queue.process != std::process::id()) {
-            slot = &parent.child;
-        }
-        slot
+        QUEUE.get().get().is_none_or(|queue| queue.queued.load(Relaxed) == 0)
     }
 
     impl Queue {

@@ -8,7 +8,8 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use rdma_soft::run::PCAP_HEADER;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::launch::raise_file_limit;
 
 const RECORD_HEADER_LEN: usize = 16;
 
@@ -22,8 +23,7 @@ struct Input {
 }
 
 pub fn merge(folder: &Path, output: File) -> io::Result<()> {
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    raise_file_limit()?;
     let mut inputs = Vec::new();
     for entry in fs::read_dir(folder)? {
         inputs.extend(Input::open(&entry?.path())?);

@@ -62,7 +62,7 @@ pub fn run(options: &Options) -> Result<u8> {
     })
 }
 
-fn configure(command: &mut Command, options: &Embedded, names: &[&str]) -> Result<()> {
+fn configure(command: &mut Command, options: &Embedded, names: &[&'static str]) -> Result<()> {
     let Embedded { link, faults, capture, addresses, .. } = options;
     ensure!(
         *link != Some(Link::Shm) || faults.is_empty() && capture.is_none(),
@@ -91,7 +91,7 @@ fn configure(command: &mut Command, options: &Embedded, names: &[&str]) -> Resul
         none if none.is_empty() => env::var("RDMA_SOFT_FAULTS").unwrap_or_default(),
         given => given,
     };
-    for &name in &NAMES[..names.len()] {
+    for &name in names {
         if lists_for(Some(name)).next().is_some() {
             let list = Vec::from_iter([common.as_str()].into_iter().chain(lists_for(Some(name))));
             command.env(format!("{}{name}", run::FAULTS_OF), list.join(","));

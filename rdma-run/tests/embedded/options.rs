@@ -1,7 +1,5 @@
 //! The report, faults, captures and further devices.
 
-use std::time::Duration;
-
 use rdma::transport::Listener;
 use rdma::*;
 use rustix::process::{Signal, getpid, kill_process};
@@ -74,10 +72,8 @@ fn a_failed_request_is_an_error_and_no_traffic() {
 
 #[test]
 fn one_port_dies_and_the_other_carries_on() {
-    let (status, report) = rerun("--devices 2 --faults soft1:port_down=1ms", || {
-        let dying = device(1)?;
-        std::thread::sleep(Duration::from_millis(2));
-        assert_eq!(dying.port(1)?.state(), PortState::Down);
+    let (status, report) = rerun("--devices 2 --faults soft1:port_down=0s", || {
+        assert_eq!(device(1)?.port(1)?.state(), PortState::Down);
         assert_talk(&mut ends(0, 0)?)
     });
     assert_eq!(status, Some(0), "{report}");

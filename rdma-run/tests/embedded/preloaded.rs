@@ -67,7 +67,7 @@ fn other_lookups_are_the_c_librarys() {
 
 #[test]
 fn sysfs_describes_the_device_that_the_verbs_open() {
-    inside("--devices 2 --faults soft1:port_down=1ms", || {
+    inside("--devices 2 --faults soft1:port_down=0s", || {
         type List = unsafe extern "C" fn(*mut c_int) -> *mut *mut ibv_device;
         type Open = unsafe extern "C" fn(*mut ibv_device) -> *mut ibv_context;
         let state = |folder: &str| fs::read_to_string(format!("{folder}/ports/1/state"));
@@ -79,7 +79,6 @@ fn sysfs_describes_the_device_that_the_verbs_open() {
             assert!(!transmute::<*mut c_void, Open>(find(c"ibv_open_device"))(second).is_null());
             CStr::from_ptr((*second).ibdev_path.as_ptr()).to_str()?
         };
-        std::thread::sleep(std::time::Duration::from_millis(2));
         assert_eq!(
             [state("/sys/class/infiniband/soft")?, state(folder)?],
             ["4: ACTIVE\n", "1: DOWN\n"]
