@@ -29,7 +29,7 @@ cases! {
     a_bound_window_stays needs MemoryWindows,
     a_shared_receive_queue_stays needs SharedReceiveQueue ReliableConnection,
     an_address_handle_stays needs UnreliableDatagram,
-    a_thread_domain_stays needs ThreadDomains,
+    a_thread_domain_stays needs ThreadDomains ReliableConnection,
     a_child_waits_for_no_lock_of_another_thread,
     futures_are_still_woken needs ConnectionManager,
 }
