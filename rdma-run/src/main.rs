@@ -50,7 +50,7 @@ fn main() -> ExitCode {
     };
     ended.map_or_else(
         |error| {
-            eprintln!("rdma-run: {error:#}");
+            report::say(format_args!("{error:#}"));
             error.downcast_ref().map_or(OWN_FAILURE.into(), NotStarted::code)
         },
         ExitCode::from,

@@ -71,16 +71,14 @@ fn describe(launch: &mut Launch, model: Model, sysfs: &Sysfs, host: &Host) {
 fn judge(code: u8, opened: bool) -> u8 {
     match code {
         0 if report::faults() > 0 => {
-            eprintln!(
-                "rdma-run: the program succeeded, but the model found {} faults",
-                report::faults()
-            );
+            let faults = report::faults();
+            report::say(format_args!("the program succeeded, but the model found {faults} faults"));
             CHECK_FAILED
         }
         1.. if !opened => {
-            eprintln!(
-                "rdma-run: no device was opened; if the program found none, install the providers \
-                 (ibverbs-providers), and check that it is linked dynamically"
+            report::say(
+                "no device was opened; if the program found none, install the providers \
+                 (ibverbs-providers), and check that it is linked dynamically",
             );
             code
         }

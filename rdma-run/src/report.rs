@@ -1,7 +1,7 @@
-//! What the model says on standard error.
+//! What `rdma-run` says on standard error.
 
 use std::collections::BTreeSet;
-use std::fmt::Arguments;
+use std::fmt::{Arguments, Display};
 use std::io::{self, Write};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -14,6 +14,12 @@ static FAULTS: AtomicU64 = AtomicU64::new(0);
 
 /// The lines of one kind that have been shown.
 type Shown = Mutex<BTreeSet<String>>;
+
+/// Prints a line in one write, since the program and other runs share the stream. Its being closed
+/// must neither stop a model nor change the exit status.
+pub fn say(line: impl Display) {
+    _ = io::stderr().write_all(format!("rdma-run: {line}\n").as_bytes());
+}
 
 pub fn hide_refusals() {
     QUIET.store(true, Relaxed);
@@ -41,11 +47,10 @@ pub fn faults() -> u64 {
 fn show_once(shown: &Shown, kind: &str, what: Arguments) {
     let Ok(mut shown) = shown.lock() else { return };
     let line = match shown.len() {
-        ..MOST_LINES => format!("rdma-run: {kind}: {what}\n"),
-        _ => format!("rdma-run: {kind}: no more of these are shown\n"),
+        ..MOST_LINES => format!("{kind}: {what}"),
+        _ => format!("{kind}: no more of these are shown"),
     };
     if shown.insert(line.clone()) {
-        // In one write, since the program shares the stream. Its being closed must not stop the model.
-        _ = io::stderr().write_all(line.as_bytes());
+        say(line);
     }
 }

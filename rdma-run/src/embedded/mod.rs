@@ -5,11 +5,10 @@ mod traffic;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fmt};
+use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -20,6 +19,7 @@ use tempfile::TempDir;
 use self::traffic::Traffic;
 use crate::launch::{CHECK_FAILED, Launch, PRELOAD, wait_for};
 use crate::options::{Embedded, Link, Options};
+use crate::report::say;
 
 static LIBRARY: &[u8] = rdma_run_embed::preload_library!();
 
@@ -129,9 +129,4 @@ fn share(launch: &mut Launch, variable: &str) -> io::Result<PathBuf> {
 
 fn cannot_write(capture: &Path) -> String {
     format!("cannot write the capture {capture:?}")
-}
-
-/// A closed stream must not change the exit status.
-fn say(line: impl fmt::Display) {
-    _ = writeln!(io::stderr(), "rdma-run: {line}");
 }

@@ -1,6 +1,8 @@
 //! What `rdma-run` does with a program, whatever that does with the device.
 
 use std::io::{BufRead, BufReader};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
@@ -63,6 +65,20 @@ fn a_signal_reaches_the_program_and_no_file_stays() -> Outcome {
         kill_process(Pid::from_child(&run), signal)?;
         assert_eq!(run.wait()?.signal(), Some(signal.as_raw()));
         assert_eq!(std::fs::read_dir(&temporary)?.count(), 0);
+    }
+    Ok(())
+}
+
+/// Under `mpiexec`, each rank's `rdma-run` writes to the same stream.
+#[test]
+fn a_line_is_one_write() -> Outcome {
+    for arguments in ["--report -- true", "--require-traffic -- true", "-- /nowhere"] {
+        let ((ours, theirs), mut first) = (UnixDatagram::pair()?, [0; 1024]);
+        rdma_run(arguments).stderr(OwnedFd::from(theirs)).status()?;
+        ours.set_nonblocking(true)?;
+        let len = ours.recv(&mut first)?;
+        let line = String::from_utf8_lossy(&first[..len]);
+        assert!(line.starts_with("rdma-run: ") && line.ends_with('\n'), "{arguments}: {line}");
     }
     Ok(())
 }
