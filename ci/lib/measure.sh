@@ -57,7 +57,7 @@ pair() {
   done
   timeout -k 5 120 taskset -c "$(cpu 0)" "${server[@]}" >/dev/null &
   pid=$!
-  if ! wait_until 60 is_listening "$port" || ! pinned 1 "${@:2}"; then
+  if ! wait_until 20 is_listening "$port" || ! pinned 1 "${@:2}"; then
     kill "$pid" 2>/dev/null
     die "no result from: ${*:2}"
   fi
@@ -85,21 +85,31 @@ compare() {
   done
   echo "$title ($unit, $RUNS runs)"
   for index in "${!labels[@]}"; do
-    # shellcheck disable=SC2086
-    printf '%s\t%s\n' "${labels[index]}" "$(printf '%s\n' ${samples[index]} | sort -g | paste -s)"
+    printf '%s\t%s\n' "${labels[index]}" "${samples[index]}"
   done | print_comparison
 }
 
-# Reads lines of a label and its sorted samples. The spread is their range over their median.
+# Reads lines of a label and its samples, ours first. The spread is their range over their median.
+# The ratio is the median of the ratios in each round.
 print_comparison() {
   awk -F '\t' '
     function figure(x) { return sprintf(x >= 1000 ? "%.0f" : "%.4g", x) }
+    function median(values, count,    i, j, value) {
+      for (i = 2; i <= count; i++) {
+        value = values[i]
+        for (j = i; j > 1 && values[j - 1] + 0 > value + 0; j--) values[j] = values[j - 1]
+        values[j] = value
+      }
+      return (values[int((count + 1) / 2)] + values[int(count / 2) + 1]) / 2
+    }
     BEGIN { row = "  %-28s %10s %10s %10s %7s %12s\n"; printf row, "", "median", "least", "most", "spread", "ours / this" }
     {
-      median = ($(int(NF / 2) + 1) + $(int((NF + 1) / 2) + 1)) / 2
-      if (NR == 1) ours = median
-      spread = median ? sprintf("%.1f%%", 100 * ($NF - $2) / median) : "-"
-      ratio = NR > 1 && median ? sprintf("%.3f", ours / median) : "-"
-      printf row, $1, figure(median), figure($2), figure($NF), spread, ratio
+      count = split($2, these, " ")
+      if (NR == 1) split($2, ours, " ")
+      for (i = 1; i <= count; i++) ratios[i] = these[i] ? ours[i] / these[i] : 0
+      middle = median(these, count)
+      spread = middle ? sprintf("%.1f%%", 100 * (these[count] - these[1]) / middle) : "-"
+      ratio = NR > 1 && middle ? sprintf("%.3f", median(ratios, count)) : "-"
+      printf row, $1, figure(middle), figure(these[1]), figure(these[count]), spread, ratio
     }'
 }

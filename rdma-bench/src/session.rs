@@ -138,7 +138,7 @@ impl Session<'_> {
             self.rig.post_receives()?;
             if self.options.tuning.warm_up && !receives && !plan.verify && (self.leads || both) {
                 let quota = Quota { sends: self.options.tuning.tx_depth.into(), receives: 0 };
-                let mut stream = Stream::new(&mut self.rig, self.options, &self.clock, size, quota);
+                let mut stream = Stream::new(&mut self.rig, self.options, &self.clock, size, quota, None)?;
                 let length = Length::Iterations(quota.sends);
                 Supervisor { control: self.steps.control, clock: &self.clock, size, length }.run(
                     &mut stream,
@@ -210,7 +210,7 @@ impl Session<'_> {
             let receives = plan.consumes_receives() && (!*leads || plan.bidirectional);
             let quota =
                 Quota { sends: count(*leads || plan.bidirectional), receives: count(receives) };
-            let mut stream = Stream::new(rig, options, clock, size, quota);
+            let mut stream = Stream::new(rig, options, clock, size, quota, None)?;
             supervisor
                 .run(&mut stream, &mut total, |interval| {
                     report.bandwidth(row(interval), Extent::Interval)

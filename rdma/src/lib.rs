@@ -86,7 +86,7 @@ pub use queue_pair::{
     Rc, ReceiveQueue, Reset, Rtr, Rts, Scope, SendQueue, SharedReceiveQueue,
     SharedReceiveQueueBuilder, ThreadDomain, Transport, Uc, Ud,
 };
-pub use work::{Payload, PostError, Request, Ticket, op};
+pub use work::{Payload, PostError, PreparedList, Request, Ticket, op};
 
 /// Keeps other crates from implementing our traits.
 mod sealed {

@@ -37,10 +37,13 @@ impl Meter {
         (self.start, self.last) = (now, now);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn posted(&mut self, count: u32, now: impl FnOnce() -> Ticks) {
         if let Some((posted, _)) = &mut self.times {
-            posted.resize(posted.len() + count as usize, now());
+            match count {
+                1 => posted.push(now()),
+                _ => posted.resize(posted.len() + count as usize, now()),
+            }
         }
     }
 

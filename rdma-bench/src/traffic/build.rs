@@ -348,7 +348,8 @@ impl<'a> Unconnected<'a> {
                 Ok((memory, start as u64))
             });
             let used = used.collect::<Result<_>>()?;
-            let idle = (0..options.tuning.tx_depth)
+            let is_stream = options.plan.test.metric() == Metric::Bandwidth;
+            let idle = (0..if is_stream { 0 } else { options.tuning.tx_depth })
                 .map(|_| region.slice(..1))
                 .collect::<rdma::Result<_>>()?;
             let remote = RemoteRegion::new(keys.address, layout.block, keys.remote_key);

@@ -9,7 +9,7 @@ use crate::plan::{Metric, Plan, Tuning, Verb};
 /// What `--verify` may spend on the slots of one area, over all queue pairs.
 const VERIFY_BUDGET: usize = 16 << 20;
 /// Generously, what the library and the provider keep for one request.
-const BYTES_PER_REQUEST: u64 = 512;
+const BYTES_PER_REQUEST: u64 = 2048;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
@@ -30,13 +30,12 @@ pub struct Layout {
 #[derive(Clone, Copy, Debug)]
 pub struct Cycle {
     step: usize,
-    last: usize,
+    count: u64,
 }
 
 impl Cycle {
-    #[inline]
-    pub fn after(self, offset: usize) -> usize {
-        if offset >= self.last { 0 } else { offset + self.step }
+    pub fn offset(self, message: u64) -> usize {
+        (message % self.count) as usize * self.step
     }
 }
 
@@ -102,7 +101,7 @@ impl Layout {
             (None, step) if step <= self.page / 2 => (self.page / step, step),
             (None, _) => (1, 0),
         };
-        Cycle { step, last: (count - 1) * step }
+        Cycle { step, count: count as u64 }
     }
 }
 

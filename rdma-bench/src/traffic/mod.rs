@@ -3,6 +3,7 @@
 mod build;
 mod join;
 mod layout;
+mod lists;
 mod pair;
 mod ping_pong;
 mod rig;

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use rdma::{
-    AddressHandle, Memory, OpaqueSlice, Payload, QueuePair, Rc, RemoteRegion, Request,
+    AddressHandle, Memory, OpaqueSlice, Payload, PreparedList, QueuePair, Rc, RemoteRegion, Request,
     SharedReceiveQueue, Uc, Ud,
 };
 
@@ -65,8 +65,6 @@ pub struct Order {
     pub signaled: bool,
     /// What a compare-and-swap expects, and what it stores.
     pub operands: (u64, u64),
-    /// More requests follow in the same call to the device.
-    pub more: bool,
 }
 
 pub enum Pair {
@@ -93,43 +91,52 @@ impl Shared {
     }
 }
 
-impl Pair {
-    /// Posting also submits whatever was staged before.
-    #[inline(always)]
-    pub fn post(&mut self, local: Local<'_>, order: Order) -> Result<()> {
-        let Order { action, remote, tag, signaled, operands: (expected, new), more } = order;
-        macro_rules! post {
-            ($pair:ident, $request:expr) => {{
-                let request = $request.tag(tag).signaled(signaled);
-                if more { $pair.stage(request) } else { $pair.post(request) }
-            }};
+/// Makes the request that an order stands for, and hands it to a method of the typed queue pair.
+macro_rules! with_request {
+    ($this:ident.$method:ident($($list:ident,)? [$local:ident, $order:ident])) => {{
+        let Order { action, remote, tag, signaled, operands: (expected, new) } = $order;
+        macro_rules! hand {
+            ($pair:ident, $request:expr) => {
+                $pair.$method($($list,)? $request.tag(tag).signaled(signaled)).map(drop)
+            };
         }
-        match (self, action, local) {
-            (Self::Rc(pair), Action::Write, local) => post!(pair, Request::write(local, remote)),
-            (Self::Rc(pair), Action::Send, local) => post!(pair, Request::send(local)),
+        match ($this, action, $local) {
+            (Self::Rc(pair), Action::Write, local) => hand!(pair, Request::write(local, remote)),
+            (Self::Rc(pair), Action::Send, local) => hand!(pair, Request::send(local)),
             (Self::Rc(pair), Action::WriteWithImmediate, local) => {
-                post!(pair, Request::write(local, remote).immediate(0))
+                hand!(pair, Request::write(local, remote).immediate(0))
             }
             (Self::Rc(pair), Action::Read, Local::Registered(into)) => {
-                post!(pair, Request::read(into, remote))
+                hand!(pair, Request::read(into, remote))
             }
             (Self::Rc(pair), Action::FetchAdd, Local::Registered(old)) => {
-                post!(pair, Request::fetch_add(old, remote, 1))
+                hand!(pair, Request::fetch_add(old, remote, 1))
             }
             (Self::Rc(pair), Action::CompareSwap, Local::Registered(old)) => {
-                post!(pair, Request::compare_swap(old, remote, expected, new))
+                hand!(pair, Request::compare_swap(old, remote, expected, new))
             }
-            (Self::Uc(pair), Action::Write, local) => post!(pair, Request::write(local, remote)),
-            (Self::Uc(pair), Action::Send, local) => post!(pair, Request::send(local)),
+            (Self::Uc(pair), Action::Write, local) => hand!(pair, Request::write(local, remote)),
+            (Self::Uc(pair), Action::Send, local) => hand!(pair, Request::send(local)),
             (Self::Uc(pair), Action::WriteWithImmediate, local) => {
-                post!(pair, Request::write(local, remote).immediate(0))
+                hand!(pair, Request::write(local, remote).immediate(0))
             }
             (Self::Ud(pair, peer), Action::Send, local) => {
-                post!(pair, Request::send(local).to(peer))
+                hand!(pair, Request::send(local).to(peer))
             }
             _ => bail!("this type of queue pair cannot carry {action:?}"),
         }?;
         Ok(())
+    }};
+}
+
+impl Pair {
+    #[inline(always)]
+    pub fn post(&mut self, local: Local<'_>, order: Order) -> Result<()> {
+        with_request!(self.post([local, order]))
+    }
+
+    pub fn prepare(&mut self, list: &mut PreparedList, local: Local<'_>, order: Order) -> Result<()> {
+        with_request!(self.prepare(list, [local, order]))
     }
 
     #[inline]

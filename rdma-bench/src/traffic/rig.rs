@@ -31,7 +31,7 @@ pub struct Lane {
     pub base: usize,
     /// The peer's target area.
     pub remote: RemoteRegion,
-    /// Handles to the region that no request holds.
+    /// In a latency test, handles to the region that no request holds.
     pub idle: Vec<OpaqueSlice>,
     pub in_flight: u32,
     /// Receives that have completed, waiting to be posted again.

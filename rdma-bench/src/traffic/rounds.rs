@@ -52,7 +52,7 @@ impl Rounds<'_> {
             };
             let round = Round { checker: self.checker, leads: self.leads, first };
             let mut stream =
-                Stream::new(self.rig, self.options, supervisor.clock, size, quota).checking(round);
+                Stream::new(self.rig, self.options, supervisor.clock, size, quota, Some(round))?;
             supervisor.length = Length::Iterations(count);
             supervisor.run(&mut stream, total, |_| Ok(()))?;
             ensure!(stream.missing() == 0, "--verify: {} messages were lost", stream.missing());

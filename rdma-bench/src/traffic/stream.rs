@@ -5,18 +5,16 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::layout::Cycle;
-use super::pair::{Action, Order};
-use super::rig::{Rig, Source, is_receive};
+use super::lists::{Lists, Messages};
+use super::pair::{Action, Local, Order, Pair};
+use super::rig::{Rig, is_receive};
 use super::verify::{Checker, Message};
 use crate::options::Options;
 use crate::plan::{Connection, Tuning};
 use crate::stats::{Clock, Measurement, Meter, Ticks};
 use crate::supervise::{Activity, Workload};
 
-/// The tag of a WRITE that grants credit.
-const CREDIT: u64 = 1;
-/// How many of those may be in flight, beyond the send queue's depth.
+/// How many WRITEs that grant credit may be in flight, beyond the send queue's depth.
 pub(super) const CREDIT_DEPTH: u32 = 4;
 
 /// How many messages each queue pair sends and receives. `u64::MAX` stands for no end.
@@ -27,19 +25,16 @@ pub struct Quota {
 }
 
 /// What `--verify` needs to check the receives of one round.
-pub(super) struct Round<'a> {
+pub struct Round<'a> {
     pub checker: &'a mut Checker,
     pub leads: bool,
     /// The number of the round's first message.
     pub first: u64,
 }
 
-#[derive(Clone, Default)]
 struct Progress {
-    posted: u64,
+    lists: Lists,
     received: u64,
-    offset: usize,
-    unsignaled: u32,
     credits_in_flight: u32,
     owes_credit: bool,
 }
@@ -68,8 +63,6 @@ pub struct Stream<'a> {
     clock: &'a Clock,
     tuning: &'a Tuning,
     size: usize,
-    cycle: Cycle,
-    inline: Option<Vec<u8>>,
     quota: Quota,
     progress: Vec<Progress>,
     /// The lane to serve next.
@@ -92,7 +85,8 @@ impl<'a> Stream<'a> {
         clock: &'a Clock,
         size: u32,
         quota: Quota,
-    ) -> Self {
+        round: Option<Round<'a>>,
+    ) -> Result<Self> {
         let Options { plan, tuning, .. } = options;
         let lanes = rig.lanes.len();
         let (sends, receives) =
@@ -100,6 +94,18 @@ impl<'a> Stream<'a> {
         let peak = Some(sends).filter(|_| options.output.peak);
         let mut meter =
             if sends > 0 { Meter::sender(0, peak) } else { Meter::receiver(clock.now()) };
+        let messages = Messages {
+            action: rig.action,
+            size: size as usize,
+            cycle: rig.layout.cycle(size),
+            is_inline: size <= rig.inline_size,
+            first: round.as_ref().map(|round| round.first),
+        };
+        let progress = rig.lanes.iter_mut().map(|lane| {
+            let lists = Lists::new(lane, &messages, quota.sends, tuning)?;
+            Ok(Progress { lists, received: 0, credits_in_flight: 0, owes_credit: false })
+        });
+        let progress = progress.collect::<Result<_>>()?;
         let pacer = tuning.rate_limit.map(|rate| {
             let interval = Duration::from_secs_f64(
                 f64::from(tuning.burst_size) / rate.messages_per_second(size),
@@ -111,16 +117,12 @@ impl<'a> Stream<'a> {
                 allowance: 0,
             }
         });
-        let inline = (size <= rig.inline_size).then(|| vec![0x5a; size as usize]);
-        let progress = vec![Progress::default(); lanes];
         meter.start(clock.now());
-        Self {
-            cycle: rig.layout.cycle(size),
+        Ok(Self {
             rig,
             clock,
             tuning,
             size: size as usize,
-            inline,
             quota,
             progress,
             turn: 0,
@@ -131,12 +133,8 @@ impl<'a> Stream<'a> {
             reliable: plan.connection == Connection::Rc,
             pacer,
             meter,
-            round: None,
-        }
-    }
-
-    pub(super) fn checking(self, round: Round<'a>) -> Self {
-        Self { round: Some(round), ..self }
+            round,
+        })
     }
 
     /// How many messages never arrived.
@@ -158,59 +156,28 @@ impl<'a> Stream<'a> {
             } else {
                 self.quota.sends
             };
-            loop {
-                let posted = self.progress[index].posted;
-                let count = (self.quota.sends - posted).min(self.tuning.post_list.into()) as u32;
-                if count == 0
-                    || posted + u64::from(count) > limit
-                    || self.rig.lanes[index].in_flight + count > self.tuning.tx_depth
-                {
-                    break;
-                }
-                self.post_list(index, count)?;
+            let (lane, lists) = (&mut self.rig.lanes[index], &mut self.progress[index].lists);
+            let mut room = self.tuning.tx_depth - lane.in_flight;
+            let mut ends_burst = false;
+            if self.pacer.is_some() {
                 // Under a rate limit the lanes take turns, or the first would use it all.
-                if let Some(pacer) = &mut self.pacer {
-                    pacer.allowance -= i64::from(count);
-                    break;
-                }
+                room = room.min(self.tuning.post_list);
             }
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn post_list(&mut self, index: usize, count: u32) -> Result<()> {
-        let (lane, progress, action) =
-            (&mut self.rig.lanes[index], &mut self.progress[index], self.rig.action);
-        let ends_burst = self.pacer.as_ref().is_some_and(|pacer| pacer.allowance <= count.into());
-        self.meter.posted(count, || self.clock.now());
-        for left in (0..count).rev() {
-            let (offset, number) = (progress.offset, progress.posted);
-            progress.offset = self.cycle.after(offset);
-            progress.posted += 1;
-            progress.unsignaled += 1;
-            let signaled = progress.unsignaled >= self.tuning.cq_moderation
-                || progress.posted == self.quota.sends
-                || ends_burst;
-            if signaled {
-                progress.unsignaled = 0;
+            let count = lists.next_count(room, limit);
+            if count == 0 {
+                continue;
             }
-            let remote = lane.remote.slice(offset..)?;
-            let mut order =
-                Order { action, remote, tag: 0, signaled, operands: (0, 0), more: left > 0 };
-            if let Some(round) = &self.round {
-                if let Some(bytes) = &mut self.inline {
-                    lane.region.read(lane.base + offset, bytes)?;
-                }
-                if action.is_atomic() {
-                    (order.remote, order.operands) =
-                        (lane.remote, (round.first + number, round.first + number + 1));
-                }
+            if let Some(pacer) = &mut self.pacer {
+                pacer.allowance -= i64::from(count);
+                ends_burst = pacer.allowance <= 0;
             }
-            lane.post(
-                self.inline.as_deref().map_or(Source::Area(offset, self.size), Source::Inline),
-                order,
-            )?;
+            lane.in_flight += count;
+            let timing = (&mut self.meter, self.clock);
+            match &mut lane.pair {
+                Pair::Rc(pair) => lists.post(pair, count, ends_burst, timing),
+                Pair::Uc(pair) => lists.post(pair, count, ends_burst, timing),
+                Pair::Ud(pair, _) => lists.post(pair, count, ends_burst, timing),
+            }?;
         }
         Ok(())
     }
@@ -219,43 +186,42 @@ impl<'a> Stream<'a> {
     #[inline]
     fn reap(&mut self) -> Result<(u64, u64)> {
         let Rig { lanes, completions, shared, action, needs_credit, .. } = &mut *self.rig;
-        let (mut sent, mut received) = (0, 0);
-        for completion in completions.poll()? {
+        let (mut sent, mut received, size) = (0, 0, self.size);
+        for mut completion in completions.poll()? {
             completion.result()?;
-            let (index, tag) = (completion.label() as usize, completion.tag());
-            if is_receive(&completion) {
+            let index = completion.label() as usize;
+            let progress = &mut self.progress[index];
+            if let Some(list) = completion.take_list() {
+                lanes[index].in_flight -= list.len() as u32;
+                sent += list.len() as u64;
+                if self.round.is_none() {
+                    progress.lists.take_back(list);
+                }
+            } else if is_receive(&completion) {
                 // A shared queue's receives lie in the memory of the first lane.
-                let owner = &mut lanes[if shared.is_some() { 0 } else { index }];
+                let (owner, tag) = (&mut lanes[if shared.is_some() { 0 } else { index }], completion.tag());
                 if let Some(round) = &mut self.round {
                     let len = completion.received_len();
-                    ensure!(
-                        len == self.size,
-                        "--verify: a message of {} bytes arrived with {len}",
-                        self.size
-                    );
+                    ensure!(len == size, "--verify: a message of {size} bytes arrived with {len}");
                     let message = Message {
                         from_leader: !round.leads,
                         lane: index,
-                        number: round.first + self.progress[index].received,
+                        number: round.first + progress.received,
                     };
                     if *action == Action::Send {
                         round.checker.check(&owner.region, tag as usize, len, message)?;
                     }
                 }
                 owner.used.push((completion.into_memory(), tag));
-                self.progress[index].received += 1;
+                progress.received += 1;
                 if *needs_credit {
-                    let (depth, progress) =
-                        (u64::from(self.tuning.rx_depth), &mut self.progress[index]);
+                    let depth = u64::from(self.tuning.rx_depth);
                     progress.owes_credit |=
                         (progress.received % depth).is_multiple_of((depth / 3).max(1));
                 }
                 received += 1;
-            } else if tag == CREDIT {
-                self.progress[index].credits_in_flight -= 1;
             } else {
-                lanes[index].retire(completion);
-                sent += 1;
+                progress.credits_in_flight -= 1;
             }
         }
         Ok((sent, received))
@@ -264,7 +230,7 @@ impl<'a> Stream<'a> {
     /// How many messages the receiver has room for, in all. As in perftest, it writes the count of
     /// those that it has taken to the first word of our target, and we assume that its depth is ours.
     fn credit(&self, index: usize) -> Result<u64> {
-        let (lane, posted) = (&self.rig.lanes[index], self.progress[index].posted);
+        let (lane, posted) = (&self.rig.lanes[index], self.progress[index].lists.posted());
         let word = lane
             .region
             .atomic(lane.base + self.rig.layout.target())?
@@ -287,12 +253,11 @@ impl<'a> Stream<'a> {
             let order = Order {
                 action: Action::Write,
                 remote: lane.remote,
-                tag: CREDIT,
+                tag: 0,
                 signaled: true,
                 operands: (0, 0),
-                more: false,
             };
-            lane.pair.post(super::pair::Local::Inline(&taken), order)?;
+            lane.pair.post(Local::Inline(&taken), order)?;
             (progress.owes_credit, progress.credits_in_flight) =
                 (false, progress.credits_in_flight + 1);
         }

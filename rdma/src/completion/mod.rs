@@ -4,6 +4,7 @@ mod backlog;
 mod builder;
 mod flush_lists;
 mod handle;
+mod lists;
 mod origin;
 mod polling;
 mod queue;

@@ -1,10 +1,10 @@
-use std::fmt;
+use std::{fmt, mem};
 
 use rdma_sys::{IBV_WC_IP_CSUM_OK, IBV_WC_SUCCESS, IBV_WC_WITH_IMM, IBV_WC_WITH_INV};
 
 use super::{Origin, Path, Status};
-use crate::work::Entry;
-use crate::{Buffer, Error, Memory, OpaqueSlice, Result, Ticket};
+use crate::work::{Entry, Held};
+use crate::{Buffer, Error, Memory, OpaqueSlice, PreparedList, Result, Ticket};
 
 /// What a request was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,7 +58,7 @@ impl fmt::Display for Operation {
 pub(super) struct Outcome {
     pub(super) status: u32,
     pub(super) flags: u32,
-    pub(super) received: u32,
+    /// It means something only if a flag says so.
     pub(super) word: u32,
     pub(super) label: u64,
     /// Zero for none.
@@ -70,7 +70,7 @@ impl Outcome {
     /// A success with nothing to tell. `extra` is large, and only its tag is written.
     #[inline]
     pub(super) fn reset(&mut self, label: u64, timestamp: u64) {
-        (self.status, self.flags, self.received, self.word) = (IBV_WC_SUCCESS, 0, 0, 0);
+        (self.status, self.flags) = (IBV_WC_SUCCESS, 0);
         (self.label, self.timestamp) = (label, timestamp);
         self.extra = Extra::None;
     }
@@ -87,7 +87,7 @@ pub(super) enum Extra {
     },
 }
 
-/// The end of one request, with its memory. Every posted request gets exactly one.
+/// The end of one request or [`PreparedList`], with its memory. Each that is posted gets exactly one.
 pub struct Completion {
     pub(super) entry: Entry,
     pub(super) outcome: Outcome,
@@ -110,7 +110,7 @@ impl Completion {
 
     getters! { this:
         /// What the request was.
-        operation: Operation = this.entry.operation;
+        operation: Operation = this.entry.operation();
         /// The number that the request was given.
         tag: u64 = this.entry.tag;
         /// The [label](crate::QueuePairBuilder::label) of the queue pair that it ran on.
@@ -122,7 +122,10 @@ impl Completion {
         /// Whether it succeeded.
         is_ok: bool = this.outcome.status == IBV_WC_SUCCESS;
         /// The length of the message received, or of the WRITE noticed. Zero for anything else.
-        received_len: usize = this.outcome.received as usize;
+        received_len: usize = match this.entry.held {
+            Held::Received(_, len, _) => len as usize,
+            _ => 0,
+        };
         /// The immediate data that came with a message or a WRITE.
         immediate: Option<u32> = this.word_if(IBV_WC_WITH_IMM).map(u32::from_be);
         /// The key of the local window that the peer's SEND invalidated.
@@ -166,13 +169,42 @@ impl Completion {
     /// The request's memory, however it ended.
     #[inline]
     pub fn into_memory(self) -> Memory {
-        self.entry.memory
+        self.entry.into_memory()
     }
 
     /// Takes the request's memory, however it ended, and leaves the rest to be read.
     #[inline]
     pub fn take_memory(&mut self) -> Memory {
-        std::mem::take(&mut self.entry.memory)
+        match &mut self.entry.held {
+            Held::Request(_, memory) | Held::Received(.., memory) => mem::take(memory),
+            Held::List(_) => self.take_list().map(PreparedList::into_memory).unwrap_or_default(),
+        }
+    }
+
+    /// Takes the list, however it ended, if this is a list's completion.
+    #[inline]
+    pub fn take_list(&mut self) -> Option<PreparedList> {
+        let Held::List(list) = &self.entry.held else { return None };
+        let emptied = Held::Request(list.operation(), Memory::default());
+        match mem::replace(&mut self.entry.held, emptied) {
+            Held::List(list) => Some(list),
+            _ => None,
+        }
+    }
+
+    /// The list, if all its requests succeeded.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`result`](Self::result) does, and if this is not a list's completion. The memory is
+    /// then dropped; use [`take_list`](Self::take_list) to keep it.
+    #[inline(always)]
+    pub fn into_list(self) -> Result<PreparedList> {
+        self.result()?;
+        match self.entry.held {
+            Held::List(list) => Ok(list),
+            _ => Err(not_one("prepared list")),
+        }
     }
 
     /// The buffer of a request that succeeded.
@@ -217,6 +249,9 @@ debug_as!(
         status: this.status(),
         tag: this.tag(),
         label: this.label(),
-        memory: this.entry.memory
+        memory: match &this.entry.held {
+            Held::Request(_, memory) | Held::Received(.., memory) => memory as &dyn fmt::Debug,
+            Held::List(list) => list,
+        }
     }
 );

@@ -7,18 +7,45 @@ use std::sync::Arc;
 use rdma_sys::*;
 
 use super::backlog::Backlog;
+use super::lists::PartlyReported;
 use super::polling::{BATCH, Batch};
 use super::registry::Departure;
 use super::report::{Extra, Outcome};
 use super::status::CANCELLED;
 use super::{Completion, Handle, Operation, Origin};
-use crate::work::{DATAGRAM_HEADER_LEN, Order, Ring, Run, Slot, WorkId};
+use crate::work::{DATAGRAM_HEADER_LEN, Held, Order, Ring, Run, Slot, WorkId};
 use crate::{Gid, Result, Ticket};
 
 struct Route {
     ring: Arc<Ring>,
     /// In a cumulative ring, the position of the oldest request that has not completed.
     oldest: usize,
+    label: u64,
+    shortcut: Shortcut,
+    lists: PartlyReported,
+}
+
+/// Which successful completions of a ring have so little to tell that they skip the general rules.
+#[derive(Clone, Copy, PartialEq)]
+enum Shortcut {
+    /// All that are not marked, in a cumulative ring.
+    Sends,
+    /// Messages that a connected queue pair has received.
+    Receives,
+    None,
+}
+
+impl Route {
+    fn new(ring: Arc<Ring>, timestamps: bool) -> Self {
+        let shortcut = match ring.order {
+            _ if timestamps => Shortcut::None,
+            Order::Cumulative => Shortcut::Sends,
+            _ if ring.label.is_some() && ring.headers.get().is_none() => Shortcut::Receives,
+            Order::Independent => Shortcut::None,
+        };
+        let (label, lists) = (ring.label.unwrap_or(0), PartlyReported::default());
+        Self { ring, oldest: 0, label, shortcut, lists }
+    }
 }
 
 /// The consumer of every ring of one completion queue.
@@ -79,7 +106,7 @@ impl Router {
 
     /// Moves every completion that has left the device into the backlog.
     pub(super) fn set_aside(&mut self) {
-        while !self.run.is_empty() || self.route_next() {
+        while !self.run.is_empty() || (self.position < self.filled && self.route_next()) {
             // SAFETY: the run is not empty.
             let completion = unsafe { self.pop() };
             self.backlog.push_back(completion);
@@ -115,21 +142,81 @@ impl Router {
         true
     }
 
-    /// Starts the next run of the batch, if there is one. The last run must be used up.
+    /// Starts the next run of the batch, if there is one. The last run must be used up, and the batch
+    /// must not be.
     #[inline(never)]
     fn route_next(&mut self) -> bool {
-        if self.position >= self.filled {
-            return false;
+        let completion = &self.batch.completions[self.position % BATCH];
+        let id = WorkId(completion.wr_id);
+        if let Some(Some(route)) = self.routes.get_mut(id.index())
+            && completion.status == IBV_WC_SUCCESS
+            && let Some(at) = route.ring.find(id)
+        {
+            if route.shortcut == Shortcut::Sends && route.oldest <= at {
+                let later = self.batch.completions.get(self.position + 1..self.filled);
+                let (count, last) = successes(later.unwrap_or_default(), &route.ring, (id, at));
+                self.position += 1 + count;
+                self.outcome.reset(route.label, 0);
+                // SAFETY: this is the ring's one consumer, and its route outlasts the run. The ring
+                // holds all from `oldest` to `last`, which the device has just reported.
+                self.run = unsafe { route.ring.retire(route.oldest..last + 1) };
+                route.oldest = (last + 1) & (route.ring.slot_count() - 1);
+                return true;
+            }
+            if route.shortcut == Shortcut::Receives && is_message(completion) {
+                let mut rest = self.batch.completions[self.position..self.filled].iter();
+                let length = |id| {
+                    let next = rest.next().filter(|next| next.wr_id == id && id != 0)?;
+                    is_message(next).then_some(next.byte_len)
+                };
+                // SAFETY: as above, of each request whose id the next completion bears.
+                unsafe {
+                    let count = route.ring.fill_receives(at, length);
+                    self.run = route.ring.retire(at..at + count);
+                    self.position += count;
+                }
+                self.outcome.reset(route.label, 0);
+                return true;
+            }
         }
-        let at = self.position % BATCH;
-        let (id, status) =
-            (WorkId(self.batch.completions[at].wr_id), self.batch.completions[at].status);
-        let Some(Some(route)) = self.routes.get_mut(id.index()) else {
-            return self.route_unknown(id);
-        };
-        let Some(last) = route.ring.find(id) else { return self.route_unknown(id) };
+        self.route_with_care()
+    }
+
+    /// Like `route_next`, for any completion.
+    #[inline(never)]
+    fn route_with_care(&mut self) -> bool {
+        while self.position < self.filled {
+            let at = self.position % BATCH;
+            let completion = &mut self.batch.completions[at];
+            let id = WorkId(completion.wr_id);
+            let route = self.routes.get_mut(id.index()).and_then(Option::as_mut);
+            let found = route.and_then(|route| Some((route.ring.find(id.unmarked())?, route)));
+            let Some((position, Route { ring, lists, .. })) = found else {
+                // Unless its ring is new to us, the completion is stale.
+                self.position += usize::from(!self.learn_route(id));
+                continue;
+            };
+            if id.is_member() {
+                // SAFETY: this is the ring's one consumer, and the device has reported the request.
+                let len = unsafe { ring.entry(position) }.requests();
+                if !lists.merge(completion, ring, len) {
+                    self.position += 1;
+                    continue;
+                }
+                ring.return_room(len - 1);
+            }
+            return self.route_found(at, position);
+        }
+        false
+    }
+
+    /// Starts a run for the completion `at`, whose request has the position `last` in a known ring.
+    #[inline]
+    fn route_found(&mut self, at: usize, last: usize) -> bool {
+        let ibv_wc { wr_id, status, .. } = self.batch.completions[at];
+        let Some(Some(route)) = self.routes.get_mut(WorkId(wr_id).index()) else { return false };
         let ring = &*route.ring;
-        self.outcome.reset(ring.label.unwrap_or(0), self.batch.timestamps[at]);
+        self.outcome.reset(route.label, self.batch.timestamps[at]);
 
         let first = if ring.order == Order::Cumulative { route.oldest } else { last };
         // A run is a row, so one that wraps around is two. Unsignalled requests before a failure
@@ -149,31 +236,16 @@ impl Router {
         // `id`, which the device has just reported, and, if it is cumulative, all since `oldest`.
         self.run = unsafe { ring.retire(first..end) };
         if status == IBV_WC_WR_FLUSH_ERR || (status != IBV_WC_SUCCESS && !ends_before_id) {
-            return self.describe_failure(at);
+            self.describe_failure(at);
+        } else if ring.order == Order::Independent || WorkId(wr_id).unmarked().0 != wr_id {
+            self.describe(at);
         }
-        ring.is_plain() || self.describe(at)
-    }
-
-    /// Unless its ring is new to us, the completion is stale.
-    #[cold]
-    fn route_unknown(&mut self, mut id: WorkId) -> bool {
-        loop {
-            self.learn_route(id);
-            if matches!(self.routes.get(id.index()), Some(Some(route)) if route.ring.find(id).is_some())
-            {
-                return self.route_next();
-            }
-            self.position += 1;
-            let Some(next) = self.batch.completions[..self.filled].get(self.position) else {
-                return false;
-            };
-            id = WorkId(next.wr_id);
-        }
+        true
     }
 
     #[cold]
     #[inline(never)]
-    fn describe_failure(&mut self, at: usize) -> bool {
+    fn describe_failure(&mut self, at: usize) {
         let completion = &self.batch.completions[at];
         let path = ring_of(&self.routes, completion).and_then(|ring| ring.path.get().copied());
         self.outcome.status = completion.status;
@@ -181,14 +253,15 @@ impl Router {
         self.describe(at);
         #[cfg(feature = "tracing")]
         self.trace_failure(at, path);
-        true
     }
 
     #[cfg(feature = "tracing")]
     #[inline(never)]
     fn trace_failure(&mut self, at: usize, path: Option<super::Path>) {
         let ibv_wc { status, vendor_err, qp_num, .. } = self.batch.completions[at];
-        let Some(&mut crate::work::Entry { operation, tag, .. }) = self.run.peek() else { return };
+        // SAFETY: a run has just been started.
+        let entry = unsafe { self.run.first() };
+        let (operation, tag) = (entry.operation(), entry.tag);
         // A thread domain's completions do not bear the number.
         let queue_pair = path.map_or(qp_num, |path| path.local.number);
         let label = self.outcome.label;
@@ -204,40 +277,43 @@ impl Router {
         }
     }
 
-    /// Tells a receive what arrived, and a window how its bind ended. It returns true, so that
-    /// `route_next` can end in a jump to it.
+    /// Tells the run's receive what arrived, or a window how its bind ended.
     #[inline(never)]
-    fn describe(&mut self, at: usize) -> bool {
+    fn describe(&mut self, at: usize) {
         let completion = &self.batch.completions[at % BATCH];
-        let entry = self.run.peek().filter(|entry| entry.operation == Operation::Receive);
-        let Some(ring) = ring_of(&self.routes, completion) else { return true };
-        let Some(entry) = entry else {
-            ring.end_binds(WorkId(completion.wr_id), completion.status == IBV_WC_SUCCESS);
-            return true;
+        let Some(ring) = ring_of(&self.routes, completion) else { return };
+        let succeeded = completion.status == IBV_WC_SUCCESS;
+        // SAFETY: a run has just been started.
+        let entry = unsafe { self.run.first() };
+        let Held::Request(Operation::Receive, memory) = &mut entry.held else {
+            return ring.end_binds(WorkId(completion.wr_id).unmarked(), succeeded);
         };
-        let mut filled = 0;
-        if completion.status == IBV_WC_SUCCESS {
-            read_receive(completion, &self.batch.senders[at % BATCH], ring, &mut self.outcome);
+        if succeeded {
+            let sender = &self.batch.senders[at % BATCH];
+            let len = read_receive(completion, sender, ring, &mut self.outcome);
             match completion.opcode {
-                IBV_WC_RECV_RDMA_WITH_IMM => entry.operation = Operation::WriteNotice,
-                _ => filled = self.outcome.received,
+                IBV_WC_RECV_RDMA_WITH_IMM => entry.mark_received(Operation::WriteNotice, len),
+                _ => entry.mark_received(Operation::Receive, len),
             }
+        } else {
+            memory.mark_received(0);
         }
-        entry.memory.mark_received(filled);
         if ring.label.is_none() {
             self.outcome.label = self.label_of(completion.qp_num);
         }
-        true
     }
 
-    /// Fetches the ring at `id`'s index, if it is not the one that we know.
-    fn learn_route(&mut self, id: WorkId) {
-        let Some(ring) = self.handle.registry.ring(id.index()) else { return };
+    /// Fetches the ring at `id`'s index. Returns whether it is not the one that we knew.
+    #[cold]
+    fn learn_route(&mut self, id: WorkId) -> bool {
+        let Some(ring) = self.handle.registry.ring(id.index()) else { return false };
         self.routes.resize_with(self.routes.len().max(id.index() + 1), || None);
         let known = &mut self.routes[id.index()];
-        if known.as_ref().is_none_or(|known| !Arc::ptr_eq(&known.ring, &ring)) {
-            *known = Some(Route { oldest: 0, ring });
+        let is_new = known.as_ref().is_none_or(|known| !Arc::ptr_eq(&known.ring, &ring));
+        if is_new {
+            *known = Some(Route::new(ring, self.handle.options.timestamps));
         }
+        is_new
     }
 
     fn label_of(&mut self, number: u32) -> u64 {
@@ -315,8 +391,8 @@ impl Router {
                         self.run = ring.retire(ring.position(id)..ring.position(id) + 1);
                         self.pop()
                     };
-                    if completion.operation() == Operation::Receive {
-                        completion.entry.memory.mark_received(0);
+                    if let Held::Request(Operation::Receive, memory) = &mut completion.entry.held {
+                        memory.mark_received(0);
                     }
                     self.backlog.push_back(completion);
                 }
@@ -332,17 +408,38 @@ fn ring_of<'a>(routes: &'a [Option<Route>], completion: &ibv_wc) -> Option<&'a R
     Some(&routes.get(WorkId(completion.wr_id).index())?.as_ref()?.ring)
 }
 
+/// How many of the `later` completions are successes further along the row that `id` is in, `at` some
+/// position, and the position of the last. They all retire with it.
+#[inline(always)]
+fn successes(later: &[ibv_wc], ring: &Ring, (id, at): (WorkId, usize)) -> (usize, usize) {
+    let left = ring.slot_count() - at;
+    let is_in_row = |it: &&ibv_wc| {
+        WorkId(it.wr_id).slots_after(id) < left && it.status == IBV_WC_SUCCESS
+    };
+    let count = later.iter().take_while(is_in_row).count();
+    let last = later[..count].last().and_then(|last| ring.find(WorkId(last.wr_id)));
+    last.map_or((0, at), |last| (count, last))
+}
+
+/// Whether it is of a SEND that brought nothing but its bytes.
+#[inline(always)]
+fn is_message(completion: &ibv_wc) -> bool {
+    // rxe gives the last of these flags the meaning of the second.
+    const EXTRAS: u32 = IBV_WC_WITH_IMM | IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK;
+    (completion.status, completion.opcode) == (IBV_WC_SUCCESS, IBV_WC_RECV)
+        && completion.wc_flags & EXTRAS == 0
+}
+
+/// Returns the length of the message.
 #[inline]
-fn read_receive(completion: &ibv_wc, sender: &Gid, ring: &Ring, outcome: &mut Outcome) {
+fn read_receive(completion: &ibv_wc, sender: &Gid, ring: &Ring, outcome: &mut Outcome) -> u32 {
     // SAFETY: both members of the union are plain 32-bit words.
-    outcome.word = unsafe { completion.anon1.imm_data };
-    (outcome.flags, outcome.received) = (completion.wc_flags, completion.byte_len);
-    if let Some(headers) = ring.headers.get() {
-        let mut header = [0; DATAGRAM_HEADER_LEN];
-        let offset = ring.position(WorkId(completion.wr_id)) * DATAGRAM_HEADER_LEN;
-        if headers.read(offset, &mut header).is_ok() {
-            outcome.extra = Extra::Datagram(Origin::new(completion, header, *sender));
-        }
-        outcome.received = outcome.received.saturating_sub(DATAGRAM_HEADER_LEN as u32);
+    (outcome.flags, outcome.word) = (completion.wc_flags, unsafe { completion.anon1.imm_data });
+    let Some(headers) = ring.headers.get() else { return completion.byte_len };
+    let mut header = [0; DATAGRAM_HEADER_LEN];
+    let offset = ring.position(WorkId(completion.wr_id)) * DATAGRAM_HEADER_LEN;
+    if headers.read(offset, &mut header).is_ok() {
+        outcome.extra = Extra::Datagram(Origin::new(completion, header, *sender));
     }
+    completion.byte_len.saturating_sub(DATAGRAM_HEADER_LEN as u32)
 }

@@ -9,8 +9,9 @@ use rdma_sys::{IBV_ACCESS_REMOTE_WRITE, ibv_sge};
 
 use super::backing::Owner;
 use super::pool::Shelf;
+use super::private::check_buffer_len;
 use super::region::Region;
-use super::{Buffer, OpaqueSlice, SharedBuffer};
+use super::{Buffer, OpaqueSlice, SharedBuffer, within};
 use crate::sealed::Sealed;
 use crate::{ProtectionDomain, RemoteRegion, Result};
 
@@ -290,6 +291,26 @@ impl Memory {
         Some(first)
     }
 
+    pub(crate) fn only_buffer_mut(&mut self) -> Option<&mut [u8]> {
+        let only = self.0.as_deref().filter(|first| first.next.0.is_none())?;
+        // SAFETY: as in `Buffer::deref`; whoever can borrow the memory is not a queue.
+        matches!(only.kind, Kind::Unique { .. }).then(|| unsafe { &mut *only.bytes() })
+    }
+
+    /// If this is one opaque slice, and not empty, the segment for another range of its region, with
+    /// the same key.
+    #[inline]
+    pub(crate) fn in_opaque_region(&self, range: Range<usize>) -> Option<Result<ibv_sge>> {
+        let only = self.0.as_deref().filter(|first| first.next.0.is_none())?;
+        let backing = &only.region.backing;
+        (matches!(only.kind, Kind::Opaque) && only.view.length != 0).then(|| {
+            let range = within(range, backing.len)?;
+            check_buffer_len(range.len())?;
+            let (addr, length) = (backing.address + range.start as u64, range.len() as u32);
+            Ok(ibv_sge { addr, length, ..only.view })
+        })
+    }
+
     pub(crate) fn segments(&self) -> impl Iterator<Item = &Segment> {
         iter::successors(self.0.as_deref(), |segment| segment.next.0.as_deref())
     }
@@ -308,8 +329,20 @@ impl Memory {
     }
 
     /// Makes each buffer's view the part of it that a message of `len` bytes filled.
-    #[inline]
-    pub(crate) fn mark_received(&mut self, mut len: u32) {
+    #[inline(always)]
+    pub(crate) fn mark_received(&mut self, len: u32) {
+        match self.0.as_deref_mut() {
+            Some(Segment { next: Self(None), kind, view, .. }) => {
+                if let Kind::Unique { start, capacity, .. } = *kind {
+                    (view.addr, view.length) = (start, len.min(capacity));
+                }
+            }
+            _ => self.mark_list_received(len),
+        }
+    }
+
+    #[inline(never)]
+    fn mark_list_received(&mut self, mut len: u32) {
         let Ok(()) = self.try_for_each::<std::convert::Infallible>(|segment| {
             let room = segment.room();
             let length = len.min(room.length);

@@ -43,6 +43,53 @@ macro_rules! send_methods {
             $sender.stage(request)
         }
 
+        /// Checks a request as [`post`](Self::post) would, and adds it to a list that only this
+        /// queue pair can post.
+        ///
+        /// # Errors
+        ///
+        /// Fails, and gives the request's memory back, if it breaks one of the queue's limits, the
+        /// device lacks the feature, or the list is another queue pair's. The list stays as it was.
+        pub fn prepare<K>(
+            &mut self,
+            list: &mut crate::PreparedList,
+            request: crate::Request<'_, K>,
+        ) -> Result<(), crate::PostError>
+        where
+            $transport: crate::Carries<K>,
+        {
+            let $this = self;
+            $sender.prepare(list, request)
+        }
+
+        /// Posts the requests of a list, after any that are staged, with one doorbell.
+        ///
+        /// # Errors
+        ///
+        /// Fails, and [gives the list back](crate::PostError::take_lists), if it is empty or another
+        /// queue pair's, or the queue lacks [room](Self::make_room) for all of it.
+        #[inline(always)]
+        pub fn post_list(
+            &mut self,
+            list: crate::PreparedList,
+        ) -> Result<crate::Ticket, crate::PostError> {
+            let $this = self;
+            $sender.post_list(list)
+        }
+
+        /// Takes in a list, but holds it back as [`stage`](Self::stage) does.
+        ///
+        /// # Errors
+        ///
+        /// Fails as [`post_list`](Self::post_list) does. What was staged before stays staged.
+        pub fn stage_list(
+            &mut self,
+            list: crate::PreparedList,
+        ) -> Result<crate::Ticket, crate::PostError> {
+            let $this = self;
+            $sender.stage_list(list)
+        }
+
         /// Posts all that is staged, with one doorbell.
         ///
         /// # Errors
@@ -238,7 +285,7 @@ pub(super) fn bind(
     let holder = handle.hold_window(&window.0);
     window.0.bind((&handle.domain, holder), slice, access, |mut request, memory, bind| {
         request.send_flags = rdma_sys::IBV_SEND_SIGNALED;
-        let entry = Entry { memory, tag, operation: crate::Operation::Bind };
+        let entry = Entry::new(crate::Operation::Bind, memory, tag);
         // SAFETY: the request holds the window, which holds the region, and the memory is opaque.
         // The caller has submitted what was staged.
         unsafe { sender.post_bind(request, entry, bind) }

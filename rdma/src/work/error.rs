@@ -1,7 +1,7 @@
-use std::{fmt, io};
+use std::{fmt, io, mem};
 
-use super::Entry;
-use crate::{Error, ErrorKind, Memory};
+use super::{Entry, Held};
+use crate::{Error, ErrorKind, Memory, PreparedList};
 
 /// A failed post, with the memory of each request that was refused.
 ///
@@ -13,14 +13,13 @@ pub struct PostError(Box<Details>);
 
 struct Details {
     error: Error,
-    refused: Vec<(u64, Memory)>,
+    refused: Vec<Entry>,
 }
 
 impl PostError {
     #[cold]
     pub(crate) fn new(error: Error, refused: impl IntoIterator<Item = Entry>) -> Self {
-        let refused = refused.into_iter().map(|entry| (entry.tag, entry.memory)).collect();
-        Self(Box::new(Details { error, refused }))
+        Self(Box::new(Details { error, refused: refused.into_iter().collect() }))
     }
 
     getters! { this:
@@ -33,7 +32,19 @@ impl PostError {
     /// The tag and memory of each refused request, in order. There are several only when the
     /// provider refused part of what was [staged](crate::QueuePair::stage).
     pub fn into_refused(self) -> Vec<(u64, Memory)> {
-        self.0.refused
+        self.0.refused.into_iter().map(|entry| (entry.tag, entry.into_memory())).collect()
+    }
+
+    /// Takes out the prepared lists among the refused, whole and in order, to be posted again.
+    pub fn take_lists(&mut self) -> Vec<PreparedList> {
+        let mut lists = Vec::new();
+        for entry in mem::take(&mut self.0.refused) {
+            match entry.held {
+                Held::List(list) => lists.push(list),
+                _ => self.0.refused.push(entry),
+            }
+        }
+        lists
     }
 
     /// The memory of all refused requests, as one list.

@@ -5,6 +5,113 @@ use std::{iter, ptr};
 
 use rdma_sys::*;
 
+use super::WorkId;
+use super::staging::Staging;
+
+/// Starts a batch and builds its one request, for `ibv_wr_complete` to post. Inlined where the
+/// opcode is known, it leaves only the provider's calls, and `request` is never stored.
+///
+/// # Safety
+///
+/// `queue` must have been created with the request's operation, which must carry data.
+#[inline(always)]
+pub(super) unsafe fn build_single(
+    queue: *mut ibv_qp_ex,
+    request: &ibv_send_wr,
+    segment: ibv_sge,
+    (is_inline, is_datagram): (bool, bool),
+) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        ibv_wr_start(queue);
+        begin(queue, request.wr_id, request.send_flags, request.opcode, request);
+        if is_datagram {
+            set_destination(queue, request);
+        }
+        set_segment(queue, segment, is_inline);
+    }
+}
+
+/// Builds requests that have one segment each, and the same opcode, with no decision for any.
+#[derive(Clone, Copy)]
+pub(super) struct PostAlike {
+    kind: (ibv_wr_opcode, bool),
+    build: unsafe fn(*mut ibv_qp_ex, &Staging, WorkId, ibv_send_flags),
+}
+
+impl PartialEq for PostAlike {
+    fn eq(&self, other: &Self) -> bool {
+        self.kind == other.kind
+    }
+}
+
+impl PostAlike {
+    /// Starts a batch and builds the list, for `ibv_wr_complete` to post. The last request gets `id`
+    /// and `flags`.
+    ///
+    /// # Safety
+    ///
+    /// [`alike`] must have given `self` for the last request, and its equal for all others. `queue`
+    /// must have been created with their operation.
+    #[inline(always)]
+    pub(super) unsafe fn build(
+        self,
+        queue: *mut ibv_qp_ex,
+        list: &Staging,
+        id: WorkId,
+        flags: ibv_send_flags,
+    ) {
+        // SAFETY: the caller's contract.
+        unsafe { (self.build)(queue, list, id, flags) }
+    }
+}
+
+/// What builds a list of requests like this one, if they are of a common kind.
+pub(super) fn alike(request: &ibv_send_wr, is_alone: bool) -> Option<PostAlike> {
+    fn pick<const OPCODE: ibv_wr_opcode, const INLINE: bool>(is_alone: bool) -> PostAlike {
+        let (one, many) = (build_alike::<OPCODE, INLINE, true>, build_alike::<OPCODE, INLINE, false>);
+        PostAlike { kind: (OPCODE, INLINE), build: if is_alone { one } else { many } }
+    }
+    match (request.opcode, request.send_flags & IBV_SEND_INLINE != 0) {
+        _ if request.num_sge != 1 => None,
+        (IBV_WR_RDMA_WRITE, false) => Some(pick::<IBV_WR_RDMA_WRITE, false>(is_alone)),
+        (IBV_WR_RDMA_WRITE, true) => Some(pick::<IBV_WR_RDMA_WRITE, true>(is_alone)),
+        (IBV_WR_SEND, false) => Some(pick::<IBV_WR_SEND, false>(is_alone)),
+        (IBV_WR_SEND, true) => Some(pick::<IBV_WR_SEND, true>(is_alone)),
+        (IBV_WR_RDMA_READ, false) => Some(pick::<IBV_WR_RDMA_READ, false>(is_alone)),
+        _ => None,
+    }
+}
+
+/// # Safety
+///
+/// As for [`PostAlike::build`].
+unsafe fn build_alike<const OPCODE: ibv_wr_opcode, const INLINE: bool, const ALONE: bool>(
+    queue: *mut ibv_qp_ex,
+    list: &Staging,
+    id: WorkId,
+    flags: ibv_send_flags,
+) {
+    let build = |request: &ibv_send_wr, segment: &ibv_sge, id: WorkId, flags| {
+        let addr = if INLINE { list.inline_address() + segment.addr } else { segment.addr };
+        // SAFETY: the caller's contract, and an inline segment's address is an offset.
+        unsafe {
+            begin(queue, id.0, request.send_flags | flags, OPCODE, request);
+            set_segment(queue, ibv_sge { addr, ..*segment }, INLINE);
+        }
+    };
+    // SAFETY: the caller's contract: there are as many segments as requests, and at least one.
+    unsafe {
+        ibv_wr_start(queue);
+        let (mut request, mut segment) = (list.requests.as_ptr(), list.segments.as_ptr());
+        for _ in 1..if ALONE { 1 } else { list.len() } {
+            build(&*request, &*segment, id.member(), 0);
+            (request, segment) = (request.add(1), segment.add(1));
+        }
+        build(&*request, &*segment, id, flags);
+    }
+}
+
 /// Has the signature and the contract of `post_send`, but never says which request was at fault.
 ///
 /// # Safety
@@ -17,53 +124,24 @@ pub(super) unsafe extern "C" fn post_send(
     _bad: *mut *mut ibv_send_wr,
 ) -> c_int {
     let extended = queue.cast::<ibv_qp_ex>();
-    // SAFETY: the caller's contract; each opcode tells which members of the unions are set.
+    // SAFETY: the caller's contract.
     unsafe {
         ibv_wr_start(extended);
         while let Some(request) = list.as_ref() {
-            (*extended).wr_id = request.wr_id;
-            // rxe needs the inline flag here too, and the others ignore it.
-            (*extended).wr_flags = request.send_flags;
-            let (rdma, atomic, word) =
-                (&request.wr.rdma, &request.wr.atomic, request.anon1.imm_data);
-            match request.opcode {
-                IBV_WR_SEND => ibv_wr_send(extended),
-                IBV_WR_SEND_WITH_IMM => ibv_wr_send_imm(extended, word),
-                IBV_WR_SEND_WITH_INV => ibv_wr_send_inv(extended, word),
-                IBV_WR_RDMA_WRITE => ibv_wr_rdma_write(extended, rdma.rkey, rdma.remote_addr),
-                IBV_WR_RDMA_WRITE_WITH_IMM => {
-                    ibv_wr_rdma_write_imm(extended, rdma.rkey, rdma.remote_addr, word)
-                }
-                IBV_WR_RDMA_READ => ibv_wr_rdma_read(extended, rdma.rkey, rdma.remote_addr),
-                IBV_WR_ATOMIC_FETCH_AND_ADD => {
-                    ibv_wr_atomic_fetch_add(
-                        extended,
-                        atomic.rkey,
-                        atomic.remote_addr,
-                        atomic.compare_add,
-                    );
-                }
-                IBV_WR_ATOMIC_CMP_AND_SWP => {
-                    ibv_wr_atomic_cmp_swp(
-                        extended,
-                        atomic.rkey,
-                        atomic.remote_addr,
-                        atomic.compare_add,
-                        atomic.swap,
-                    );
-                }
-                IBV_WR_LOCAL_INV => ibv_wr_local_inv(extended, word),
-                _ => {
-                    ibv_wr_abort(extended);
-                    return libc::EINVAL;
-                }
+            if !begin(extended, request.wr_id, request.send_flags, request.opcode, request) {
+                ibv_wr_abort(extended);
+                return libc::EINVAL;
             }
             if (*queue).qp_type == IBV_QPT_UD {
-                let to = &request.wr.ud;
-                ibv_wr_set_ud_addr(extended, to.ah, to.remote_qpn, to.remote_qkey);
+                set_destination(extended, request);
             }
-            if request.opcode != IBV_WR_LOCAL_INV {
-                set_data(extended, request);
+            match request.num_sge {
+                _ if request.opcode == IBV_WR_LOCAL_INV => {}
+                1 => {
+                    let is_inline = request.send_flags & IBV_SEND_INLINE != 0;
+                    set_segment(extended, *request.sg_list, is_inline);
+                }
+                count => ibv_wr_set_sge_list(extended, count as usize, request.sg_list),
             }
             list = request.next;
         }
@@ -93,25 +171,72 @@ pub(super) unsafe extern "C" fn post_send_on_rxe(
     }
 }
 
+/// Begins a request with the operands of `request`. Returns false for an opcode that has no call.
+///
 /// # Safety
 ///
-/// `queue` must be building a request that carries data, and `request`'s segments must be valid.
-#[inline]
-unsafe fn set_data(queue: *mut ibv_qp_ex, request: &ibv_send_wr) {
+/// `queue` must be in a batch, and the operands of `opcode` set.
+#[inline(always)]
+unsafe fn begin(
+    queue: *mut ibv_qp_ex,
+    id: u64,
+    flags: ibv_send_flags,
+    opcode: ibv_wr_opcode,
+    request: &ibv_send_wr,
+) -> bool {
     // SAFETY: the caller's contract.
     unsafe {
-        if request.num_sge != 1 {
-            return ibv_wr_set_sge_list(queue, request.num_sge as usize, request.sg_list);
+        // rxe needs the inline flag here too, and the others ignore it.
+        ((*queue).wr_id, (*queue).wr_flags) = (id, flags);
+        let (rdma, atomic, word) = (&request.wr.rdma, &request.wr.atomic, request.anon1.imm_data);
+        match opcode {
+            IBV_WR_SEND => ibv_wr_send(queue),
+            IBV_WR_SEND_WITH_IMM => ibv_wr_send_imm(queue, word),
+            IBV_WR_SEND_WITH_INV => ibv_wr_send_inv(queue, word),
+            IBV_WR_RDMA_WRITE => ibv_wr_rdma_write(queue, rdma.rkey, rdma.remote_addr),
+            IBV_WR_RDMA_WRITE_WITH_IMM => {
+                ibv_wr_rdma_write_imm(queue, rdma.rkey, rdma.remote_addr, word)
+            }
+            IBV_WR_RDMA_READ => ibv_wr_rdma_read(queue, rdma.rkey, rdma.remote_addr),
+            IBV_WR_ATOMIC_FETCH_AND_ADD => {
+                ibv_wr_atomic_fetch_add(queue, atomic.rkey, atomic.remote_addr, atomic.compare_add);
+            }
+            IBV_WR_ATOMIC_CMP_AND_SWP => {
+                let (expected, new) = (atomic.compare_add, atomic.swap);
+                ibv_wr_atomic_cmp_swp(queue, atomic.rkey, atomic.remote_addr, expected, new);
+            }
+            IBV_WR_LOCAL_INV => ibv_wr_local_inv(queue, word),
+            _ => return false,
         }
-        let ibv_sge { addr, length, lkey } = *request.sg_list;
-        if request.send_flags & IBV_SEND_INLINE == 0 {
-            ibv_wr_set_sge(queue, lkey, addr, length);
+    }
+    true
+}
+
+/// # Safety
+///
+/// `queue` must be building a datagram, and `request` be one.
+#[inline(always)]
+unsafe fn set_destination(queue: *mut ibv_qp_ex, request: &ibv_send_wr) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let to = &request.wr.ud;
+        ibv_wr_set_ud_addr(queue, to.ah, to.remote_qpn, to.remote_qkey);
+    }
+}
+
+/// # Safety
+///
+/// `queue` must be building a request that carries data, and the segment must be valid.
+#[inline(always)]
+unsafe fn set_segment(queue: *mut ibv_qp_ex, segment: ibv_sge, is_inline: bool) {
+    let ibv_sge { addr, length, lkey } = segment;
+    // SAFETY: the caller's contract.
+    unsafe {
+        if is_inline {
+            let bytes = ptr::with_exposed_provenance_mut(addr as usize);
+            ibv_wr_set_inline_data(queue, bytes, length as usize);
         } else {
-            ibv_wr_set_inline_data(
-                queue,
-                ptr::with_exposed_provenance_mut(addr as usize),
-                length as usize,
-            );
+            ibv_wr_set_sge(queue, lkey, addr, length);
         }
     }
 }

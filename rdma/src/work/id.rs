@@ -1,13 +1,19 @@
 /// A request's `wr_id`. From the top: its ring's generation, the ring's index in the completion
 /// queue, and a wrapping sequence number. No two rings of one queue ever share the first two.
 ///
-/// The sequence number counts in slot sizes, so that finding a slot is one addition.
+/// The sequence number counts in slot sizes, so that finding a slot is one addition. That leaves low
+/// bits to mark the requests whose completions need more than a slot's entry. No slot's id is marked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct WorkId(pub(crate) u64);
 
 const INDEX_SHIFT: u32 = 28;
 const GENERATION_SHIFT: u32 = 46;
 const SEQUENCE_MASK: u64 = (1 << INDEX_SHIFT) - 1;
+
+/// The marks: a request of a list of several, the last of those, and a window's bind.
+const MEMBER: u64 = 1;
+const LAST: u64 = 2;
+const BIND: u64 = 4;
 
 impl WorkId {
     /// What one request adds to the id.
@@ -25,6 +31,42 @@ impl WorkId {
     /// The first id of the next ring at this index, until the generations run out.
     pub(crate) fn next_generation(self) -> Option<Self> {
         (self.0 & !SEQUENCE_MASK).checked_add(1 << GENERATION_SHIFT).map(Self)
+    }
+
+    #[inline]
+    pub(super) fn member(self) -> Self {
+        Self(self.0 & !LAST | MEMBER)
+    }
+
+    #[inline]
+    pub(super) fn last_member(self) -> Self {
+        Self(self.0 | MEMBER | LAST)
+    }
+
+    pub(super) fn bind(self) -> Self {
+        Self(self.0 | BIND)
+    }
+
+    #[inline]
+    pub(crate) fn is_member(self) -> bool {
+        self.0 & MEMBER != 0
+    }
+
+    #[inline]
+    pub(crate) fn is_last_member(self) -> bool {
+        self.0 & LAST != 0
+    }
+
+    #[inline]
+    pub(crate) fn unmarked(self) -> Self {
+        Self(self.0 & !(Self::STEP - 1))
+    }
+
+    /// How many slots on from `earlier` this is. If it is marked, or of another ring, that is more
+    /// than are left in any ring.
+    #[inline]
+    pub(crate) fn slots_after(self, earlier: Self) -> usize {
+        self.0.wrapping_sub(earlier.0).rotate_right(Self::STEP.ilog2()) as usize
     }
 
     #[inline]

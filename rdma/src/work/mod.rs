@@ -3,6 +3,7 @@
 mod error;
 mod extended;
 mod id;
+mod list;
 pub mod op;
 mod producer;
 mod receiver;
@@ -13,10 +14,11 @@ mod staging;
 
 pub use error::PostError;
 pub(crate) use id::WorkId;
+pub use list::PreparedList;
 pub(crate) use producer::Producer;
 pub(crate) use receiver::{DATAGRAM_HEADER_LEN, ReceiveTarget, Receiver};
 pub use request::{Payload, Request};
-pub(crate) use ring::{Entry, Order, Ring, Run, Slot};
+pub(crate) use ring::{Entry, Held, Order, Ring, Run, Slot};
 pub(crate) use sender::{SendLimits, Sender};
 
 /// Names a posted request, so that [`wait_for`](crate::CompletionQueue::wait_for) can find its

@@ -122,15 +122,28 @@ impl Producer {
         id
     }
 
+    /// The id of the next push, while a window is open.
+    #[inline(always)]
+    pub(super) fn id_in_window(&self) -> WorkId {
+        WorkId(self.next)
+    }
+
+    /// Counts `more` requests for the latest push, which was a list, and closes the window.
+    #[inline]
+    pub(super) fn take_room(&mut self, more: usize) {
+        (self.window_end, self.pushed) = (self.next, self.pushed.wrapping_add(more as u32));
+    }
+
     /// Undoes the latest push, and closes the window.
     ///
     /// # Safety
     ///
     /// `id` must be the latest request still in the ring, and the provider must not have taken it.
     pub(super) unsafe fn take_back(&mut self, id: WorkId) -> Entry {
-        self.restart_at(id, self.pushed().wrapping_sub(1));
         // SAFETY: the consumer never hears of this id, and the queue outlives its producer's use.
-        unsafe { self.ring.slots_from(id)[0].take().1 }
+        let (_, entry) = unsafe { self.ring.slots_from(id)[0].take() };
+        self.restart_at(id, self.pushed().wrapping_sub(entry.requests() as u32));
+        entry
     }
 
     pub(super) fn is_closed(&self) -> bool {

@@ -115,7 +115,7 @@ impl Receiver {
         };
         // SAFETY: a window is open. The ring takes the memory, which is writable and of this domain.
         unsafe {
-            let id = self.producer.push(Entry { memory, tag, operation: Operation::Receive });
+            let id = self.producer.push(entry(memory, tag));
             self.submit_one(id, &mut segment, 1)
         }
     }
@@ -136,7 +136,7 @@ impl Receiver {
     #[inline(never)]
     fn post_with_care(&mut self, mut memory: Memory, tag: u64) -> Result<Ticket, PostError> {
         let described = self.describe(&mut memory);
-        let entry = Entry { memory, tag, operation: Operation::Receive };
+        let entry = entry(memory, tag);
         match described {
             // SAFETY: `describe` found room, and that the memory is writable and of this domain.
             Ok(()) => unsafe { self.post_described(entry) },
@@ -151,7 +151,7 @@ impl Receiver {
         self.begin()?;
         check_segment_count(segments.len(), self.max_segments)?;
         self.segments.extend(segments);
-        let entry = Entry { memory: Memory::default(), tag, operation: Operation::Receive };
+        let entry = entry(Memory::default(), tag);
         // SAFETY: `begin` found room, and the caller vouches for the memory.
         Ok(unsafe { self.post_described(entry) }?)
     }
@@ -209,48 +209,86 @@ impl Receiver {
     }
 
     /// Posts the whole list with one call, or nothing if any of it fails the checks.
-    #[inline]
     pub(crate) fn post_list(&mut self, list: &mut Vec<(Memory, u64)>) -> Result<(), PostError> {
         if list.len() == 1
             && let Some((memory, tag)) = list.pop()
         {
             return self.post(memory, tag).map(drop);
         }
-        self.post_many(list)
+        let (mut requests, mut segments) = mem::take(&mut self.list);
+        let posted = match self.describe_plain(list, &mut segments) {
+            // SAFETY: each is writable and of this domain, and there is room for all.
+            true => unsafe { self.post_plain(list, &mut requests, &mut segments) },
+            false => self.post_many(list, &mut requests, &mut segments),
+        };
+        self.list = (requests, segments);
+        posted
     }
 
-    fn post_many(&mut self, list: &mut Vec<(Memory, u64)>) -> Result<(), PostError> {
-        let (mut requests, mut segments) = mem::take(&mut self.list);
+    /// Gives each receive's one segment, if there are some, all are plain, and the queue has room.
+    #[inline(always)]
+    fn describe_plain(&self, list: &[(Memory, u64)], segments: &mut Vec<ibv_sge>) -> bool {
+        segments.resize(list.len(), ibv_sge::default());
+        (1..=self.producer.room()).contains(&list.len())
+            && list.iter().zip(segments).all(|((memory, _), segment)| {
+                self.plain_segment(memory).map(|plain| *segment = plain).is_some()
+            })
+    }
+
+    /// # Safety
+    ///
+    /// [`describe_plain`](Self::describe_plain) must have just given these segments for this list.
+    #[inline(always)]
+    unsafe fn post_plain(
+        &mut self,
+        list: &mut Vec<(Memory, u64)>,
+        requests: &mut Vec<ibv_recv_wr>,
+        segments: &mut [ibv_sge],
+    ) -> Result<(), PostError> {
+        requests.clear();
+        requests.extend(list.drain(..).zip(segments).map(|((memory, tag), sg_list)| {
+            self.ensure_window();
+            // SAFETY: the queue has room, so a window is open.
+            let wr_id = unsafe { self.producer.push(entry(memory, tag)) }.0;
+            ibv_recv_wr { wr_id, next: null_mut(), sg_list, num_sge: 1 }
+        }));
+        // SAFETY: they are the ring's latest entries, which own the memory.
+        unsafe { self.submit(requests) }
+    }
+
+    #[inline(never)]
+    fn post_many(
+        &mut self,
+        list: &mut Vec<(Memory, u64)>,
+        requests: &mut Vec<ibv_recv_wr>,
+        segments: &mut Vec<ibv_sge>,
+    ) -> Result<(), PostError> {
         requests.clear();
         segments.clear();
-        let mut entries = list.drain(..).map(|(memory, tag)| Entry {
-            memory,
-            tag,
-            operation: Operation::Receive,
-        });
-        while let Some(mut entry) = entries.next() {
-            if let Err(error) = self.describe(&mut entry.memory) {
+        let mut receives = list.drain(..);
+        while let Some((mut memory, tag)) = receives.next() {
+            if let Err(error) = self.describe(&mut memory) {
                 // SAFETY: they are the latest entries, and the provider has not seen them.
-                let earlier = unsafe { self.take_back(&requests) };
-                return Err(PostError::new(error, earlier.chain([entry]).chain(entries)));
+                let earlier = unsafe { self.take_back(requests) };
+                let rest = [(memory, tag)].into_iter().chain(receives);
+                return Err(PostError::new(error, earlier.chain(rest.map(|it| entry(it.0, it.1)))));
             }
             // SAFETY: `describe` found room.
-            let (wr_id, num_sge) = (unsafe { self.admit(entry) }.0, self.segments.len() as i32);
+            let wr_id = unsafe { self.admit(entry(memory, tag)) }.0;
+            let num_sge = self.segments.len() as i32;
             requests.push(ibv_recv_wr { wr_id, next: null_mut(), sg_list: null_mut(), num_sge });
             segments.extend(&self.segments);
         }
         let mut next_segment = segments.as_mut_ptr();
-        for request in &mut requests {
+        for request in &mut *requests {
             request.sg_list = if request.num_sge == 0 { no_segment() } else { next_segment };
             next_segment = next_segment.wrapping_add(request.num_sge as usize);
         }
-        let mut outcome = Ok(());
-        if !requests.is_empty() {
-            // SAFETY: `describe` passed each request's memory, which the ring's latest entries own.
-            outcome = unsafe { self.submit(&mut requests) };
+        if requests.is_empty() {
+            return Ok(());
         }
-        self.list = (requests, segments);
-        outcome
+        // SAFETY: `describe` passed each request's memory, which the ring's latest entries own.
+        unsafe { self.submit(requests) }
     }
 
     /// Gives the entry to the ring, and a datagram the header that goes with its place there.
@@ -330,6 +368,11 @@ impl Receiver {
         }
         PostError::new(error.with_kind(ErrorKind::QueuePairFailed), [])
     }
+}
+
+#[inline(always)]
+fn entry(memory: Memory, tag: u64) -> Entry {
+    Entry::new(Operation::Receive, memory, tag)
 }
 
 /// A dmabuf's address is the caller's choice, so a copy to it could land anywhere in the process.

@@ -2,7 +2,7 @@ use std::marker::PhantomData;
 
 use rdma_sys::*;
 
-use super::op;
+use super::{Entry, op};
 use crate::{AddressHandle, Feature, Memory, Operation, RemoteRegion, Target};
 
 /// What a SEND or WRITE carries: registered [`Memory`] of any kind, or a short slice.
@@ -80,6 +80,11 @@ impl Header<'_> {
     #[inline]
     pub(super) fn reaches_remote(&self) -> bool {
         self.fills_memory() || self.operation == Operation::Write
+    }
+
+    #[inline(always)]
+    pub(super) fn entry(&self, memory: Memory) -> Entry {
+        Entry::new(self.operation, memory, self.tag)
     }
 
     /// Writes only the fields that the opcode needs, and not the id, flags or segments.

@@ -7,10 +7,10 @@
 //! consumer, which may act on it only once the provider has reported that id, or the queue is gone.
 
 use std::cell::UnsafeCell;
-use std::mem::MaybeUninit;
+use std::mem::{self, MaybeUninit};
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use crossbeam_utils::CachePadded;
@@ -19,21 +19,67 @@ use super::WorkId;
 use crate::completion::Path;
 use crate::memory::QueuedBind;
 use crate::os::lock;
-use crate::{Memory, OpaqueRegion, Operation};
+use crate::{Memory, OpaqueRegion, Operation, PreparedList};
 
 const VACANT: u64 = 0;
 
-/// What is kept of a request until it completes.
+/// What is kept of a request, or of a list of them, until it completes.
 pub(crate) struct Entry {
-    pub(crate) memory: Memory,
+    pub(crate) held: Held,
     pub(crate) tag: u64,
-    pub(crate) operation: Operation,
+}
+
+pub(crate) enum Held {
+    Request(Operation, Memory),
+    /// A receive that has succeeded, with the length that it reports.
+    Received(Operation, u32, Memory),
+    List(PreparedList),
 }
 
 impl Entry {
+    #[inline(always)]
+    pub(crate) fn new(operation: Operation, memory: Memory, tag: u64) -> Self {
+        Self { held: Held::Request(operation, memory), tag }
+    }
+
     /// For a request that holds no memory.
     pub(crate) fn bare(operation: Operation, tag: u64) -> Self {
-        Self { memory: Memory::default(), tag, operation }
+        Self::new(operation, Memory::default(), tag)
+    }
+
+    #[inline]
+    pub(crate) fn operation(&self) -> Operation {
+        match &self.held {
+            Held::Request(operation, _) | Held::Received(operation, ..) => *operation,
+            Held::List(list) => list.operation(),
+        }
+    }
+
+    /// If this is a receive, makes it one that a SEND or a WRITE of `len` bytes has used up.
+    #[inline(always)]
+    pub(crate) fn mark_received(&mut self, operation: Operation, len: u32) {
+        if let Held::Request(Operation::Receive, memory) = &mut self.held {
+            memory.mark_received(if operation == Operation::Receive { len } else { 0 });
+            let received = Held::Received(operation, len, mem::take(memory));
+            mem::forget(mem::replace(&mut self.held, received));
+        }
+    }
+
+    /// How many of the queue's requests it stands for.
+    #[inline]
+    pub(crate) fn requests(&self) -> usize {
+        match &self.held {
+            Held::List(list) => list.len(),
+            _ => 1,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_memory(self) -> Memory {
+        match self.held {
+            Held::Request(_, memory) | Held::Received(.., memory) => memory,
+            Held::List(list) => list.into_memory(),
+        }
     }
 }
 
@@ -119,9 +165,6 @@ pub(crate) struct Ring {
     pub(crate) headers: OnceLock<OpaqueRegion>,
     /// For explaining failures.
     pub(crate) path: OnceLock<Path>,
-    /// Whether a successful completion has nothing to tell: the ring holds no receives or binds.
-    /// A slot's id publishes it.
-    plain: AtomicBool,
     /// The binds among the requests, oldest first, once there has been one.
     binds: OnceLock<Mutex<Vec<(WorkId, QueuedBind)>>>,
 }
@@ -130,18 +173,11 @@ impl Ring {
     pub(crate) fn new(first: WorkId, depth: u32, order: Order, label: Option<u64>) -> Self {
         let slots = (0..(2 * depth).next_power_of_two()).map(|_| Slot::vacant()).collect();
         let (retired, headers, path, binds) = Default::default();
-        let plain = AtomicBool::new(order == Order::Cumulative);
-        Self { slots, retired, first, depth, order, label, headers, path, plain, binds }
-    }
-
-    #[inline]
-    pub(crate) fn is_plain(&self) -> bool {
-        self.plain.load(Ordering::Relaxed)
+        Self { slots, retired, first, depth, order, label, headers, path, binds }
     }
 
     /// Keeps a bind's hold on its window until the request `id`, which is yet to be pushed, is over.
     pub(super) fn hold_bind(&self, id: WorkId, bind: QueuedBind) {
-        self.plain.store(false, Ordering::Relaxed);
         lock(self.binds.get_or_init(Mutex::default)).push((id, bind));
     }
 
@@ -160,6 +196,7 @@ impl Ring {
         }
     }
 
+    #[inline]
     pub(crate) fn slot_count(&self) -> usize {
         self.slots.len()
     }
@@ -190,6 +227,47 @@ impl Ring {
             .then_some(position)
     }
 
+    /// The entry at `position`.
+    ///
+    /// # Safety
+    ///
+    /// The caller must be the only consumer, and the device have reported a request of that entry.
+    #[inline]
+    pub(crate) unsafe fn entry(&self, position: usize) -> &Entry {
+        // SAFETY: the caller's contract, by which the slot is occupied and nothing else writes it.
+        unsafe { (*self.slots[position].entry.get()).assume_init_ref() }
+    }
+
+    /// Marks the receives from `first` on as filled, while `lengths` gives one for the next slot's id.
+    /// Returns how many that was.
+    ///
+    /// # Safety
+    ///
+    /// The caller must be the only consumer, and give a length only for an id that the device has
+    /// just reported.
+    #[inline(always)]
+    pub(crate) unsafe fn fill_receives(
+        &self,
+        first: usize,
+        mut lengths: impl FnMut(u64) -> Option<u32>,
+    ) -> usize {
+        let slots = &self.slots[first..];
+        let fill = |slot: &&Slot| {
+            let Some(len) = lengths(slot.id.load(Ordering::Acquire)) else { return false };
+            // SAFETY: the caller's contract, by which the slot is occupied and is the consumer's.
+            unsafe { (*slot.entry.get()).assume_init_mut() }.mark_received(Operation::Receive, len);
+            true
+        };
+        slots.iter().take_while(fill).count()
+    }
+
+    /// Returns the room of so many requests to the producer. Only the consumer may.
+    #[inline]
+    pub(crate) fn return_room(&self, count: usize) {
+        let retired = self.retired.load(Ordering::Relaxed).wrapping_add(count as u32);
+        self.retired.store(retired, Ordering::Release);
+    }
+
     /// The requests in the ring, oldest first.
     pub(crate) fn occupants(&self) -> Vec<WorkId> {
         let mut ids: Vec<_> = self.slots.iter().filter_map(Slot::occupant).collect();
@@ -208,9 +286,7 @@ impl Ring {
     /// by requests that the adapter is done with, and the ring must outlive the run.
     #[inline]
     pub(crate) unsafe fn retire(&self, positions: Range<usize>) -> Run {
-        let count = (positions.end - positions.start) as u32;
-        self.retired
-            .store(self.retired.load(Ordering::Relaxed).wrapping_add(count), Ordering::Release);
+        self.return_room(positions.end - positions.start);
         // SAFETY: the caller's contract.
         unsafe { Run::of(self.slots.get_unchecked(positions)) }
     }
@@ -240,10 +316,13 @@ impl Run {
         self.0.start == self.0.end
     }
 
-    #[inline]
-    pub(crate) fn peek(&mut self) -> Option<&mut Entry> {
+    /// # Safety
+    ///
+    /// The run must not be empty.
+    #[inline(always)]
+    pub(crate) unsafe fn first(&mut self) -> &mut Entry {
         // SAFETY: the run's slots are occupied, and its alone.
-        (!self.is_empty()).then(|| unsafe { (*(*self.0.start).entry.get()).assume_init_mut() })
+        unsafe { (*(*self.0.start).entry.get()).assume_init_mut() }
     }
 
     /// # Safety

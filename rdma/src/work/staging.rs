@@ -1,8 +1,11 @@
 use std::ptr::null_mut;
 
-use rdma_sys::{IBV_SEND_INLINE, ibv_send_wr, ibv_sge};
+use rdma_sys::{IBV_SEND_INLINE, IBV_SEND_SIGNALED, ibv_send_wr, ibv_sge};
 
 use super::Payload;
+use super::request::Header;
+use crate::device::Quirks;
+use crate::{Operation, RemoteRegion};
 
 /// What a request with no segment points at, since irdma and erdma read the first all the same.
 #[inline]
@@ -16,7 +19,8 @@ pub(super) fn no_segment() -> *mut ibv_sge {
 #[derive(Default)]
 pub(super) struct Staging {
     pub(super) requests: Vec<ibv_send_wr>,
-    segments: Vec<ibv_sge>,
+    /// Those of all requests, in order. An inline one's address is its offset in `inline`.
+    pub(super) segments: Vec<ibv_sge>,
     inline: Vec<u8>,
     /// Whether a request has no segment.
     has_empty: bool,
@@ -30,24 +34,52 @@ fn push_default<T: Default>(items: &mut Vec<T>) -> &mut T {
 }
 
 impl Staging {
-    /// Adds a request with these bytes, for the caller to fill in.
     #[inline]
-    pub(super) fn push(&mut self, payload: &Payload<'_>) -> &mut ibv_send_wr {
-        let (before, mut send_flags) = (self.segments.len(), 0);
+    pub(super) fn len(&self) -> usize {
+        self.requests.len()
+    }
+
+    pub(super) fn byte_len(&self) -> usize {
+        self.segments.iter().map(|segment| segment.length as usize).sum()
+    }
+
+    #[inline]
+    pub(super) fn inline_address(&self) -> u64 {
+        self.inline.as_ptr().expose_provenance() as u64
+    }
+
+    /// Adds a request, with all but its id.
+    #[inline]
+    pub(super) fn push(
+        &mut self,
+        payload: &Payload<'_>,
+        header: Header<'_>,
+        quirks: &Quirks,
+    ) -> &mut ibv_send_wr {
+        // Such a device has no READ to fence, and every message wakes its sleepers.
+        let allowed = if quirks.signaled_only { IBV_SEND_SIGNALED } else { !0 };
+        let (before, mut send_flags) = (self.segments.len(), header.flags & allowed);
         if !payload.inline.is_empty() {
             let (addr, length) = (self.inline.len() as u64, payload.inline.len() as u32);
             self.push_segment(addr, length, 0);
             self.inline.extend_from_slice(payload.inline);
-            send_flags = IBV_SEND_INLINE;
+            send_flags |= IBV_SEND_INLINE;
         }
         // Some adapters take a length of zero for 2 GiB.
         for segment in payload.memory.segments().filter(|segment| segment.view.length != 0) {
             self.push_segment(segment.view.addr, segment.view.length, segment.view.lkey);
         }
+        if self.segments.len() == before
+            && header.operation == Operation::Read
+            && quirks.needs_a_segment
+        {
+            self.segments.push(ibv_sge::default());
+        }
         let num_sge = (self.segments.len() - before) as i32;
         self.has_empty |= num_sge == 0;
         let request = push_default(&mut self.requests);
         (request.num_sge, request.send_flags) = (num_sge, send_flags);
+        header.write_to(request);
         request
     }
 
@@ -66,20 +98,41 @@ impl Staging {
         (segment.addr, segment.length, segment.lkey) = (addr, length, lkey);
     }
 
-    /// Gives the latest request an empty segment, if it has none.
-    #[cold]
-    pub(super) fn ensure_segment(&mut self) {
-        if let Some(request) = self.requests.last_mut().filter(|request| request.num_sge == 0) {
-            request.num_sge = 1;
-            self.segments.push(ibv_sge::default());
+    /// Adds copies of other requests, and gives them.
+    #[inline]
+    pub(super) fn append(&mut self, other: &Self) -> &mut [ibv_send_wr] {
+        let (first, mut segment) = (self.requests.len(), self.segments.len());
+        self.requests.extend_from_slice(&other.requests);
+        self.segments.extend_from_slice(&other.segments);
+        self.has_empty |= other.has_empty;
+        if !other.inline.is_empty() {
+            for request in &other.requests {
+                if request.send_flags & IBV_SEND_INLINE != 0 {
+                    self.segments[segment].addr += self.inline.len() as u64;
+                }
+                segment += request.num_sge as usize;
+            }
+            self.inline.extend_from_slice(&other.inline);
         }
+        &mut self.requests[first..]
+    }
+
+    /// Adds a copy of the last request, a READ or WRITE of one segment, between other places.
+    #[inline]
+    pub(super) fn repeat_last(&mut self, segment: ibv_sge, to: RemoteRegion) -> Option<&ibv_send_wr> {
+        let last = self.requests.last()?;
+        let like = (last.opcode, last.send_flags, last.anon1);
+        let request = self.push_one(segment);
+        (request.opcode, request.send_flags, request.anon1) = like;
+        (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (to.address(), to.key());
+        Some(request)
     }
 
     /// Links the requests, once, into a list that is valid until the next change.
     #[inline]
     pub(super) fn link(&mut self) -> *mut ibv_send_wr {
         let (count, first) = (self.requests.len(), self.requests.as_mut_ptr());
-        let inline = self.inline.as_ptr().expose_provenance() as u64;
+        let inline = self.inline_address();
         let mut segment = self.segments.as_mut_ptr();
         for index in 0..count {
             // SAFETY: the index is in range, and `push` stored each request's segments in order.
@@ -101,8 +154,7 @@ impl Staging {
 
     /// Otherwise each would point at the next request's segment, or past the last.
     #[cold]
-    fn link_empty(&mut self, first: *mut ibv_send_wr) {
-        self.has_empty = false;
+    fn link_empty(&self, first: *mut ibv_send_wr) {
         for index in 0..self.requests.len() {
             // SAFETY: `first` is the first request, and the index is in range.
             unsafe {
@@ -118,5 +170,6 @@ impl Staging {
         self.requests.clear();
         self.segments.clear();
         self.inline.clear();
+        self.has_empty = false;
     }
 }

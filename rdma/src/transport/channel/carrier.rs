@@ -8,15 +8,15 @@ use rustix::event::epoll;
 use super::{Common, Link};
 use crate::transport::buffers::Buffers;
 use crate::transport::errors::{invalid, lost};
-use crate::transport::machine::{Carrier, Event, Payload, Piece, Probe, Receive, Shortage};
+use crate::transport::machine::{Carrier, Event, Payload, Pieces, Probe, Receive, Shortage};
 use crate::transport::message::Buf;
 use crate::{
-    Buffer, Error, Loss, Memory, OpaqueRegion, OpaqueSlice, PortState, PostError, QueuePair,
+    Buffer, Error, Loss, Memory, OpaqueRegion, PortState, PostError, QueuePair,
     Refused, RemoteRegion, Request, Result,
 };
 
 /// What a request is for: the low byte of its tag. That of a transfer's has the transfer's index in
-/// the next four bytes, and the leg's in the rest.
+/// the next four bytes.
 pub(super) mod tag {
     pub const FRAME_RECEIVE: u8 = 0;
     pub const PAYLOAD_RECEIVE: u8 = 1;
@@ -26,15 +26,14 @@ pub(super) mod tag {
     pub const KEEP_ALIVE_PROBE: u8 = 5;
     pub const CLOSE_PROBE: u8 = 6;
     pub const TRANSFER_PROBE: u8 = 7;
-    pub const PIECE: u8 = 8;
+    pub const PIECES: u8 = 8;
 
-    pub fn of_transfer(kind: u8, transfer: u32, leg: u32) -> u64 {
-        u64::from(kind) | u64::from(transfer) << 8 | u64::from(leg) << 40
+    pub fn of_transfer(kind: u8, transfer: u32) -> u64 {
+        u64::from(kind) | u64::from(transfer) << 8
     }
 
-    /// The indexes of the transfer and of the leg.
-    pub fn transfer(tag: u64) -> (u32, u32) {
-        ((tag >> 8) as u32, (tag >> 40) as u32)
+    pub fn transfer(tag: u64) -> u32 {
+        (tag >> 8) as u32
     }
 }
 
@@ -42,8 +41,6 @@ pub(super) mod tag {
 pub struct Regions {
     pub local: OpaqueRegion,
     pub remote: RemoteRegion,
-    /// Slices that completions gave back, since making one allocates.
-    pub spare: Vec<OpaqueSlice>,
 }
 
 pub struct Verbs<'a> {
@@ -276,7 +273,7 @@ impl Carrier for Verbs<'_> {
         let tag = match probe {
             Probe::KeepAlive => tag::KEEP_ALIVE_PROBE.into(),
             Probe::Close => tag::CLOSE_PROBE.into(),
-            Probe::Transfer(index) => tag::of_transfer(tag::TRANSFER_PROBE, index, 0),
+            Probe::Transfer(index) => tag::of_transfer(tag::TRANSFER_PROBE, index),
         };
         match &self.common.adapters[self.link.adapter].probe {
             Some(bytes) => {
@@ -290,20 +287,22 @@ impl Carrier for Verbs<'_> {
         }
     }
 
-    #[inline]
-    fn stage_piece(&mut self, regions: &mut Regions, piece: Piece) -> Result<()> {
-        let Piece { transfer, leg, block, is_write, signalled } = piece;
-        let range = block.local..block.local + block.len;
-        let slice = match regions.spare.pop() {
-            Some(mut slice) => slice.reslice(range).map(|()| slice)?,
-            None => regions.local.slice(range)?,
-        };
-        let remote = regions.remote.slice(block.remote..block.remote + block.len)?;
-        let tag = tag::of_transfer(tag::PIECE, transfer, leg);
-        self.on_pair(1, |pair| match is_write {
-            true => pair.stage(Request::write(slice, remote).signaled(signalled).tag(tag)),
-            false => pair.stage(Request::read(slice, remote).signaled(signalled).tag(tag)),
-        })
+    fn post_pieces(&mut self, regions: &Regions, pieces: Pieces<'_>) -> Result<()> {
+        let Some(pair) = &mut self.link.pair else { return Ok(()) };
+        let mut list = self.common.spare_lists.pop().unwrap_or_default();
+        for block in pieces.blocks {
+            let local = block.local..block.local + block.len;
+            let remote = regions.remote.slice(block.remote..block.remote + block.len)?;
+            if !list.is_empty() {
+                list.repeat_at(local, remote)?;
+            } else if pieces.is_write {
+                pair.prepare(&mut list, Request::write(regions.local.slice(local)?, remote))?;
+            } else {
+                pair.prepare(&mut list, Request::read(regions.local.slice(local)?, remote))?;
+            }
+        }
+        let list = list.tag(tag::of_transfer(tag::PIECES, pieces.transfer));
+        self.on_pair(1, |pair| pair.post_list(list))
     }
 
     #[inline]

@@ -7,6 +7,9 @@ use crate::transport::machine::{Certainty, Probe};
 use crate::transport::message::Buf;
 use crate::{Completion, Loss, Operation, Status};
 
+/// The lists that a full send queue holds, at the default depth and more.
+const SPARE_LISTS: usize = 32;
+
 impl Channel {
     #[inline(always)]
     pub fn complete(&mut self, mut completion: Completion, common: &mut Common) {
@@ -35,27 +38,28 @@ impl Channel {
     #[inline(never)]
     fn complete_other(&mut self, mut completion: Completion, common: &mut Common) {
         let (machine, verbs) = &mut self.parts(common);
-        let (mut memory, (transfer, leg)) =
-            (completion.take_memory(), tag::transfer(completion.tag()));
+        let transfer = tag::transfer(completion.tag());
         match completion.tag() as u8 {
             _ if completion.operation() == Operation::WriteNotice => {
                 machine.reject(violation("used up a receive with a WRITE"), verbs);
             }
             tag::PAYLOAD_RECEIVE => {
-                if let Some(payload) = memory.pop_buffer() {
+                if let Some(payload) = completion.take_memory().pop_buffer() {
                     machine.on_payload(Buf::Registered(payload), verbs);
                 }
             }
-            tag::PAYLOAD => machine.on_payload_sent(memory.len(), verbs),
+            tag::PAYLOAD => machine.on_payload_sent(completion.take_memory().len(), verbs),
             tag::KEEP_ALIVE_PROBE => machine.on_probe(Probe::KeepAlive, verbs),
             tag::CLOSE_PROBE => machine.on_probe(Probe::Close, verbs),
             tag::TRANSFER_PROBE => machine.on_probe(Probe::Transfer(transfer), verbs),
             _ => {
-                let len = memory.len();
-                if let Some(regions) = machine.transfers.regions(transfer, leg) {
-                    regions.spare.extend(memory.pop_opaque());
+                let Some(mut list) = completion.take_list() else { return };
+                let len = list.byte_len();
+                list.clear();
+                if verbs.common.spare_lists.len() < SPARE_LISTS {
+                    verbs.common.spare_lists.push(list);
                 }
-                machine.on_piece(transfer, len, completion.operation() == Operation::Write, verbs);
+                machine.on_pieces(transfer, len, completion.operation() == Operation::Write, verbs);
             }
         }
     }
@@ -77,8 +81,8 @@ impl Channel {
             Status::LocalLength => violation("sent more than the receive posted for it holds"),
             Status::ReceiverNotReady => violation("gave a credit for a receive that it lacked"),
             Status::RetryExceeded | Status::ResponseTimeout => lost(Loss::NoAnswer, cause),
-            Status::RemoteAccess if completion.tag() as u8 == tag::PIECE => {
-                machine.transfers.note_refused(tag::transfer(completion.tag()).0);
+            Status::RemoteAccess if completion.tag() as u8 == tag::PIECES => {
+                machine.transfers.note_refused(tag::transfer(completion.tag()));
                 let cause = format!("a transfer's export may have been revoked: {cause}");
                 lost(Loss::AccessRefused, cause)
             }

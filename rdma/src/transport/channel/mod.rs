@@ -14,7 +14,7 @@ pub use self::carrier::{Regions, Verbs};
 pub use self::handshake::{Dial, Manager};
 use super::adapter::Adapter;
 use super::{PeerId, Settings};
-use crate::QueuePair;
+use crate::{PreparedList, QueuePair};
 
 pub type Machine = super::machine::Machine<Regions>;
 
@@ -25,6 +25,8 @@ pub struct Common {
     pub adapters: Vec<Adapter>,
     /// How many more receives may be lent to busy connections.
     pub lendable: usize,
+    /// Empty lists that transfers have used, since making one allocates.
+    pub spare_lists: Vec<PreparedList>,
     /// Watches the completion queues, the listener and each connection's manager.
     pub epoll: Arc<OwnedFd>,
     /// Each connection's next deadline, with its index.

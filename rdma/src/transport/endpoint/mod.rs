@@ -138,6 +138,7 @@ impl Endpoint {
             lendable: settings.pool_len / FRAME_LEN,
             settings,
             adapters: Vec::new(),
+            spare_lists: Vec::new(),
             epoll,
             timers: BTreeSet::new(),
             ready: VecDeque::new(),

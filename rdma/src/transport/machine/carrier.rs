@@ -66,15 +66,14 @@ impl Payload {
     }
 }
 
-/// One READ or WRITE of a transfer.
+/// READs or WRITEs of one leg of a transfer, which complete as one.
 #[derive(Clone, Copy, Debug)]
-pub struct Piece {
-    /// The index of the transfer, and of its leg.
+pub struct Pieces<'a> {
+    /// The index of the transfer.
     pub transfer: u32,
-    pub leg: u32,
-    pub block: Block,
+    /// At least one.
+    pub blocks: &'a [Block],
     pub is_write: bool,
-    pub signalled: bool,
 }
 
 /// Memory could not be registered.
@@ -126,6 +125,7 @@ pub trait Carrier {
     fn stage_payload(&mut self, payload: Payload) -> Result<()>;
     /// `target` is from the peer's hello.
     fn stage_probe(&mut self, probe: Probe, target: (u64, u32)) -> Result<()>;
-    fn stage_piece(&mut self, regions: &mut Self::Regions, piece: Piece) -> Result<()>;
+    /// Stages and submits in one.
+    fn post_pieces(&mut self, regions: &Self::Regions, pieces: Pieces<'_>) -> Result<()>;
     fn submit(&mut self) -> Result<()>;
 }

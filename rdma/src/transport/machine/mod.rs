@@ -25,7 +25,7 @@ use std::time::Duration;
 
 pub use self::calls::{CallId, Request};
 use self::calls::{Callee, Caller};
-pub use self::carrier::{Carrier, Event, Payload, Piece, Probe, Receive, Shortage};
+pub use self::carrier::{Carrier, Event, Payload, Pieces, Probe, Receive, Shortage};
 use self::credit::Credit;
 pub use self::credit::MIN_CREDITS;
 use self::inbox::Inbox;

@@ -337,7 +337,7 @@ impl<R> Machine<R> {
             && let Some(step) = self.transfers.next_step(room)
         {
             match step {
-                Step::Piece(regions, piece) => carrier.stage_piece(regions, piece)?,
+                Step::Pieces(regions, pieces) => carrier.post_pieces(regions, pieces)?,
                 Step::Probe(index) => self.stage_probe(Probe::Transfer(index), carrier)?,
             }
         }

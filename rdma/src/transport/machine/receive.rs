@@ -43,8 +43,8 @@ impl<R> Machine<R> {
         self.after_completion(true, carrier);
     }
 
-    /// A READ or WRITE of the transfer with this index has completed.
-    pub fn on_piece(&mut self, index: u32, len: usize, is_write: bool, carrier: &mut impl Carrier) {
+    /// Pieces of the transfer with this index, of `len` bytes in all, have completed.
+    pub fn on_pieces(&mut self, index: u32, len: usize, is_write: bool, carrier: &mut impl Carrier) {
         if is_write {
             self.totals.bytes_written += len as u64;
             self.keep_alive.note_sent(len);

@@ -7,12 +7,12 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
-use super::{KEPT_ENTRIES, Piece, prune};
+use super::{KEPT_ENTRIES, Pieces, prune};
 use crate::transport::Plan;
 use crate::transport::errors::{cancelled, invalid, lost};
 use crate::{Error, Loss, Result};
 
-/// A turn ends after so many requests or bytes. Only its last request is signalled.
+/// A turn ends after so many requests or bytes. They are one list, with one completion.
 const TURN_REQUESTS: usize = 16;
 const TURN_LEN: usize = 1 << 20;
 /// No piece is posted while the adapter has this much: 80 µs of a 400 Gbit/s link.
@@ -53,7 +53,7 @@ pub struct Leg<R> {
 }
 
 pub enum Step<'a, R> {
-    Piece(&'a mut R, Piece),
+    Pieces(&'a R, Pieces<'a>),
     /// For the transfer with this index.
     Probe(u32),
 }
@@ -115,8 +115,6 @@ pub struct Transfers<R> {
     running: usize,
     in_flight_len: usize,
     turns: VecDeque<Turn>,
-    /// The requests and bytes of the present turn.
-    turn: (usize, usize),
     /// The ordered transfers that are not wholly posted, and those that have not finished.
     unposted: VecDeque<TransferId>,
     unfinished: VecDeque<TransferId>,
@@ -136,7 +134,6 @@ impl<R> Default for Transfers<R> {
             running: 0,
             in_flight_len: 0,
             turns: VecDeque::new(),
-            turn: (0, 0),
             unposted: VecDeque::new(),
             unfinished: VecDeque::new(),
             has_ordered_turn: false,
@@ -226,7 +223,7 @@ impl<R> Transfers<R> {
         }
     }
 
-    /// The next request, for a queue that has `room` for more. The last before `None` is signalled.
+    /// The next turn, for a queue that has `room` for so many requests.
     pub fn next_step(&mut self, room: usize) -> Option<Step<'_, R>> {
         if self.in_flight_len >= IN_FLIGHT_LEN {
             return None;
@@ -235,34 +232,28 @@ impl<R> Transfers<R> {
         let running = running(&mut self.table, id)?;
         running.in_flight += 1;
         let leg = running.leg;
-        let Some(Leg { plan, pieces, is_write, .. }) = running.job.legs.get_mut(leg) else {
+        let Some(Leg { plan, pieces, .. }) = running.job.legs.get_mut(leg) else {
             running.needs_probe = false;
             return Some(Step::Probe(id.index));
         };
-        let (block, is_write) = (plan.pieces()[pieces.next()?], *is_write);
-        running.skip_posted_legs();
-        self.in_flight_len += block.len;
-        self.turn = (self.turn.0 + 1, self.turn.1 + block.len);
-        let signalled = room == 1
-            || self.in_flight_len >= IN_FLIGHT_LEN
-            || self.turn.0 == TURN_REQUESTS
-            || self.turn.1 >= TURN_LEN
-            || running.leg == running.job.legs.len();
-        if signalled {
-            self.turn = (0, 0);
-            self.turns.rotate_left(1);
+        let (first, mut len) = (pieces.start, 0);
+        let most = TURN_LEN.min(IN_FLIGHT_LEN - self.in_flight_len);
+        while len < most
+            && pieces.start - first < TURN_REQUESTS.min(room)
+            && let Some(index) = pieces.next()
+        {
+            len += plan.pieces()[index].len;
         }
-        let piece = Piece { transfer: id.index, leg: leg as u32, block, is_write, signalled };
-        Some(Step::Piece(&mut running.job.legs[leg].regions, piece))
+        let taken = first..pieces.start;
+        running.skip_posted_legs();
+        self.in_flight_len += len;
+        self.turns.rotate_left(1);
+        let Leg { regions, plan, is_write, .. } = &running.job.legs[leg];
+        let blocks = &plan.pieces()[taken];
+        Some(Step::Pieces(regions, Pieces { transfer: id.index, blocks, is_write: *is_write }))
     }
 
-    /// The regions of a leg that has a request in flight.
-    pub fn regions(&mut self, index: u32, leg: u32) -> Option<&mut R> {
-        let id = self.id_at(index)?;
-        Some(&mut running(&mut self.table, id)?.job.legs.get_mut(leg as usize)?.regions)
-    }
-
-    /// Takes in a request that succeeded. Returns whether a transfer has finished.
+    /// Takes in a step that succeeded. Returns whether a transfer has finished.
     pub fn complete(&mut self, index: u32, len: usize) -> bool {
         let Some(Some(Entry { serial, moved, stage: Stage::Running(running) })) =
             self.table.get_mut(index as usize)

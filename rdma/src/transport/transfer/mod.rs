@@ -156,9 +156,8 @@ impl Part {
             let message = "the peer did not export this memory to the domain of this connection";
             Error::new(ErrorKind::PermissionDenied, message)
         })?;
-        let (mut memory, is_write) = (Memory::from(local.slice(..0)?), access == Access::WRITE);
+        let (memory, is_write) = (Memory::from(local.slice(..0)?), access == Access::WRITE);
         if is_write { memory.check_domain(domain) } else { memory.check_read_target(domain) }?;
-        let regions = Regions { local, remote, spare: Vec::from_iter(memory.pop_opaque()) };
-        Ok(Leg { regions, is_write, plan, pieces })
+        Ok(Leg { regions: Regions { local, remote }, is_write, plan, pieces })
     }
 }

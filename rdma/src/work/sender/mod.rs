@@ -1,5 +1,6 @@
 //! The one place where requests reach a send queue.
 
+mod lists;
 mod rules;
 
 use std::ffi::c_int;
@@ -7,6 +8,7 @@ use std::hint::black_box;
 use std::mem;
 use std::ptr::{self, NonNull, null_mut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rdma_sys::*;
 
@@ -18,7 +20,7 @@ use crate::memory::{PLAIN_MESSAGE_LEN, QueuedBind};
 use crate::os::errno_of;
 use crate::queue_pair::Handle;
 use crate::{
-    AddressHandle, Error, ErrorKind, Feature, Memory, Operation, Payload, PostError, RemoteRegion,
+    AddressHandle, ErrorKind, Feature, Memory, Operation, Payload, PostError, RemoteRegion,
     Request, Result, Ticket,
 };
 
@@ -38,7 +40,7 @@ pub(crate) struct SendLimits {
     pub(crate) windows: bool,
 }
 
-/// A request of one segment. Each post writes only the fields that it needs.
+/// A request of one segment, for the classic call. Each post writes only the fields that it needs.
 #[derive(Default)]
 struct Single {
     request: ibv_send_wr,
@@ -52,6 +54,8 @@ pub(crate) struct Sender {
     /// Used only while the producer has a window, which it never has once the queue pair is destroyed.
     raw: *mut ibv_qp,
     post_send: PostSend,
+    /// No other sender ever has the same, and none has 0.
+    serial: u64,
     /// A box, but one that points into itself.
     single: NonNull<Single>,
     staging: Staging,
@@ -67,7 +71,7 @@ pub(crate) struct Sender {
     domain_unless_staged: usize,
     lacks: Features,
     pub(crate) limits: SendLimits,
-    /// By ring position: a datagram needs its address handle until it completes.
+    /// By ring position: a datagram needs its address handle until it completes. One more may follow.
     destinations: Vec<Option<AddressHandle>>,
     pub(crate) handle: Arc<Handle>,
 }
@@ -79,6 +83,7 @@ unsafe impl Sync for Sender {}
 
 impl Sender {
     pub(crate) fn new(handle: Arc<Handle>, producer: Producer, limits: SendLimits) -> Self {
+        static SERIAL: AtomicU64 = AtomicU64::new(1);
         let (context, ring) = (handle.domain.context(), &producer.ring);
         let lacking = Feature::ALL.iter().filter(|&&feature| match feature {
             Feature::MemoryWindows => !limits.windows,
@@ -105,6 +110,7 @@ impl Sender {
                 true => extended::post_send,
                 false => classic.unwrap_or(unsupported),
             },
+            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             single,
             staging: Staging::default(),
             last_signaled: ring.first.before(1),
@@ -140,21 +146,42 @@ impl Sender {
             let header = Header { tag: black_box(header.tag), ..header };
             return self.post_with_care(Payload { memory, inline }, header);
         };
-        let single = self.single.as_ptr();
+        let flags = if inline.is_empty() { header.flags } else { header.flags | IBV_SEND_INLINE };
+        let fill = |request: &mut ibv_send_wr, (id, flags): (WorkId, ibv_send_flags)| {
+            header.write_to(request);
+            (request.wr_id, request.send_flags) = (id.0, flags);
+            id
+        };
+        let (header, single) = (Header { flags, ..header }, self.single.as_ptr());
         // SAFETY: a window is open, and `single` is the sender's alone. The ring takes the memory,
         // which is registered in this domain and is writable if the request fills it. The provider
         // copies an inline slice before it returns.
         unsafe {
+            if self.limits.extended {
+                let (segment, mut request) = (*segment, ibv_send_wr::default());
+                let id = fill(&mut request, self.admit(memory, &header));
+                let kind = (!inline.is_empty(), header.to.is_some());
+                extended::build_single(self.raw.cast(), &request, segment, kind);
+                return self.ring_doorbell(id);
+            }
             (*single).segment = *segment;
-            let (id, flags) = self.admit(memory, &header);
-            let request = &mut (*single).request;
-            header.write_to(request);
-            request.wr_id = id.0;
-            request.send_flags = if inline.is_empty() { flags } else { flags | IBV_SEND_INLINE };
+            let id = fill(&mut (*single).request, self.admit(memory, &header));
             match (self.post_send)(self.raw, &raw mut (*single).request, &raw mut (*single).bad) {
                 0 if (*single).bad.is_null() => Ok(self.producer.ticket(id)),
                 result => Err(self.recover_single(result)),
             }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The `ibv_wr_*` calls must have built a batch, whose memory the ring has.
+    #[inline(always)]
+    unsafe fn ring_doorbell(&mut self, id: WorkId) -> Result<Ticket, PostError> {
+        // SAFETY: the caller's contract.
+        match unsafe { ibv_wr_complete(self.raw.cast()) } {
+            0 => Ok(self.producer.ticket(id)),
+            result => Err(self.recover(result, None)),
         }
     }
 
@@ -223,28 +250,18 @@ impl Sender {
     fn stage_with_care(
         &mut self,
         mut payload: Payload<'_>,
-        mut header: Header<'_>,
+        header: Header<'_>,
     ) -> Result<Ticket, PostError> {
-        if let Err(error) = self.check(&mut payload, &header) {
-            let Header { tag, operation, .. } = header;
-            return Err(PostError::new(error, [Entry { memory: payload.memory, tag, operation }]));
+        if let Err(error) = self.require_window().and_then(|()| self.check(&mut payload, &header)) {
+            return Err(PostError::new(error, [header.entry(payload.memory)]));
         }
         self.domain_unless_staged = usize::MAX;
-        if self.lacks & HINTS != 0 {
-            // It has no READ to fence, and every message wakes its sleepers.
-            header.flags &= IBV_SEND_SIGNALED;
-        }
-        header.write_to(self.staging.push(&payload));
-        if header.operation == Operation::Read
-            && self.handle.domain.context().quirks().needs_a_segment
-        {
-            self.staging.ensure_segment();
-        }
-        // SAFETY: the check opened a window.
+        self.staging.push(&payload, header, self.handle.domain.context().quirks());
+        // SAFETY: a window is open.
         let (id, flags) = unsafe { self.admit(payload.memory, &header) };
         if let Some(request) = self.staging.requests.last_mut() {
             request.wr_id = id.0;
-            request.send_flags |= flags;
+            request.send_flags |= flags & IBV_SEND_SIGNALED;
         }
         Ok(self.producer.ticket(id))
     }
@@ -257,9 +274,7 @@ impl Sender {
     #[inline(always)]
     unsafe fn admit(&mut self, memory: Memory, header: &Header<'_>) -> (WorkId, ibv_send_flags) {
         // SAFETY: the caller's contract.
-        let id = unsafe {
-            self.producer.push(Entry { memory, tag: header.tag, operation: header.operation })
-        };
+        let id = unsafe { self.producer.push(header.entry(memory)) };
         if let Some(to) = header.to {
             let kept = &mut self.destinations[self.producer.ring.position(id)];
             if !kept.as_ref().is_some_and(|kept| kept.shares_handle(to)) {
@@ -299,7 +314,7 @@ impl Sender {
     pub(crate) fn flush(&mut self, tag: u64) -> Result<(), PostError> {
         if let Some(last) = self.staging.requests.last_mut() {
             last.send_flags |= IBV_SEND_SIGNALED;
-            self.last_signaled = WorkId(last.wr_id);
+            self.last_signaled = WorkId(last.wr_id).unmarked();
         }
         if self.most_unsignaled == 0 || self.unsignaled() == 0 {
             return self.submit();
@@ -325,14 +340,8 @@ impl Sender {
 
     #[inline(never)]
     fn reclaim(&mut self, count: usize, tag: u64) -> Result<bool, PostError> {
+        self.check_depth(count).map_err(|error| PostError::new(error, []))?;
         let depth = self.producer.ring.depth as usize;
-        if count > depth {
-            let message = format!(
-                "a send queue of depth {depth} never has room for {count} requests; ask its \
-                 builder for a larger `send_depth`"
-            );
-            return Err(PostError::new(Error::invalid(message), []));
-        }
         if self.producer.is_closed() {
             return Err(PostError::new(self.producer.no_room(), []));
         }
@@ -358,10 +367,11 @@ impl Sender {
         entry: Entry,
     ) -> Result<Ticket> {
         self.require_window()?;
+        let is_bind = entry.operation() == Operation::Bind;
         // SAFETY: a window is open.
         let id = unsafe { self.producer.push(entry) };
-        (request.wr_id, request.next, request.send_flags) =
-            (id.0, null_mut(), self.signal(id, request.send_flags));
+        request.wr_id = if is_bind { id.bind().0 } else { id.0 };
+        (request.next, request.send_flags) = (null_mut(), self.signal(id, request.send_flags));
         if request.num_sge == 0 {
             request.sg_list = no_segment();
         }
@@ -405,13 +415,20 @@ impl Sender {
 
     #[cold]
     fn recover_staged(&mut self, result: c_int, bad: *mut ibv_send_wr) -> PostError {
-        let from_bad = self.staging.requests.iter().skip_while(|&request| !ptr::eq(request, bad));
-        let refused: Vec<_> = from_bad.map(|request| WorkId(request.wr_id)).collect();
-        self.recover(result, Some(&refused[..]).filter(|refused| !refused.is_empty()))
+        let requests = &self.staging.requests;
+        let taken = requests.iter().take_while(|&request| !ptr::eq(request, bad)).count();
+        let entry_of = |request: &ibv_send_wr| WorkId(request.wr_id).unmarked();
+        let mut refused: Vec<_> = requests[taken..].iter().map(entry_of).collect();
+        refused.dedup();
+        // A list cannot come back while the provider has a part of it.
+        let last_taken = requests[..taken].last().map(entry_of);
+        let is_whole = refused.first().is_some_and(|&first| Some(first) != last_taken);
+        self.recover(result, is_whole.then_some(&refused))
     }
 
     /// Hands back the requests that the provider named as refused, which are the latest. If it named
     /// none it may have taken any, as rxe does, so the ring keeps them and the queue pair is failed.
+    #[cold]
     fn recover(&mut self, result: c_int, refused: Option<&[WorkId]>) -> PostError {
         let cause = errno_of(if result == 0 { libc::EINVAL } else { result });
         let error = self.handle.domain.provider().error(cause, "post to the send queue");

@@ -23,7 +23,7 @@ impl Sender {
             Some(only) if only.alone_in == domain && (only.writable || !header.fills_memory()) => {
                 &only.view
             }
-            None if slice.length <= self.limits.max_inline && domain == self.domain => slice,
+            None if (1..=self.limits.max_inline).contains(&slice.length) && domain == self.domain => slice,
             _ => return None,
         };
         let len = segment.length as usize;
@@ -44,8 +44,7 @@ impl Sender {
 
     /// Refuses what the provider would answer with a bare errno, or would get wrong.
     #[inline(always)]
-    pub(super) fn check(&mut self, payload: &mut Payload<'_>, header: &Header<'_>) -> Result<()> {
-        self.require_window()?;
+    pub(super) fn check(&self, payload: &mut Payload<'_>, header: &Header<'_>) -> Result<()> {
         let domain = &self.handle.domain;
         match header.needs & self.lacks & !HINTS {
             0 => {}
@@ -93,6 +92,16 @@ impl Sender {
             require!(len <= room, "the request moves {len} bytes, but the remote range has {room}");
         }
         self.check_len(len)
+    }
+
+    pub(super) fn check_depth(&self, count: usize) -> Result<()> {
+        let depth = self.producer.ring.depth;
+        require!(
+            count <= depth as usize,
+            "a send queue of depth {depth} never has room for {count} requests; ask its builder for \
+             a larger `send_depth`"
+        );
+        Ok(())
     }
 
     pub(crate) fn check_len(&self, len: usize) -> Result<()> {

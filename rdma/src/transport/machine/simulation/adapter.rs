@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::{PACKET_LEN, PEER_TIMEOUT};
 use crate::transport::errors::lost;
 use crate::transport::machine::{
-    Carrier, Certainty, Config, Event, Machine, Payload, Piece, Probe, Receive, Shortage,
+    Carrier, Certainty, Config, Event, Machine, Payload, Pieces, Probe, Receive, Shortage,
 };
 use crate::transport::message::Buf;
 use crate::transport::wire::FRAME_LEN;
@@ -26,7 +26,13 @@ enum Work {
     Buffered(Vec<u8>),
     Payload(Buf),
     Probe(Probe),
-    Piece(Piece, Regions),
+    Pieces {
+        transfer: u32,
+        count: usize,
+        len: usize,
+        is_write: bool,
+        landed: Regions,
+    },
 }
 
 impl Work {
@@ -35,14 +41,14 @@ impl Work {
             Self::Frame { bytes, .. } | Self::Buffered(bytes) => bytes.len(),
             Self::Payload(bytes) => bytes.len(),
             Self::Probe(_) => 0,
-            Self::Piece(piece, _) => piece.block.len,
+            Self::Pieces { len, .. } => *len,
         }
     }
 
     fn is_signalled(&self) -> bool {
         match self {
-            Self::Frame { signalled, .. } | Self::Piece(Piece { signalled, .. }, _) => *signalled,
-            Self::Buffered(_) | Self::Payload(_) | Self::Probe(_) => true,
+            Self::Frame { signalled, .. } => *signalled,
+            Self::Buffered(_) | Self::Payload(_) | Self::Probe(_) | Self::Pieces { .. } => true,
         }
     }
 }
@@ -149,7 +155,7 @@ impl Adapter {
         }
         let len = (work.len() - self.sent).min(PACKET_LEN);
         self.sent += len;
-        if let Work::Piece(_, landed) = work {
+        if let Work::Pieces { landed, .. } = work {
             landed.set(landed.get() + len);
         }
         if self.sent == work.len() {
@@ -158,7 +164,7 @@ impl Adapter {
                     peer.receive(Receive::Frame, bytes)
                 }
                 Work::Payload(bytes) => peer.receive(Receive::Payload, bytes),
-                Work::Probe(_) | Work::Piece(..) => {}
+                Work::Probe(_) | Work::Pieces { .. } => {}
             }
             let is_signalled = work.is_signalled();
             self.sent = 0;
@@ -193,8 +199,9 @@ impl Adapter {
                     machine.on_payload_sent(bytes.len(), self)
                 }
                 Completion::Sent(Work::Probe(probe)) => machine.on_probe(probe, self),
-                Completion::Sent(Work::Piece(piece, _)) => {
-                    machine.on_piece(piece.transfer, piece.block.len, piece.is_write, self);
+                Completion::Sent(Work::Pieces { transfer, count, len, is_write, .. }) => {
+                    self.depths.0 -= count - 1;
+                    machine.on_pieces(transfer, len, is_write, self);
                 }
                 Completion::Failed(error, certainty) => machine.fail(error, certainty, self),
             }
@@ -306,8 +313,12 @@ impl Carrier for Adapter {
         self.stage(Work::Probe(probe))
     }
 
-    fn stage_piece(&mut self, regions: &mut Regions, piece: Piece) -> Result<()> {
-        self.stage(Work::Piece(piece, regions.clone()))
+    fn post_pieces(&mut self, regions: &Regions, pieces: Pieces<'_>) -> Result<()> {
+        let Pieces { transfer, blocks, is_write } = pieces;
+        let (count, len) = (blocks.len(), blocks.iter().map(|block| block.len).sum());
+        self.depths.0 += count - 1;
+        self.stage(Work::Pieces { transfer, count, len, is_write, landed: regions.clone() })?;
+        self.submit()
     }
 
     fn submit(&mut self) -> Result<()> {
