@@ -16,7 +16,8 @@ collected() {
 }
 
 # in_lockstep END POLLS PACKETS SERVER... -- CLIENT...: run on a model. Prints the instructions that
-# the client or the server spends on an operation of so many packets, over so many polls.
+# the client or the server spends on an operation of so many packets, over so many polls. LIBIBVERBS
+# may name that library, and with it the provider.
 in_lockstep() {
   local end=$1 polls=$2 packets=$3 server=() peer output
   shift 3
@@ -28,8 +29,7 @@ in_lockstep() {
   output=$(mktemp)
   local -x LOCKSTEP_FILE=$output.turns
   head -c 16 /dev/zero >"$LOCKSTEP_FILE"
-  # A program from conda-forge would bring another libmlx5.
-  local preload=$BIN/liblockstep.so:$LD_PRELOAD:/usr/lib/$HOSTTYPE-linux-gnu/libibverbs.so.1
+  local preload=$BIN/liblockstep.so:$LD_PRELOAD${LIBIBVERBS:+:$LIBIBVERBS}
   counted() { LD_PRELOAD=$preload LOCKSTEP_POLLS=$polls collected "$@" >"$output"; }
   if [[ $end == client ]]; then
     LD_PRELOAD=$preload "${server[@]}" &>/dev/null &

@@ -31,8 +31,9 @@ fn frame(bytes: &[u8]) -> Result<(), Malformed> {
         assert_eq!(again, records[..records.len() - rest.len()]);
         if let Record::Data(_, content) = record
             && content.len() <= MAX_LEN
-            && credit.arrive(content.cost()).is_ok()
+            && credit.may_arrive()
         {
+            credit.arrive(content.cost());
             assert!(admitted < MIN_WINDOW, "the window let too much in");
             admitted += content.len();
         }
@@ -44,7 +45,9 @@ fn frame(bytes: &[u8]) -> Result<(), Malformed> {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _refusing_is_fine = frame(bytes);
     if let Ok(hello) = Hello::parse(bytes) {
-        assert_eq!(hello.to_bytes(), bytes[..Hello::LEN]);
+        // The last word has room for what later versions may say.
+        assert_eq!(hello.to_bytes()[..Hello::LEN - 4], bytes[..Hello::LEN - 4]);
+        assert_eq!(Hello::parse(&hello.to_bytes()), Ok(hello));
     }
     if let Some(refusal) = Refusal::parse(bytes) {
         assert_eq!(Refusal::parse(&refusal.to_bytes()), Some(refusal));

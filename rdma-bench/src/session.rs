@@ -138,7 +138,8 @@ impl Session<'_> {
             self.rig.post_receives()?;
             if self.options.tuning.warm_up && !receives && !plan.verify && (self.leads || both) {
                 let quota = Quota { sends: self.options.tuning.tx_depth.into(), receives: 0 };
-                let mut stream = Stream::new(&mut self.rig, self.options, &self.clock, size, quota, None)?;
+                let mut stream =
+                    Stream::new(&mut self.rig, self.options, &self.clock, size, quota, None)?;
                 let length = Length::Iterations(quota.sends);
                 Supervisor { control: self.steps.control, clock: &self.clock, size, length }.run(
                     &mut stream,

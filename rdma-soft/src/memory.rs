@@ -1,5 +1,6 @@
 //! Registered memory, touched as an adapter would touch it: never through a reference.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
@@ -48,6 +49,7 @@ pub struct HostMemory {
     /// A mapping to undo on drop.
     mapping: Option<(*mut c_void, usize)>,
     lease: Lease,
+    is_private: Cell<bool>,
 }
 
 // SAFETY: the memory belongs to the process, not to a thread, and is only ever copied.
@@ -70,7 +72,8 @@ impl HostMemory {
         if !on_demand {
             populate(start, len, writable)?;
         }
-        Ok(Self { start, len, writable, guarded, mapping: None, lease: Lease::default() })
+        let (lease, is_private) = Default::default();
+        Ok(Self { start, len, writable, guarded, mapping: None, lease, is_private })
     }
 
     /// Maps part of a dma-buf, or of any other file that can be mapped.
@@ -99,14 +102,8 @@ impl HostMemory {
         // A dma-buf keeps its size, but a file can shrink under its mapping.
         let guarded = system.f_type as u32 != DMA_BUF_MAGIC;
         let start = base.cast::<u8>().wrapping_add(lead);
-        Ok(Self {
-            start,
-            len,
-            writable,
-            guarded,
-            mapping: Some((base, size)),
-            lease: Lease::default(),
-        })
+        let (lease, is_private) = Default::default();
+        Ok(Self { start, len, writable, guarded, mapping: Some((base, size)), lease, is_private })
     }
 
     #[inline]
@@ -126,6 +123,18 @@ impl Memory for HostMemory {
     fn span(&self) -> Option<Span<'_>> {
         // SAFETY: the constructor vouched for the range, whose pages stay unless it is guarded.
         (!self.guarded).then(|| unsafe { Span::new(self.start, self.len, self.writable) })
+    }
+
+    #[inline]
+    fn private(&self, offset: u64, len: usize) -> Option<&[u8]> {
+        let start = self.at(offset, len, false).ok().filter(|_| self.is_private.get())?;
+        // SAFETY: the range's pages stay, and its owner has promised that nothing writes the bytes
+        // of a posted request. The engine asks for no others, and the device's lock keeps it posted.
+        Some(unsafe { std::slice::from_raw_parts(start, len) })
+    }
+
+    fn declare_private(&self) {
+        self.is_private.set(!self.guarded);
     }
 
     fn lease(&self) -> Option<&Lease> {

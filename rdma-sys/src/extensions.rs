@@ -2,6 +2,8 @@
 
 use std::io;
 use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use crate::{
     ibv_ah, ibv_context, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_device, ibv_mr, ibv_qp,
@@ -32,6 +34,20 @@ pub struct RegionMemory {
     pub share: unsafe fn(*mut ibv_mr),
     /// Frees an allocation that is no longer registered or referred to.
     pub free: unsafe fn(NonNull<u8>),
+}
+
+/// Memory that another process may have too. It is the same each time that it is asked for.
+pub type SharedWords = Arc<dyn AsRef<[AtomicU64]> + Send + Sync + std::panic::RefUnwindSafe>;
+
+/// Memory that a device lends to both ends of a connected queue pair.
+///
+/// It starts as zeros. The device sets its first word once the ends should stop using it.
+#[derive(Clone, Copy, Debug)]
+pub struct Lanes {
+    /// Makes that many words, and sends them to the peer's device.
+    pub offer: unsafe fn(*mut ibv_qp, usize) -> Option<SharedWords>,
+    /// What the peer last offered, unless that was taken already.
+    pub take: unsafe fn(*mut ibv_qp) -> Option<SharedWords>,
 }
 
 /// How EFA tells who sent a datagram, which has no network header there.
@@ -72,6 +88,10 @@ pub struct Extensions {
     pub link_name: Option<unsafe fn(*mut ibv_qp) -> &'static str>,
     /// Where to allocate remotely accessible regions.
     pub region_memory: Option<RegionMemory>,
+    /// Memory for the two ends of a queue pair to share.
+    pub lanes: Option<Lanes>,
+    /// Promises that nothing writes the bytes of a region while a SEND or WRITE of them is posted.
+    pub declare_private: Option<unsafe fn(*mut ibv_mr)>,
     /// Who sent a datagram. It is for contexts of the `efa` driver alone.
     pub senders: Option<Senders>,
 }
@@ -87,6 +107,8 @@ impl Extensions {
         create_event_channel: None,
         link_name: None,
         region_memory: None,
+        lanes: None,
+        declare_private: None,
         senders: None,
     };
 }

@@ -135,13 +135,14 @@ impl Envelope {
         })
     }
 
-    /// The ICRC of a packet whose bytes before the ICRC are `covered`, at least a BTH.
+    /// The ICRC of a packet whose bytes before the ICRC are `covered`, at least a BTH, and then `more`.
     #[inline]
-    fn icrc(&self, covered: &[u8]) -> u32 {
+    fn icrc(&self, covered: &[u8], more: [&[u8]; 2]) -> u32 {
         // The CRC is fastest on long runs of 16-byte blocks, so the masked headers are topped up
         // with the packet's first bytes, until whole blocks remain.
         let mut head = [0; 256];
-        let headers = self.write(covered.len() + ICRC_LEN, &mut head);
+        let headers =
+            self.write(covered.len() + more[0].len() + more[1].len() + ICRC_LEN, &mut head);
         let room = head.len() - headers;
         let taken = match covered.len().checked_sub(room) {
             None => covered.len(),
@@ -158,8 +159,8 @@ impl Envelope {
 
         let mut crc = crc32fast::Hasher::new_with_initial(CRC_OF_MASKED_LRH);
         crc.update(&head[..headers + taken]);
-        if !rest.is_empty() {
-            crc.update(rest);
+        for part in [rest, more[0], more[1]].into_iter().filter(|part| !part.is_empty()) {
+            crc.update(part);
         }
         crc.finalize()
     }
@@ -173,7 +174,21 @@ impl Envelope {
     pub fn seal(&self, packet: &mut [u8]) {
         assert!(packet.len() >= BTH_LEN + ICRC_LEN, "a packet has a BTH and an ICRC");
         let (covered, icrc) = packet.split_at_mut(packet.len() - ICRC_LEN);
-        icrc.copy_from_slice(&self.icrc(covered).to_le_bytes());
+        icrc.copy_from_slice(&self.icrc(covered, [&[]; 2]).to_le_bytes());
+    }
+
+    /// Like [`seal`](Self::seal), for a packet that is sent with `payload` in place of its own bytes
+    /// from `start` on.
+    ///
+    /// # Panics
+    ///
+    /// If that does not lie between the BTH and the ICRC.
+    #[inline]
+    pub fn seal_around(&self, packet: &mut [u8], start: usize, payload: &[u8]) {
+        let (covered, icrc) = packet.split_at_mut(packet.len() - ICRC_LEN);
+        let (headers, padding) = (&covered[..start], &covered[start + payload.len()..]);
+        assert!(headers.len() >= BTH_LEN, "a packet has a BTH");
+        icrc.copy_from_slice(&self.icrc(headers, [payload, padding]).to_le_bytes());
     }
 
     /// Checks the ICRC of `packet`, and returns the Identification with which it holds.
@@ -185,7 +200,7 @@ impl Envelope {
     #[inline]
     pub fn verify(&self, packet: &[u8]) -> Option<u16> {
         let (covered, icrc) = packet.split_last_chunk().filter(|(c, _)| c.len() >= BTH_LEN)?;
-        let difference = self.icrc(covered) ^ u32::from_le_bytes(*icrc);
+        let difference = self.icrc(covered, [&[]; 2]) ^ u32::from_le_bytes(*icrc);
         if difference == 0 {
             return Some(self.identification);
         }

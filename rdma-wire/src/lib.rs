@@ -29,6 +29,8 @@ pub mod mad;
 mod mtu;
 mod packet;
 mod psn;
+#[doc(hidden)]
+pub mod ring;
 
 pub use aeth::{Aeth, Nak, Syndrome, ack_timeout, rnr_delay};
 pub use envelope::{Envelope, GRH_LEN, address_of, gid_of};

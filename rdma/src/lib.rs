@@ -82,8 +82,8 @@ pub use memory::{
 };
 pub use queue_pair::{
     Address, AddressHandle, Borrowed, CanReceive, Carries, Connected, Failed, Init, Interface,
-    Member, MemberMut, Pending, QueuePair, QueuePairAttributes, QueuePairBuilder, QueuePairState,
-    Rc, ReceiveQueue, Reset, Rtr, Rts, Scope, SendQueue, SharedReceiveQueue,
+    Lane, Member, MemberMut, Pending, QueuePair, QueuePairAttributes, QueuePairBuilder,
+    QueuePairState, Rc, ReceiveQueue, Reset, Rtr, Rts, Scope, SendQueue, SharedReceiveQueue,
     SharedReceiveQueueBuilder, ThreadDomain, Transport, Uc, Ud,
 };
 pub use work::{Payload, PostError, PreparedList, Request, Ticket, op};

@@ -1,10 +1,12 @@
 //! Making the memory and the queue pairs of one end, and connecting them by their keys.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 use rdma::{
     Address, CompletionQueue, Gid, GidEntry, Init, Interface, LinkLayer, Memory, Mtu, OpaqueRegion,
-    ProtectionDomain, QueuePair, QueuePairBuilder, Rc, RemoteRegion, SharedReceiveQueue, Transport,
-    Uc, Ud,
+    ProtectionDomain, QueuePair, QueuePairBuilder, Rc, RemoteRegion, SharedBuffer,
+    SharedReceiveQueue, Transport, Uc, Ud,
 };
 
 use super::layout::Layout;
@@ -15,7 +17,7 @@ use super::verify::{Checker, Filling, Message};
 use crate::adapter::Adapter;
 use crate::control::{Control, Keys, Terms};
 use crate::options::Options;
-use crate::plan::{Connection, Metric, Test, Verb};
+use crate::plan::{Connection, Metric, Test, Tuning, Verb};
 
 /// The Q_Key of perftest's datagrams, when the connection manager does not choose it.
 const QUEUE_KEY: u32 = 0x1111_1111;
@@ -86,6 +88,7 @@ pub struct Unconnected<'a> {
     pub(super) pairs: Vec<Fresh>,
     pub(super) shared: Option<Shared>,
     pub(super) completions: CompletionQueue,
+    domain: ProtectionDomain,
     layout: Layout,
     /// Each queue pair's region, and where in it its areas start.
     memory: Vec<(OpaqueRegion, usize)>,
@@ -287,7 +290,18 @@ impl<'a> Unconnected<'a> {
         let keys = keys.collect();
         let pairs = pairs.into_iter().map(|(_, pair)| pair).collect();
         let choices = Choices { inline_size, ..choices };
-        Ok(Self { adapter, options, choices, pairs, shared, completions, layout, memory, keys })
+        Ok(Self {
+            adapter,
+            options,
+            choices,
+            pairs,
+            shared,
+            completions,
+            domain,
+            layout,
+            memory,
+            keys,
+        })
     }
 
     pub fn keys(&self) -> Vec<Keys> {
@@ -310,8 +324,18 @@ impl<'a> Unconnected<'a> {
     }
 
     pub fn connect(self, theirs: &[Keys]) -> Result<Rig> {
-        let Self { adapter, options, choices, pairs, shared, completions, layout, memory, .. } =
-            self;
+        let Self {
+            adapter,
+            options,
+            choices,
+            pairs,
+            shared,
+            completions,
+            domain,
+            layout,
+            memory,
+            ..
+        } = self;
         if let Some(mine) = choices
             .gid
             .filter(|_| !options.plan.managed && adapter.port.link_layer() == LinkLayer::Ethernet)
@@ -349,11 +373,16 @@ impl<'a> Unconnected<'a> {
             });
             let used = used.collect::<Result<_>>()?;
             let is_stream = options.plan.test.metric() == Metric::Bandwidth;
+            let Options { plan, tuning, .. } = options;
+            let sends = is_stream && (choices.leads || plan.bidirectional) && !plan.test.fetches();
+            let source = (sends && !plan.verify && adapter.context.device().is_embedded())
+                .then(|| private_copy(&domain, &region, base..base + layout.block, tuning))
+                .transpose()?;
             let idle = (0..if is_stream { 0 } else { options.tuning.tx_depth })
                 .map(|_| region.slice(..1))
                 .collect::<rdma::Result<_>>()?;
             let remote = RemoteRegion::new(keys.address, layout.block, keys.remote_key);
-            lanes.push(Lane { pair, region, base, remote, idle, in_flight: 0, used });
+            lanes.push(Lane { pair, region, base, source, remote, idle, in_flight: 0, used });
         }
         let (action, needs_credit) = (Action::of(&options.plan), needs_credit(adapter, options));
         Ok(Rig {
@@ -366,6 +395,19 @@ impl<'a> Unconnected<'a> {
             needs_credit,
         })
     }
+}
+
+fn private_copy(
+    domain: &ProtectionDomain,
+    region: &OpaqueRegion,
+    range: Range<usize>,
+    tuning: &Tuning,
+) -> Result<SharedBuffer> {
+    let builder = domain.region();
+    let builder = if tuning.huge_pages { builder.huge_pages() } else { builder };
+    let mut copy = builder.allocate(range.len())?.into_buffer()?;
+    region.read(range.start, &mut copy)?;
+    Ok(copy.freeze())
 }
 
 fn check_families(mine: Gid, theirs: Gid) -> Result<()> {

@@ -36,9 +36,10 @@ impl Messages {
                         (lane.remote, (first + number, first + number + 1));
                 }
             }
-            let local = match self.is_inline {
-                true => Local::Inline(&bytes),
-                false => Local::Registered(lane.region.slice(start..start + self.size)?),
+            let local = match &lane.source {
+                _ if self.is_inline => Local::Inline(&bytes),
+                Some(source) => Local::Private(source.slice(offset..offset + self.size)?),
+                None => Local::Registered(lane.region.slice(start..start + self.size)?),
             };
             lane.pair.prepare(&mut list, local, order)?;
         }

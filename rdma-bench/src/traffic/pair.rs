@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail};
 use rdma::{
-    AddressHandle, Memory, OpaqueSlice, Payload, PreparedList, QueuePair, Rc, RemoteRegion, Request,
-    SharedReceiveQueue, Uc, Ud,
+    AddressHandle, Memory, OpaqueSlice, Payload, PreparedList, QueuePair, Rc, RemoteRegion,
+    Request, SharedBuffer, SharedReceiveQueue, Uc, Ud,
 };
 
 use crate::plan::{Atomic, Plan, Verb};
@@ -43,6 +43,7 @@ impl Action {
 #[derive(Debug)]
 pub enum Local<'a> {
     Registered(OpaqueSlice),
+    Private(SharedBuffer),
     Inline(&'a [u8]),
 }
 
@@ -51,6 +52,7 @@ impl<'a> From<Local<'a>> for Payload<'a> {
     fn from(local: Local<'a>) -> Self {
         match local {
             Local::Registered(slice) => slice.into(),
+            Local::Private(buffer) => buffer.into(),
             Local::Inline(bytes) => bytes.into(),
         }
     }
@@ -135,7 +137,12 @@ impl Pair {
         with_request!(self.post([local, order]))
     }
 
-    pub fn prepare(&mut self, list: &mut PreparedList, local: Local<'_>, order: Order) -> Result<()> {
+    pub fn prepare(
+        &mut self,
+        list: &mut PreparedList,
+        local: Local<'_>,
+        order: Order,
+    ) -> Result<()> {
         with_request!(self.prepare(list, [local, order]))
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rdma::{
     Completion, CompletionQueue, Memory, OpaqueRegion, OpaqueSlice, Operation, RemoteRegion,
+    SharedBuffer,
 };
 
 use super::layout::Layout;
@@ -29,6 +30,9 @@ pub struct Lane {
     pub region: OpaqueRegion,
     /// Where its three areas start in the region.
     pub base: usize,
+    /// Takes the place of the source area where nothing changes what is sent. That is how programs
+    /// send, and a software device need not copy it.
+    pub source: Option<SharedBuffer>,
     /// The peer's target area.
     pub remote: RemoteRegion,
     /// In a latency test, handles to the region that no request holds.

@@ -199,7 +199,8 @@ impl<'a> Stream<'a> {
                 }
             } else if is_receive(&completion) {
                 // A shared queue's receives lie in the memory of the first lane.
-                let (owner, tag) = (&mut lanes[if shared.is_some() { 0 } else { index }], completion.tag());
+                let (owner, tag) =
+                    (&mut lanes[if shared.is_some() { 0 } else { index }], completion.tag());
                 if let Some(round) = &mut self.round {
                     let len = completion.received_len();
                     ensure!(len == size, "--verify: a message of {size} bytes arrived with {len}");

@@ -17,7 +17,7 @@ use std::time::Instant;
 
 use super::Agent;
 use super::state::State;
-use crate::engine::{MICROSECOND, MILLISECOND, Refusal, SendRequest, Time};
+use crate::engine::{MICROSECOND, MILLISECOND, Time};
 use crate::lock;
 use crate::signal::Signal;
 
@@ -76,7 +76,8 @@ pub struct Driver {
     epoch: Instant,
 }
 
-/// The locked state. Unlocking delivers events, and wakes the thread if it now has work sooner.
+/// The locked state. Unlocking wakes peers and delivers events, and wakes the thread if it now has
+/// work sooner.
 pub struct Locked<'a> {
     driver: &'a Driver,
     state: MutexGuard<'a, State>,
@@ -244,26 +245,12 @@ impl<'a> Locked<'a> {
         if self.engine.has_work() && !ready.load(Relaxed) { self.flush() } else { busy }
     }
 
-    /// Posts and sends requests, unless the queue pair is not on the shared-memory link.
+    /// Tells the time, if that last read will not do. A completion's timestamp cannot wait for that.
     #[inline]
-    pub fn post_shared(
-        &mut self,
-        qp: u32,
-        requests: &mut impl Iterator<Item = Result<SendRequest, Refusal>>,
-    ) -> Option<Result<(), Refusal>> {
-        if self.engine.common.peers.is_empty() {
-            return None;
-        }
+    pub fn lazy_clock(&mut self) -> impl Fn() -> Option<Time> + use<'a> {
         if self.timestamps {
             self.read_clock();
         }
-        let clock = self.lazy_clock();
-        self.engine.post_shared(qp, requests, clock)
-    }
-
-    /// Tells the time, if that last read will not do.
-    #[inline]
-    pub fn lazy_clock(&self) -> impl Fn() -> Option<Time> + use<'a> {
         let (driver, stale) = (self.driver, self.clock_is_stale());
         move || stale.then(|| driver.now())
     }
@@ -333,6 +320,7 @@ impl<'a> Locked<'a> {
 impl Drop for Locked<'_> {
     #[inline(always)]
     fn drop(&mut self) {
+        self.engine.common.peers.announce();
         if !self.engine.common.events.is_empty() || !self.driver.standby.load(Relaxed) {
             self.hand_over();
         }

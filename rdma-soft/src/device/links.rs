@@ -1,11 +1,13 @@
 //! Which link a queue pair gets.
 
+use std::sync::{Arc, Weak};
+
 use rdma_wire::Transport;
 
 use super::state::State;
 use crate::engine::Path;
 use crate::error::lacks_descriptors;
-use crate::shm::{PeerId, ShmLink};
+use crate::shm::{Mapping, PeerId, ShmLink};
 use crate::{Error, Faults, Link, Settings};
 
 /// The shared-memory link, and whether it is in use.
@@ -16,6 +18,9 @@ pub struct Choice {
     required: bool,
     /// Faults are injected into packets, and so select UDP.
     faulty: bool,
+    /// The lanes that this device has made, and how many there may be.
+    lanes: Vec<Weak<Mapping>>,
+    max_lanes: usize,
 }
 
 impl Choice {
@@ -28,7 +33,13 @@ impl Choice {
             }
             shm => shm.and_then(Result::ok),
         };
-        Ok(Self { shm, required, faulty: false })
+        Ok(Self {
+            shm,
+            required,
+            faulty: false,
+            lanes: Vec::new(),
+            max_lanes: settings.limits.lanes as usize,
+        })
     }
 }
 
@@ -93,6 +104,21 @@ impl State {
             }
             Err(cause) => Err(Error::NoSharedMemory { peer, cause }),
         }
+    }
+
+    pub fn offer_lane(&mut self, qp: u32, words: usize) -> Option<Arc<Mapping>> {
+        let Choice { lanes, max_lanes, .. } = &mut self.choice;
+        lanes.retain(|lane| lane.strong_count() > 0);
+        let lane = (lanes.len() < *max_lanes).then(|| self.engine.offer_lane(qp, words))??;
+        lanes.push(Arc::downgrade(&lane));
+        trace!(DEBUG, "lane offered", qp = qp);
+        Some(lane)
+    }
+
+    /// The word of an offer can overtake the lane itself, which comes by a socket.
+    pub fn take_lane(&mut self, qp: u32) -> Option<Arc<Mapping>> {
+        self.serve_peers();
+        self.engine.lanes(qp).filter(|_| self.choice.max_lanes > 0)?.0.take()
     }
 
     /// Attends to the link's sockets. A management datagram, such as a disconnection, must not

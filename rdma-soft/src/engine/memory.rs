@@ -26,6 +26,14 @@ pub trait Memory: Debug + Send {
         None
     }
 
+    /// These bytes, if nothing can write them while a request that carries them is posted.
+    fn private(&self, _offset: u64, _len: usize) -> Option<&[u8]> {
+        None
+    }
+
+    /// Its owner promises that of all its bytes.
+    fn declare_private(&self) {}
+
     /// Its standing with peers, if the kernel can copy it between processes.
     fn lease(&self) -> Option<&Lease> {
         None
@@ -224,12 +232,11 @@ impl Keys {
         Ok(Place { memory: &*region.memory, offset })
     }
 
-    /// The address and the whole of a region, to read many parts of it for one check.
+    /// The bytes of a request that is posted, if they need no copy to keep their ICRC true.
     #[inline]
-    pub fn readable(&self, domain: DomainId, key: u32) -> Option<(u64, Span<'_>)> {
-        let Region { grant, memory, .. } =
-            self.region(key).filter(|it| it.grant.domain == domain)?;
-        Some((grant.start, memory.span()?.part(0, grant.len as usize).ok()?))
+    pub fn private(&self, (domain, at): (DomainId, Segment)) -> Option<&[u8]> {
+        let Place { memory, offset } = self.local(domain, Access::empty(), at).ok()?;
+        memory.private(offset, at.len as usize)
     }
 
     /// Checks a key that the peer of `qp` presented.

@@ -1,23 +1,22 @@
 //! The protocol engine: RC, UC and UD with no I/O, no clock and no `unsafe`.
 //!
-//! Requests, packets and the time go in. Packets come out in the [`Outbox`], completions in their
-//! queues, and all else as [`Event`]s. A link carries the packets and owns their ICRC. Only the
-//! rings of the [`shared`]-memory link are read and written from here.
+//! Requests, packets and the time go in. Completions come out in their queues, and all else as
+//! [`Event`]s. A queue pair sends by one of two links, which share its queues, its sequence numbers
+//! and the execution of requests: [`roce`] fills the [`Outbox`] with packets, and [`ring`] reads and
+//! writes the rings of shared memory.
 
 #![forbid(unsafe_code)]
 
 mod counters;
-mod dcqcn;
 mod memory;
-mod outbox;
 mod payload;
 mod qp;
 mod queues;
 mod requester;
 mod responder;
+mod ring;
+mod roce;
 mod schedule;
-mod shared;
-mod window;
 mod work;
 
 use std::collections::VecDeque;
@@ -31,11 +30,10 @@ use slab::Slab;
 
 pub use self::counters::Counters;
 pub use self::memory::{Access, Denied, Grant, Keys, Memory, Place, WindowKind};
-pub use self::outbox::{Outbox, Train};
 pub use self::qp::{Attributes, Qp, QpConfig, State};
 pub use self::queues::{Arm, CompletionQueue, ReceiveQueue};
+pub use self::roce::{Gathered, Outbox, Train};
 use self::schedule::Schedule;
-pub use self::shared::{Plain, Source};
 pub use self::work::*;
 use crate::Status;
 use crate::run::LiveCounters;
@@ -56,8 +54,6 @@ type Qps = FxHashMap<u32, Box<Qp>>;
 pub const MAX_MESSAGE_LEN: u32 = 1 << 30;
 /// How many READs and atomics a queue pair can have outstanding, in each direction.
 pub const MAX_READ_DEPTH: u8 = 128;
-/// What a packet takes on the wire beyond its payload, roughly.
-const PACKET_OVERHEAD: usize = 82;
 /// How many packets a queue pair sends before the next has its turn.
 const TURN: usize = 64;
 const MANAGEMENT_QP: u32 = 1;
@@ -88,6 +84,15 @@ impl Tuning {
     fn read_piece(&self) -> u64 {
         (self.window / 2).clamp(1, 32)
     }
+}
+
+/// What is left to do about the requests of a post.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Posted {
+    /// Nothing: a ring has taken what it can.
+    Sent,
+    /// They wait for [`Engine::transmit`]. The peer is busy if earlier packets await its ACK.
+    Queued { peer_is_busy: bool },
 }
 
 /// An injected failure, and how many requests are to pass before it.
@@ -121,7 +126,7 @@ pub struct Common {
     /// Whether the program keeps polling. It then has the time to fill a ring while the peer empties
     /// it, and those two copies side by side take half as long as the kernel's one.
     pub polled: bool,
-    chores: shared::Chores,
+    chores: ring::Chores,
     tuning: Tuning,
     now: Time,
 }
@@ -244,18 +249,31 @@ impl Engine {
         }
     }
 
-    /// Queues requests until one is refused. Nothing is sent before [`transmit`](Self::transmit).
-    /// Returns whether earlier packets to the same peer still await their acknowledgement.
+    /// Takes requests until one is refused. `clock` tells the time if it may have moved.
     #[inline]
     pub fn post_send(
         &mut self,
         qp: u32,
         requests: impl IntoIterator<Item = Result<SendRequest, Refusal>>,
-    ) -> Result<bool, Refusal> {
-        let qp = self.qps.get_mut(&qp).ok_or(Refusal::Invalid)?;
-        let result = requests.into_iter().try_for_each(|it| qp.post_send(&mut self.common, it?));
-        self.schedule.update(qp);
-        result.map(|()| self.schedule.is_busy(qp))
+        clock: impl FnOnce() -> Option<Time>,
+    ) -> (Result<(), Refusal>, Posted) {
+        let (common, mut requests) = (&mut self.common, requests.into_iter());
+        let Some(qp) = self.qps.get_mut(&qp) else { return (Err(Refusal::Invalid), Posted::Sent) };
+        let Some(peer) = qp.sharing.peer else {
+            let result = requests.try_for_each(|request| qp.post_send(common, request?));
+            self.schedule.update(qp);
+            return (result, Posted::Queued { peer_is_busy: self.schedule.is_busy(qp) });
+        };
+        let result = requests.try_for_each(|request| match request? {
+            request if qp.post_directly(common, peer, &request) => Ok(()),
+            request => qp.post_send(common, request),
+        });
+        if qp.requester.wants_to_send() {
+            common.now = common.now.max(clock().unwrap_or(0));
+            qp.take_turn(common);
+            self.schedule.update(qp);
+        }
+        (result, Posted::Sent)
     }
 
     /// Queues receives until one is refused.
@@ -327,7 +345,6 @@ impl Engine {
     /// Runs the timers that are due. Packets that have arrived should be received first.
     #[inline]
     pub fn expire(&mut self) {
-        self.take_carried_acks();
         let Self { common, qps, schedule, .. } = self;
         while common.outbox.has_room_for_response()
             && let Some(qp) = schedule.next_expired(qps, common.now)

@@ -1,22 +1,20 @@
-//! A queue pair: its states, and the checks that every packet for it must pass.
+//! A queue pair, and its states.
 
 use std::net::Ipv4Addr;
 
-use rdma_wire::{Envelope, Header, Mtu, Operation, Psn, Transport};
+use rdma_wire::{Header, Mtu, Operation, Psn, Transport};
 
-use super::dcqcn::{NOTIFICATION_GAP, Pacer};
 use super::payload::Payload;
 use super::requester::Requester;
 use super::responder::Responder;
+use super::ring::Sharing;
+use super::roce::Pacer;
 use super::schedule::Ticket;
-use super::shared::Sharing;
 use super::{
     Access, Common, Completion, CqId, DomainId, Event, Kind, NEVER, Path, QpEvent, ReceiveQueue,
     ReceiveRequest, Refusal, SrqId, Time,
 };
 use crate::Status;
-
-const CONGESTION_EXPERIENCED: u8 = 0b11;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -97,7 +95,7 @@ pub struct Qp {
     pub(super) paced_until: Time,
     pub(super) ticket: Ticket,
     pub(super) sharing: Sharing,
-    next_notification: Time,
+    pub(super) next_notification: Time,
     established: bool,
 }
 
@@ -196,6 +194,7 @@ impl Qp {
             return;
         }
         self.sharing.void_ticket();
+        self.sharing.lanes = Default::default();
         self.flush_sends(common);
         let claimed = self.responder.claimed.take().map(|claimed| claimed.request);
         for request in claimed.into_iter().chain(std::mem::take(&mut self.receives.requests)) {
@@ -226,43 +225,6 @@ impl Qp {
         Ok(())
     }
 
-    /// Takes a packet that names this queue pair, and tells whether it was meant for it.
-    #[inline]
-    pub(super) fn receive(
-        &mut self,
-        common: &mut Common,
-        envelope: &Envelope,
-        header: &Header,
-        payload: &[u8],
-    ) -> bool {
-        if matches!(self.state, State::Reset | State::Init | State::Error) {
-            return false;
-        }
-        if self.config.transport == Transport::Ud {
-            return self.receive_datagram(common, envelope, header, payload);
-        }
-        let path = &self.attributes.path;
-        if envelope.source.ip() != path.destination || envelope.destination.ip() != path.source {
-            return false;
-        }
-        match header.operation {
-            Operation::Congestion if common.tuning.congestion_control => {
-                common.counters.rp_cnp_handled += 1;
-                self.pacer.on_notification(common.now);
-                return true;
-            }
-            Operation::Congestion => return false,
-            _ if header.transport != self.config.transport => return false,
-            Operation::Other(opcode) if opcode >= 0x20 => return false,
-            _ => {}
-        }
-        if envelope.traffic_class & 0b11 == CONGESTION_EXPERIENCED {
-            self.notify_congestion(common);
-        }
-        self.receive_connected(common, header, payload);
-        true
-    }
-
     /// Takes what has come from its peer, by either link.
     #[inline]
     pub(super) fn receive_connected(
@@ -281,23 +243,6 @@ impl Qp {
             _ if self.is_reliable() => self.receive_reliably(common, header, payload),
             _ => self.receive_unreliably(common, header, payload),
         }
-    }
-
-    fn notify_congestion(&mut self, common: &mut Common) {
-        common.counters.np_ecn_marked_roce_packets += 1;
-        let due = common.tuning.congestion_control && common.now >= self.next_notification;
-        if due && common.outbox.has_room_for_response() {
-            self.next_notification = common.now + NOTIFICATION_GAP;
-            common.counters.np_cnp_sent += 1;
-            common.outbox.push(&self.attributes.path, &self.header(Operation::Congestion, 0), &[]);
-        }
-    }
-
-    /// Whether the pacer holds the next packet back. If so, a timer will release it.
-    #[inline]
-    pub(super) fn is_paced(&mut self, now: Time) -> bool {
-        self.paced_until = self.pacer.blocked_until(now).unwrap_or(NEVER);
-        self.paced_until != NEVER
     }
 
     #[inline]

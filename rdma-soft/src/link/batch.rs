@@ -93,9 +93,30 @@ pub struct Message<'a> {
     pub envelope: Envelope,
     pub bytes: &'a mut [u8],
     pub packet_len: usize,
+    pub payloads: Payloads<'a>,
 }
 
-impl Message<'_> {
+/// What is sent in place of parts of a message's bytes, in order, each with where its part starts.
+pub type Payloads<'a> = Vec<(usize, &'a [u8])>;
+
+impl<'a> Message<'a> {
+    pub fn whole(envelope: Envelope, packet: &'a mut [u8]) -> Self {
+        Self { envelope, packet_len: packet.len(), bytes: packet, payloads: Payloads::new() }
+    }
+
+    /// Adds what the kernel is to gather: one vector, and two more for each payload.
+    #[inline]
+    fn list_vectors(&self, vectors: &mut impl Extend<iovec>) {
+        let vector =
+            |part: &[u8]| iovec { iov_base: part.as_ptr().cast_mut().cast(), iov_len: part.len() };
+        let mut done = 0;
+        for &(offset, payload) in &self.payloads {
+            vectors.extend([vector(&self.bytes[done..offset]), vector(payload)]);
+            done = offset + payload.len();
+        }
+        vectors.extend([vector(&self.bytes[done..])]);
+    }
+
     /// Fills in the address and the control messages, and returns how many of those there are.
     #[inline]
     fn describe(&self, socket: &Socket, parts: &mut Parts) -> usize {
@@ -149,7 +170,9 @@ pub fn send(socket: &Socket, messages: &[Message<'_>]) -> io::Result<usize> {
         socket.follow_hop_limit(first.envelope.hop_limit);
     }
     // A datagram that is alone, and needs no control message, spares the kernel copying in headers.
-    if let [message] = messages {
+    if let [message] = messages
+        && message.payloads.is_empty()
+    {
         let (bytes, len) = (message.bytes.as_ptr(), message.bytes.len());
         let mut parts = Parts::new(null_mut(), 0);
         if message.describe(socket, &mut parts) == 0 {
@@ -167,16 +190,21 @@ pub fn send(socket: &Socket, messages: &[Message<'_>]) -> io::Result<usize> {
 #[inline(never)]
 fn send_many(socket: &Socket, messages: &[Message<'_>]) -> io::Result<usize> {
     let mut parts: SmallVec<[Parts; SEND_SLOTS]> = SmallVec::new();
-    parts
-        .extend(messages.iter().map(|it| Parts::new(it.bytes.as_ptr().cast_mut(), it.bytes.len())));
+    parts.extend(messages.iter().map(|_| Parts::new(null_mut(), 0)));
+    let mut vectors: SmallVec<[iovec; 128]> = SmallVec::new();
+    messages.iter().for_each(|message| message.list_vectors(&mut vectors));
+    let mut next_vector = vectors.as_mut_ptr();
     let mut headers: SmallVec<[mmsghdr; SEND_SLOTS]> = SmallVec::new();
     for (message, parts) in messages.iter().zip(&mut parts) {
         let controls = message.describe(socket, parts);
-        headers.push(parts.header(controls));
+        let (mut header, count) = (parts.header(controls), 1 + 2 * message.payloads.len());
+        (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (next_vector, count as _);
+        next_vector = next_vector.wrapping_add(count);
+        headers.push(header);
     }
     let (list, len) = (headers.as_mut_ptr(), headers.len());
-    // SAFETY: each header points into `parts` and `messages`, which outlive the call and which the
-    // kernel only reads.
+    // SAFETY: each header points into `parts`, `vectors` and `messages`, which outlive the call and
+    // which the kernel only reads.
     match unsafe { libc::syscall(libc::SYS_sendmmsg, socket.fd(), list, len, 0) } {
         -1 => Err(io::Error::last_os_error()),
         sent => Ok(sent as usize),

@@ -16,12 +16,12 @@ use rdma_wire::Envelope;
 use smallvec::SmallVec;
 
 pub use self::addresses::{Addresses, MAX_ADDRESSES};
-use self::batch::{Inbox, Message, SEND_SLOTS};
+use self::batch::{Inbox, Message, Payloads, SEND_SLOTS};
 use self::capture::Capture;
 pub use self::capture::PCAP_HEADER;
 pub use self::interface::Interface;
 pub use self::socket::Socket;
-use crate::engine::{Common, Counters, Engine, Time, Train, Tuning};
+use crate::engine::{Common, Counters, Engine, Gathered, Time, Train, Tuning};
 use crate::impairment::{Datagram, Impairment};
 use crate::{Error, Faults, Settings};
 
@@ -127,10 +127,10 @@ impl UdpLink {
 
     /// Empties the outbox.
     pub fn send(&mut self, common: &mut Common, now: Time) {
-        let Common { outbox, counters, .. } = common;
+        let Common { outbox, counters, keys, .. } = common;
         let impaired = !self.outgoing.is_idle();
         let mut batch: SmallVec<[Message<'_>; SEND_SLOTS]> = SmallVec::new();
-        for (train, bytes) in outbox.drain() {
+        for (train, bytes, gathered) in outbox.drain() {
             let Train { path, packet_len, .. } = train;
             let Some(socket) = self.addresses.socket(path.source).filter(|_| self.up) else {
                 continue;
@@ -147,10 +147,25 @@ impl UdpLink {
             };
             let message_len =
                 if socket.has_segmentation() && !impaired { train.len } else { packet_len };
+            let find = |it: &Gathered| Some((it.offset, keys.private(it.source)?));
+            let Some(mut payloads) = gathered.iter().map(find).collect::<Option<Payloads<'_>>>()
+            else {
+                debug_assert!(false, "a registration ended with its packets in the outbox");
+                continue;
+            };
+            if impaired || self.tap.0.is_some() || message_len < train.len {
+                fill_in(bytes, &mut payloads);
+            }
             for bytes in bytes.chunks_mut(message_len) {
-                for (identification, packet) in (0..).zip(bytes.chunks_mut(packet_len)) {
-                    let envelope = Envelope { identification, ..envelope };
-                    envelope.seal(packet);
+                let mut left = payloads.iter().peekable();
+                for (index, packet) in bytes.chunks_mut(packet_len).enumerate() {
+                    let envelope = Envelope { identification: index as u16, ..envelope };
+                    match left.next_if(|(offset, _)| offset / packet_len == index) {
+                        Some((at, payload)) => {
+                            envelope.seal_around(packet, at % packet_len, payload)
+                        }
+                        None => envelope.seal(packet),
+                    }
                     if !impaired {
                         self.tap.with(|capture| capture.record(&envelope, packet));
                     }
@@ -166,7 +181,8 @@ impl UdpLink {
                     transmit(&self.addresses, &mut batch, counters);
                     batch.clear();
                 }
-                batch.push(Message { envelope, bytes, packet_len });
+                let payloads = std::mem::take(&mut payloads);
+                batch.push(Message { envelope, bytes, packet_len, payloads });
             }
         }
         transmit(&self.addresses, &mut batch, counters);
@@ -185,7 +201,7 @@ impl UdpLink {
     fn release_held(&mut self, counters: &mut Counters, now: Time) {
         while let Some(Datagram { envelope, mut packet }) = self.outgoing.pop(now) {
             self.tap.with(|capture| capture.record(&envelope, &packet));
-            let message = Message { envelope, packet_len: packet.len(), bytes: &mut packet };
+            let message = Message::whole(envelope, &mut packet);
             transmit(&self.addresses, &mut [message], counters);
         }
         self.tap.with(Capture::flush);
@@ -197,6 +213,13 @@ fn deliver(engine: &mut Engine, envelope: &Envelope, packet: &[u8]) {
     match envelope.verify(packet) {
         Some(identification) => engine.receive(&Envelope { identification, ..*envelope }, packet),
         None => engine.common.counters.rx_icrc_errors += 1,
+    }
+}
+
+/// Copies payloads into their packets, for whatever needs those whole.
+fn fill_in(bytes: &mut [u8], payloads: &mut Payloads<'_>) {
+    for (offset, payload) in payloads.drain(..) {
+        bytes[offset..][..payload.len()].copy_from_slice(payload);
     }
 }
 
@@ -228,10 +251,11 @@ fn transmit(addresses: &Addresses, mut messages: &mut [Message<'_>], counters: &
 #[cold]
 fn send_singly(socket: &Socket, train: &mut Message<'_>) -> bool {
     let (envelope, packet_len) = (train.envelope, train.packet_len);
+    fill_in(train.bytes, &mut train.payloads);
     let sent = train.bytes.len() > packet_len
         && train.bytes.chunks_mut(packet_len).all(|bytes| {
             envelope.seal(bytes);
-            batch::send(socket, &[Message { envelope, bytes, packet_len }]).is_ok()
+            batch::send(socket, &[Message::whole(envelope, bytes)]).is_ok()
         });
     if sent {
         socket.give_up_segmentation();

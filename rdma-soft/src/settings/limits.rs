@@ -16,6 +16,7 @@ pub struct Limits {
     pub(crate) read_depth: u32,
     pub(crate) locked_memory: u64,
     pub(crate) socket_buffer: u32,
+    pub(crate) lanes: u32,
 }
 
 impl Default for Limits {
@@ -27,6 +28,7 @@ impl Default for Limits {
             read_depth: MAX_READ_DEPTH.into(),
             locked_memory: u64::MAX,
             socket_buffer: 4 << 20,
+            lanes: 64,
         }
     }
 }
@@ -63,6 +65,12 @@ impl Limits {
         Self { socket_buffer: bytes, ..self }
     }
 
+    /// The most lanes that it makes for busy connections in shared memory: 64. With 0 it neither
+    /// makes nor takes any, so that all traffic goes through the verbs, as on an adapter.
+    pub fn lanes(self, lanes: u32) -> Self {
+        Self { lanes, ..self }
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         for (name, value, least, most) in [
             ("inline", self.inline, 0, 4096),
@@ -95,6 +103,7 @@ impl FromStr for Limits {
             ("read_depth", |it, text| Ok(it.read_depth(number(text)?))),
             ("locked_memory", |it, text| Ok(it.locked_memory(number(text)?))),
             ("socket_buffer", |it, text| Ok(it.socket_buffer(number(text)?))),
+            ("lanes", |it, text| Ok(it.lanes(number(text)?))),
         ];
         let limits = parse::list(text, setters).map_err(invalid)?;
         limits.check().map(|()| limits)

@@ -9,13 +9,14 @@ use std::sync::atomic::{Ordering, fence};
 use rustc_hash::FxHashMap;
 
 use super::board::BoardView;
+use super::lanes::MAX_WORDS;
 use super::mapping::Mapping;
 use super::pull::pull;
-use super::ring::Consumer;
 use super::ring_file::RingFile;
 use super::socket::{Message, Socket};
 use super::{Carrier, MAX_PIECES, Permit, Piece, Slot, Span};
 use crate::engine::{Access, Grant, Segment};
+use rdma_wire::ring::Consumer;
 
 /// The most regions of one peer that are mapped, and the most address space that they take.
 const MAX_REGIONS: usize = 4096;
@@ -69,14 +70,20 @@ impl Incoming {
         Ok(Self { ring, board, regions: FxHashMap::default(), mapped: 0, socket, process })
     }
 
-    /// Reads the socket. It fails once the peer has gone.
-    pub(super) fn serve(&mut self) -> io::Result<()> {
-        let mut regions_changed = false;
+    /// Reads the socket. It fails once the peer has gone. Returns the lanes that came, by queue pair.
+    pub(super) fn serve(&mut self) -> io::Result<Vec<(u32, Mapping)>> {
+        let (mut regions_changed, mut lanes) = (false, Vec::new());
         for _ in 0..MAX_MESSAGES {
             match self.socket.receive()? {
                 None => break,
                 Some((Message::Doorbell, _)) => continue,
                 Some((Message::Hello { .. }, _)) => return Err(io::ErrorKind::InvalidData.into()),
+                Some((Message::Lane { qp, words }, files)) => {
+                    let file = files.first().filter(|_| words <= MAX_WORDS as u64);
+                    let lane = file.and_then(|it| Mapping::open(it, 8 * words as usize, true).ok());
+                    lanes.extend(lane.map(|lane| (qp, lane)));
+                    continue;
+                }
                 Some((Message::Withdrawal, _)) => {}
                 Some((Message::Region { key, ticket, grant }, files)) => {
                     // A region that is not mapped is reached through its owner.
@@ -91,7 +98,7 @@ impl Incoming {
             self.regions.retain(|_, region| self.board.shows(region.ticket));
             self.mapped = self.regions.values().map(|region| region.grant.len).sum();
         }
-        Ok(())
+        Ok(lanes)
     }
 
     fn map(&mut self, file: &OwnedFd, grant: &Grant) -> Option<Mapping> {
@@ -145,22 +152,16 @@ impl Incoming {
         pulled && stood
     }
 
-    /// The address and the whole of a region, if it is mapped and the peer allows `access` there now.
+    /// A part of a region, if that is mapped and the peer allows `access` there now.
     #[inline(always)]
-    pub fn region(&self, permit: &Permit, access: Access, key: u32) -> Option<(u64, Reach<'_>)> {
-        let (Region { mapping, ticket, grant }, board) = (self.regions.get(&key)?, &self.board);
+    pub fn reach(&self, permit: &Permit, access: Access, target: Segment) -> Option<Reach<'_>> {
+        let (Region { mapping, ticket, grant }, board) =
+            (self.regions.get(&target.key)?, &self.board);
         let allowed =
             grant.domain == permit.domain && (grant.access & permit.access).contains(access);
         let stands = board.is_alive() && board.shows(permit.ticket) && board.shows(*ticket);
-        let reach = Reach { span: mapping.span(), board, ticket: *ticket };
-        (allowed && stands).then_some((grant.start, reach))
-    }
-
-    /// Likewise, for a part of one.
-    #[inline]
-    pub fn reach(&self, permit: &Permit, access: Access, target: Segment) -> Option<Reach<'_>> {
-        let (start, whole) = self.region(permit, access, target.key)?;
-        let span = whole.span.part(target.address.checked_sub(start)?, target.len as usize).ok()?;
-        Some(Reach { span, ..whole })
+        let offset = target.address.checked_sub(grant.start)?;
+        let span = mapping.span().part(offset, target.len as usize).ok()?;
+        (allowed && stands).then_some(Reach { span, board, ticket: *ticket })
     }
 }

@@ -114,8 +114,14 @@ impl ShmLink {
                 Role::Caller => self.greet(engine, index),
                 Role::Incoming => {
                     let incoming = peers.get_mut(index).and_then(|peer| peer.incoming.as_mut());
-                    if incoming.is_some_and(|incoming| incoming.serve().is_err()) {
+                    let Ok(lanes) = incoming.map_or(Ok(Vec::new()), Incoming::serve) else {
                         end_incoming(engine, index);
+                        continue;
+                    };
+                    for (qp, lane) in lanes {
+                        if let Some((lanes, _)) = engine.lanes(qp).filter(|it| it.1 == index) {
+                            lanes.offered = Some(lane);
+                        }
                     }
                 }
                 Role::Outgoing => {

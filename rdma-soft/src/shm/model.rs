@@ -7,7 +7,7 @@ use loom::sync::Arc;
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::thread;
 
-use super::ring::{Consumer, FIRST_SLOT, LINE, Producer, SLOT_WORDS, Words};
+use rdma_wire::ring::{Consumer, FIRST_SLOT, LINE, Producer, SLOT_WORDS, Words};
 
 /// A ring so small that three messages wrap both its slots and its bytes.
 struct Tiny {
@@ -19,7 +19,18 @@ struct Tiny {
 // SAFETY: loom runs one thread at a time, and checks each access to the cells.
 unsafe impl Sync for Tiny {}
 
-impl Words for Arc<Tiny> {
+#[derive(Clone)]
+struct Shared(Arc<Tiny>);
+
+impl std::ops::Deref for Shared {
+    type Target = Tiny;
+
+    fn deref(&self) -> &Tiny {
+        &self.0
+    }
+}
+
+impl Words for Shared {
     const SLOTS: u64 = 2;
     const BYTES: u64 = 2 * LINE as u64;
 
@@ -40,13 +51,13 @@ impl Words for Arc<Tiny> {
     }
 }
 
-fn ring() -> (Producer<Arc<Tiny>>, Consumer<Arc<Tiny>>) {
+fn ring() -> (Producer<Shared>, Consumer<Shared>) {
     let words = (0..FIRST_SLOT + 2 * SLOT_WORDS).map(|_| AtomicU64::new(0)).collect();
-    let shared = Arc::new(Tiny { words, bytes: [0, 0].map(UnsafeCell::new) });
+    let shared = Shared(Arc::new(Tiny { words, bytes: [0, 0].map(UnsafeCell::new) }));
     (Producer::new(shared.clone()), Consumer::new(shared))
 }
 
-fn try_send(producer: &mut Producer<Arc<Tiny>>, message: u64) -> bool {
+fn try_send(producer: &mut Producer<Shared>, message: u64) -> bool {
     let Some(room) = producer.reserve(1, 0) else { return false };
     let line = room.offset / LINE;
     // SAFETY: loom checks that nothing else can be using the cell.
@@ -55,7 +66,7 @@ fn try_send(producer: &mut Producer<Arc<Tiny>>, message: u64) -> bool {
     true
 }
 
-fn try_receive(consumer: &mut Consumer<Arc<Tiny>>) -> Option<u64> {
+fn try_receive(consumer: &mut Consumer<Shared>) -> Option<u64> {
     let [_, line, .., message] = consumer.peek()?;
     // SAFETY: loom checks that nothing can be writing the cell.
     assert_eq!(consumer.words.bytes[line as usize].with(|bytes| unsafe { *bytes }), message);
@@ -91,4 +102,48 @@ fn a_consumer_never_sleeps_on_a_message() {
         assert!(!asleep || doorbells.contains(&true));
         assert_ne!(doorbells, [true; 2], "one sleep takes one doorbell");
     });
+}
+
+/// As a lane does: the bytes go in first, and one word publishes them.
+#[test]
+fn a_slot_that_is_written_in_place_is_seen_whole() {
+    loom::model(|| {
+        let (mut producer, mut consumer) = ring();
+        let sender = thread::spawn(move || {
+            for message in 1..=3 {
+                let Some(room) = producer.reserve(0, 0) else { return };
+                producer.words.store(producer.next_slot() + 1, message, Ordering::Relaxed);
+                producer.publish_head(room, message << 16);
+            }
+        });
+        for _ in 0..3 {
+            let Some(head) = consumer.head() else { break };
+            let body = consumer.words.load(consumer.next_slot() + 1, Ordering::Relaxed);
+            assert_eq!([head >> 16, body], [consumer.position() + 1; 2]);
+            consumer.release();
+        }
+        sender.join().unwrap();
+    });
+}
+
+#[test]
+fn a_producer_never_sleeps_on_room_or_a_note() {
+    for wants_note in [false, true] {
+        loom::model(move || {
+            let (mut producer, mut consumer) = ring();
+            assert!(try_send(&mut producer, 1) && try_send(&mut producer, 2));
+            let receiver = thread::spawn(move || {
+                match wants_note {
+                    true => consumer.set_note(7),
+                    false => drop(try_receive(&mut consumer)),
+                }
+                [consumer.must_wake(), consumer.must_wake()]
+            });
+            producer.doze();
+            let asleep = producer.note() == 0 && !try_send(&mut producer, 3);
+            let doorbells = receiver.join().unwrap();
+            assert!(!asleep || doorbells.contains(&true));
+            assert_ne!(doorbells, [true; 2], "one sleep takes one doorbell");
+        });
+    }
 }

@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
-use super::ring::{Producer, Room, Words};
 use super::ring_file::RingFile;
 use super::socket::{Message, Socket};
 use super::stores::Stores;
 use super::{Board, Carrier, Lease, Piece, Slot, Span, Tally};
 use crate::engine::{Denied, MILLISECOND, Time};
+use rdma_wire::ring::{Producer, Room, Words};
 
 /// A full ring holds its senders back. One whose consumer has not moved for this long loses what is
 /// sent instead, as a full socket would, so that time-outs run and unreliable sends complete.
@@ -44,6 +44,8 @@ pub struct Outgoing {
     pub board: Arc<Board>,
     /// The position that the consumer was last told of.
     announced: u64,
+    /// Whether it is in the list of those to announce.
+    pub(super) is_listed: bool,
     /// While senders wait: how far the consumer had come, and since when.
     waiting: Option<(u64, Time)>,
     /// Where the consumer has stopped.
@@ -72,6 +74,7 @@ impl Outgoing {
             socket,
             board: board.clone(),
             announced: 0,
+            is_listed: false,
             waiting: None,
             stuck_at: None,
             offered: FxHashSet::default(),
@@ -177,7 +180,8 @@ impl Outgoing {
 
     /// Wakes the peer if it sleeps on something new.
     #[inline]
-    pub fn announce(&mut self) {
+    pub(super) fn announce(&mut self) {
+        self.is_listed = false;
         let position = self.ring.position();
         if std::mem::replace(&mut self.announced, position) != position && self.ring.must_wake() {
             // A socket that is too full for this will wake the peer by itself.

@@ -31,6 +31,8 @@ pub struct Peers {
     ids: Vec<PeerId>,
     by_addresses: FxHashMap<(IpAddr, IpAddr), PeerId>,
     dozing: bool,
+    /// Those whose rings may have been written since they were last announced.
+    written: Vec<PeerId>,
     /// The direct requests of rings that have ended.
     past: Tally,
 }
@@ -63,7 +65,21 @@ impl Peers {
 
     #[inline]
     pub fn outgoing(&mut self, id: PeerId) -> Option<&mut Outgoing> {
-        self.get_mut(id)?.outgoing.as_mut()
+        let ring = self.peers.get_mut(id)?.outgoing.as_mut()?;
+        if !std::mem::replace(&mut ring.is_listed, true) {
+            self.written.push(id);
+        }
+        Some(ring)
+    }
+
+    /// Wakes the peers that sleep on something new. The engine only writes the rings.
+    #[inline]
+    pub fn announce(&mut self) {
+        while let Some(id) = self.written.pop() {
+            if let Some(ring) = self.get_mut(id).and_then(|peer| peer.outgoing.as_mut()) {
+                ring.announce();
+            }
+        }
     }
 
     pub(super) fn find(&self, addresses: (IpAddr, IpAddr)) -> Option<PeerId> {
@@ -87,6 +103,7 @@ impl Peers {
     }
 
     pub fn end_outgoing(&mut self, id: PeerId) {
+        self.announce();
         if let Some(outgoing) = self.get_mut(id).and_then(|peer| peer.outgoing.take()) {
             self.past.add(outgoing.tally);
         }

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use super::Span;
 use super::mapping::Mapping;
-use super::ring::{FIRST_SLOT, SLOT_WORDS, Words};
 use crate::engine::Denied;
+use rdma_wire::ring::{FIRST_SLOT, SLOT_WORDS, Words};
 
 pub const SLOTS: usize = 1024;
 

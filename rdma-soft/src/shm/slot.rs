@@ -12,8 +12,8 @@
 use rdma_wire::{Aeth, Atomic, Extra, Header, Mtu, Operation, Psn, Reth, Transport};
 
 use super::Span;
-use super::ring::{LINE, SLOT_WORDS};
 use crate::engine::{Access, DomainId};
+use rdma_wire::ring::{LINE, SLOT_WORDS};
 
 const SEND: u64 = 0;
 const RESPONSE: u64 = 1;
@@ -204,20 +204,6 @@ impl Slot {
     pub(super) fn spare_mut(&mut self) -> Span<'_> {
         let first = self.first_free_word();
         Span::of_mut(&mut self.0[first..])
-    }
-
-    /// What its completion reports, if it is a whole reliable SEND that starts at `psn`, was cut by
-    /// `mtu` and invalidates nothing.
-    #[inline]
-    pub fn whole_send(&self, psn: Psn, mtu: Mtu) -> Option<(Extra, bool)> {
-        let [head, to, extra, ..] = self.0;
-        let wanted = self.kind() == SEND
-            && head & (FIRST | LAST | RELIABLE | INVALIDATE) == FIRST | LAST | RELIABLE
-            && Psn::new((to >> 24) as u32) == psn
-            && (extra >> 24) as u8 == mtu.code();
-        let immediate = Extra::Immediate((extra >> 32) as u32);
-        let extra = if self.has(IMMEDIATE) { immediate } else { Extra::None };
-        wanted.then_some((extra, self.has(SOLICITED)))
     }
 
     pub fn permit(&self) -> Option<Permit> {

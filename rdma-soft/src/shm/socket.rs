@@ -39,6 +39,9 @@ pub enum Message {
     Region { key: u32, ticket: u64, grant: Grant },
     /// A region's ticket has gone, so its memory can be let go.
     Withdrawal,
+    /// A lane for a queue pair, with its file. The first release takes it for nonsense, so it is sent
+    /// only once the programs have found that both ends know it.
+    Lane { qp: u32, words: u64 },
 }
 
 impl Message {
@@ -53,6 +56,7 @@ impl Message {
                 [2, key.into(), ticket, domain, access.bits().into(), start, len]
             }
             Self::Withdrawal => [3, 0, 0, 0, 0, 0, 0],
+            Self::Lane { qp, words } => [4, qp.into(), words, 0, 0, 0, 0],
         }
     }
 
@@ -72,6 +76,7 @@ impl Message {
                 }
             }
             [3, ..] => Self::Withdrawal,
+            [4, qp, words, ..] => Self::Lane { qp: qp as u32, words },
             _ => return None,
         })
     }

@@ -66,7 +66,7 @@ impl Stores {
 /// As for `dma::copy`.
 #[cfg(target_arch = "x86_64")]
 pub unsafe fn stream(source: *const u8, destination: *mut u8, len: usize) {
-    use super::ring::LINE;
+    use rdma_wire::ring::LINE;
 
     let head = (destination.addr().wrapping_neg() % LINE).min(len);
     let end = len - (len - head) % LINE;

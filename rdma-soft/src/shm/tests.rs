@@ -4,10 +4,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rdma_wire::{Aeth, Atomic, Extra, Header, Mtu, Operation, Reth, Transport};
+use rdma_wire::{Aeth, Atomic, Extra, Header, Mtu, Operation, Reth, Transport, ring};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 
-use super::mapping::Mapping;
 use super::*;
 use crate::engine::*;
 use crate::memory::HostMemory;
@@ -77,7 +76,7 @@ impl Rig {
         let data = Data::Registered([Segment { address: 0, len, key: KEY }].into_iter().collect());
         let request =
             SendRequest { id: 0, action, data, signalled: true, solicited: false, fenced: false };
-        self.engine.post_shared(self.qp, &mut [Ok(request)].into_iter(), || None);
+        let _full = self.engine.post_send(self.qp, [Ok(request)], || None);
     }
 
     fn post_receive(&mut self) {

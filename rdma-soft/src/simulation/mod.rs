@@ -6,6 +6,8 @@
 mod bottleneck;
 mod hostile;
 mod incast;
+#[cfg(test)]
+mod rings;
 mod switch;
 #[cfg(test)]
 mod tests;
@@ -23,6 +25,7 @@ pub use self::switch::Overflow;
 use crate::engine::*;
 use crate::impairment::Datagram;
 use crate::lock;
+use crate::shm::ShmLink;
 
 const DOMAIN: DomainId = 1;
 /// The address of the first byte of each region.
@@ -74,13 +77,14 @@ struct Host {
     address: IpAddr,
     cq: CqId,
     key: u32,
+    link: Option<ShmLink>,
 }
 
 impl Host {
     fn new(number: u8, tuning: Tuning, heap: Heap) -> Self {
         let mut engine = Engine::new(tuning, [number; 32]);
         let cq = engine.common.cqs.insert(CompletionQueue::new(usize::MAX, Arc::default()));
-        let mut host = Self { engine, address: [192, 0, 2, number].into(), cq, key: 0 };
+        let mut host = Self { engine, address: [192, 0, 2, number].into(), cq, key: 0, link: None };
         host.key = host.register(DOMAIN, Access::all(), heap);
         host
     }
@@ -115,6 +119,11 @@ impl Host {
         for state in [State::Init, State::ReadyToReceive, State::ReadyToSend] {
             self.engine.modify_qp(qp, state, attributes);
         }
+        if let Some(Ok(ring)) =
+            self.link.as_mut().map(|it| it.reach(&mut self.engine, &attributes.path))
+        {
+            self.engine.join_ring(qp, ring);
+        }
     }
 
     /// Makes a reliable connection, and returns our queue pair and theirs.
@@ -127,7 +136,7 @@ impl Host {
     }
 
     fn post(&mut self, qp: u32, request: SendRequest) -> Result<(), Refusal> {
-        self.engine.post_send(qp, [Ok(request)]).map(drop)
+        self.engine.post_send(qp, [Ok(request)], || None).0
     }
 
     fn poll(&mut self) -> Option<Completion> {
@@ -138,7 +147,7 @@ impl Host {
     fn emit(&mut self, mut each: impl FnMut(Datagram)) {
         self.engine.expire();
         self.engine.transmit();
-        for (train, bytes) in self.engine.common.outbox.drain() {
+        for (train, bytes, _) in self.engine.common.outbox.drain() {
             let envelope = Envelope {
                 traffic_class: 0b10,
                 ..envelope(train.path.source, train.path.destination)

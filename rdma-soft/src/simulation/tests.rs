@@ -2,14 +2,25 @@ use std::time::Duration;
 
 use rdma_wire::{Extra, Header, Mtu, Operation, Psn};
 
-use super::workload::{self, Pair};
+use super::workload::{self, Link, Pair};
 use super::*;
 use crate::{Faults, Status};
 
 #[test]
 fn ten_thousand_bad_networks_deliver_exact_data() {
-    let troubled = (0..10_000).filter(|&seed| workload::run(seed) > 0).count();
+    let runs = (0..10_000).map(|seed| workload::run(seed, Link::Cable, 2000));
+    let troubled = runs.filter(|hosts| hosts.iter().any(|it| it.completer_retry_err > 0)).count();
     assert!(troubled > 8000, "only {troubled} runs had anything to recover from");
+}
+
+#[test]
+fn rings_deliver_exact_data_by_every_route_and_across_a_move_to_the_cable() {
+    let max_len = |seed: u64| if seed.is_multiple_of(20) { 100_000 } else { 2000 };
+    let runs = (0..1000).flat_map(|seed| workload::run(seed, Link::Rings, max_len(seed)));
+    let routes = runs.map(|it| [it.shm_direct_requests, it.shm_pulls, it.completer_retry_err]);
+    let used = routes.fold([0; 3], |used, run| [0, 1, 2].map(|at| used[at] + run[at].min(1)));
+    // Where the system forbids cross-memory attach there are no pulls.
+    assert!(used[0] > 100 && used[2] > 20, "direct, pulled and resent in {used:?} runs");
 }
 
 #[test]

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use rdma_wire::{Atomic, Extra, Mtu, Psn};
 
-use super::{BASE, Heap, Host, attributes, request};
+use super::{BASE, DOMAIN, Heap, Host, attributes, request};
+use crate::Faults;
 use crate::engine::*;
 use crate::impairment::{Datagram, Impairment};
-use crate::{Faults, lock};
 
 /// Two hosts and the cable between them.
 pub struct Pair {
@@ -61,7 +61,10 @@ impl Pair {
             });
         }
         let [a, b] = &mut self.hosts;
-        let next = self.cable.deadline().min(a.engine.deadline()).min(b.engine.deadline());
+        let mut next = self.cable.deadline().min(a.engine.deadline()).min(b.engine.deadline());
+        if !a.engine.common.peers.doze() || !b.engine.common.peers.doze() {
+            next = next.min(self.now + MICROSECOND);
+        }
         if next == NEVER {
             return false;
         }
@@ -78,12 +81,15 @@ impl Pair {
     }
 }
 
-const MAX_LEN: usize = 2000;
 const REQUESTS: usize = 10;
-/// Each direction of each connection has an area for one-sided requests, which overlap there, and
-/// a slot for each request's local side and for each receive.
-const AREA: usize = 2 * MAX_LEN;
-const LANE: usize = AREA + 2 * REQUESTS * MAX_LEN;
+
+/// What carries a run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Link {
+    Cable,
+    /// Until, in some runs, one host closes its rings and both move to the cable.
+    Rings,
+}
 
 /// One direction of one connection.
 struct Lane {
@@ -101,18 +107,18 @@ fn plan(
     random: &mut fastrand::Rng,
     pair: &Pair,
     lane: &mut Lane,
-    start: usize,
+    (start, max_len): (usize, usize),
     model: &mut [Vec<u8>; 2],
 ) {
     let (local, remote) = (&pair.hosts[lane.from], &pair.hosts[1 - lane.from]);
     let [ours, theirs] = model.get_disjoint_mut([lane.from, 1 - lane.from]).unwrap();
     let mut unfenced_read = false;
     for index in 0..REQUESTS {
-        let (id, slot) = ((start + index) as u64, start + AREA + 2 * index * MAX_LEN);
-        let (at, inbox) = (start + 8 * random.usize(..MAX_LEN / 8), slot + MAX_LEN);
+        let (id, slot) = ((start + index) as u64, start + 2 * (1 + index) * max_len);
+        let (at, inbox) = (start + 8 * random.usize(..max_len / 8), slot + max_len);
         let (address, key) = (BASE + at as u64, remote.key);
         let mut len =
-            [0, 256, 512, random.usize(..256), random.usize(..MAX_LEN), MAX_LEN][random.usize(..6)];
+            [0, 256, 512, random.usize(..256), random.usize(..max_len), max_len][random.usize(..6)];
         let immediate = random.bool().then(|| random.u32(..));
         let extra = immediate.map_or(Extra::None, Extra::Immediate);
         let action = match random.u8(..9) {
@@ -144,7 +150,7 @@ fn plan(
             }
         };
         if let Action::Send(_) | Action::Write { immediate: Some(_), .. } = action {
-            let segments = [remote.segment(inbox, 100), remote.segment(inbox + 100, MAX_LEN - 100)];
+            let segments = [remote.segment(inbox, 100), remote.segment(inbox + 100, max_len - 100)];
             lane.unposted_receives.push_back(ReceiveRequest { id, segments: segments.into() });
             lane.receives.push_back((id, len as u32, extra));
         }
@@ -162,8 +168,11 @@ fn plan(
     }
 }
 
-/// Runs one seed, checks every completion and every byte, and returns how often it had to resend.
-pub fn run(seed: u64) -> u64 {
+/// Runs one seed, checks every completion and every byte, and returns the two hosts' counters.
+pub fn run(seed: u64, link: Link, max_len: usize) -> [Counters; 2] {
+    // Each direction of each connection has an area for one-sided requests, which overlap there, and
+    // a slot for each request's local side and for each receive.
+    let lane_len = 2 * (1 + REQUESTS) * max_len;
     let random = &mut fastrand::Rng::with_seed(seed);
     let mut odds = || [0.0, 0.1 * random.f64(), 0.1][random.usize(..3)];
     let faults =
@@ -175,10 +184,15 @@ pub fn run(seed: u64) -> u64 {
 
     let noise: Vec<u8> = (0..1009).map(|_| random.u8(..)).collect();
     let mut model =
-        [0, 500].map(|skip| noise.repeat(2 * connections * LANE / 1000 + 1).split_off(skip));
-    let heaps = model.clone().map(Heap::new);
-    let mut pair = Pair::new(tuning, heaps.clone(), faults);
-    if seed.is_multiple_of(4) {
+        [0, 500].map(|skip| noise.repeat(2 * connections * lane_len / 1000 + 1).split_off(skip));
+    let mut pair = Pair::new(tuning, model.clone().map(Heap::new), faults);
+    if link == Link::Rings {
+        for (host, bytes) in pair.hosts.iter_mut().zip(&model) {
+            host.listen();
+            host.export(bytes, random.bool());
+            host.engine.common.polled = random.bool();
+        }
+    } else if seed.is_multiple_of(4) {
         pair.move_to_loopback();
     }
     let mut lanes = Vec::new();
@@ -195,7 +209,7 @@ pub fn run(seed: u64) -> u64 {
         for from in 0..2 {
             let (unposted, unposted_receives, sends, receives) = Default::default();
             let mut lane = Lane { from, qps, unposted, unposted_receives, sends, receives };
-            plan(random, &pair, &mut lane, lanes.len() * LANE, &mut model);
+            plan(random, &pair, &mut lane, (lanes.len() * lane_len, max_len), &mut model);
             lanes.push(lane);
         }
     }
@@ -211,11 +225,18 @@ pub fn run(seed: u64) -> u64 {
             let receive = random.bool().then(|| lane.unposted_receives.pop_front()).flatten();
             assert_eq!(pair.hosts[to].engine.post_receive(lane.qps[to], receive.map(Ok)), Ok(()));
         }
+        for host in pair.hosts.iter_mut().filter(|_| link == Link::Rings) {
+            match random.u8(..100) {
+                0 => host.link.take().into_iter().for_each(|mut it| it.close(&mut host.engine)),
+                1..40 => {}
+                _ => host.serve_rings(),
+            }
+        }
         moving = pair.step(|_| true);
         for host in &mut pair.hosts {
             while let Some(Completion { id, result, kind, len, extra, .. }) = host.poll() {
                 assert_eq!(result, Ok(()), "seed {seed}");
-                let lane = &mut lanes[id as usize / LANE];
+                let lane = &mut lanes[id as usize / lane_len];
                 if let Kind::Receive | Kind::Written = kind {
                     assert_eq!(lane.receives.pop_front(), Some((id, len, extra)), "seed {seed}");
                 } else {
@@ -228,9 +249,10 @@ pub fn run(seed: u64) -> u64 {
         lanes.iter().all(|lane| lane.sends.is_empty() && lane.receives.is_empty()),
         "seed {seed} stalled"
     );
-    assert!(
-        heaps.iter().zip(&model).all(|(heap, model)| *lock(&heap.bytes) == *model),
-        "seed {seed} has wrong data"
-    );
-    pair.hosts.iter().map(|host| host.engine.common.counters.completer_retry_err).sum()
+    for (host, model) in pair.hosts.iter().zip(&model) {
+        let (mut bytes, all) = (vec![0; model.len()], host.segment(0, model.len()));
+        host.engine.common.keys.gather(DOMAIN, &[all], 0, &mut bytes).unwrap();
+        assert!(bytes == *model, "seed {seed} has wrong data");
+    }
+    pair.hosts.each_ref().map(|host| Counters::clone(&host.engine.common.counters))
 }

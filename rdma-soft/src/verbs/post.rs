@@ -16,7 +16,8 @@ use super::region::{Mr, Mw};
 use super::srq::Srq;
 use crate::device::Locked;
 use crate::engine::{
-    Access, Action, Bind, Data, ReceiveRequest, Refusal, Segment, Segments, SendRequest, WindowKind,
+    Access, Action, Bind, Data, Posted, ReceiveRequest, Refusal, Segment, Segments, SendRequest,
+    WindowKind,
 };
 
 /// A C array, which may be null if it is empty.
@@ -173,19 +174,19 @@ impl Qp {
     pub fn post(
         &self,
         state: &mut Locked<'_>,
-        mut requests: impl Iterator<Item = Result<SendRequest, Refusal>>,
+        requests: impl Iterator<Item = Result<SendRequest, Refusal>>,
     ) -> Result<(), Refusal> {
-        if let Some(result) = state.post_shared(self.number, &mut requests) {
-            return result;
-        }
         let (mut count, mut bytes) = (0, 0);
         let counted = requests.inspect(|request| {
             count += 1;
             bytes += request.as_ref().map_or(0, |request| request.data.len());
         });
-        let result = state.engine.post_send(self.number, counted);
-        state.ring_doorbell(count, bytes, result == Ok(true));
-        result.map(drop)
+        let clock = state.lazy_clock();
+        let (result, posted) = state.engine.post_send(self.number, counted, clock);
+        if let Posted::Queued { peer_is_busy } = posted {
+            state.ring_doorbell(count, bytes, peer_is_busy && result.is_ok());
+        }
+        result
     }
 
     /// # Safety
@@ -267,24 +268,9 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: the verb's contract.
     unsafe {
         let qp = Qp::at(qp);
-        let mut state = qp.driver.lock();
-        let rest = super::shared::post_directly(qp, &mut state, first);
-        if rest.is_null() { 0 } else { post_any(qp, &mut state, rest, bad) }
+        let state = &mut qp.driver.lock();
+        Chain::new(first).post(bad, |chain| qp.post(state, chain.map(|wr| qp.translate(wr))))
     }
-}
-
-/// # Safety
-///
-/// As `ibv_post_send`.
-#[inline(never)]
-unsafe fn post_any(
-    qp: &Qp,
-    state: &mut Locked<'_>,
-    first: *mut ibv_send_wr,
-    bad: *mut *mut ibv_send_wr,
-) -> c_int {
-    // SAFETY: the caller's contract.
-    unsafe { Chain::new(first).post(bad, |chain| qp.post(state, chain.map(|wr| qp.translate(wr)))) }
 }
 
 /// # Safety

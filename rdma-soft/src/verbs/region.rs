@@ -211,6 +211,20 @@ pub unsafe fn share(mr: *mut ibv_mr) {
     }
 }
 
+/// # Safety
+///
+/// As the table's entry.
+pub unsafe fn declare_private(mr: *mut ibv_mr) {
+    // SAFETY: the caller's contract.
+    let region = unsafe { Mr::at(mr) };
+    let terms = lock(&region.terms);
+    let (grant, state) = (terms.grant(), terms.pd.context.lock());
+    let start = Segment { address: grant.start, len: 0, key: region.key };
+    if let Ok(place) = state.engine.common.keys.local(grant.domain, Access::empty(), start) {
+        place.memory.declare_private();
+    }
+}
+
 pub unsafe extern "C" fn rereg_mr(
     mr: *mut ibv_mr,
     changes: c_int,

@@ -59,6 +59,8 @@ pub fn table() -> &'static Table {
         table.extensions.take_error_message = Some(failure::take_message);
         table.extensions.link_name = Some(shared::link_name);
         table.extensions.region_memory = Some(shared::REGION_MEMORY);
+        table.extensions.lanes = Some(shared::LANES);
+        table.extensions.declare_private = Some(region::declare_private);
         crate::cm::fill(&mut table);
         table
     });

@@ -413,9 +413,8 @@ fn ring_of<'a>(routes: &'a [Option<Route>], completion: &ibv_wc) -> Option<&'a R
 #[inline(always)]
 fn successes(later: &[ibv_wc], ring: &Ring, (id, at): (WorkId, usize)) -> (usize, usize) {
     let left = ring.slot_count() - at;
-    let is_in_row = |it: &&ibv_wc| {
-        WorkId(it.wr_id).slots_after(id) < left && it.status == IBV_WC_SUCCESS
-    };
+    let is_in_row =
+        |it: &&ibv_wc| WorkId(it.wr_id).slots_after(id) < left && it.status == IBV_WC_SUCCESS;
     let count = later.iter().take_while(is_in_row).count();
     let last = later[..count].last().and_then(|last| ring.find(WorkId(last.wr_id)));
     last.map_or((0, at), |last| (count, last))

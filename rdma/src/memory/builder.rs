@@ -191,7 +191,13 @@ impl RegionBuilder {
     ///
     /// Fails with [`LockedMemoryLimit`](crate::ErrorKind) if the process may not pin so much.
     pub fn allocate(&self, len: usize) -> Result<MemoryRegion> {
-        self.register_new(len).map(MemoryRegion)
+        let backing = Backing::allocate_for(&self.domain, self.rights.flags, len, self.huge_pages)?;
+        self.register_private(Arc::new(backing))
+    }
+
+    fn register_private(&self, backing: Arc<Backing>) -> Result<MemoryRegion> {
+        let rights = Rights { is_private: true, ..self.rights };
+        Region::new(&self.domain, backing, rights).map(|region| MemoryRegion(Arc::new(region)))
     }
 
     /// Registers a `Vec` or boxed slice where it lies. [`MemoryRegion::into_vec`] gives it back.
@@ -201,13 +207,10 @@ impl RegionBuilder {
     /// Fails as [`allocate`](Self::allocate) does, and for an empty vector.
     pub fn adopt(&self, bytes: impl Into<Vec<u8>>) -> Result<MemoryRegion, Refused<Vec<u8>>> {
         let backing = Arc::new(Backing::from_vec(bytes.into()));
-        match Region::new(&self.domain, backing.clone(), self.rights) {
-            Ok(region) => Ok(MemoryRegion(Arc::new(region))),
-            Err(error) => {
-                let bytes = Arc::into_inner(backing).and_then(|mut backing| backing.take_vec());
-                Err(Refused::new(error, bytes.unwrap_or_default()))
-            }
-        }
+        self.register_private(backing.clone()).map_err(|error| {
+            let bytes = Arc::into_inner(backing).and_then(|mut backing| backing.take_vec());
+            Refused::new(error, bytes.unwrap_or_default())
+        })
     }
 
     /// Makes a pool of `count` buffers of `len` bytes, in one region. Each starts at a multiple of

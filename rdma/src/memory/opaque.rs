@@ -191,7 +191,7 @@ impl OpaqueRegion {
                 true => Arc::new(Backing::allocate(region.backing.len, huge)?),
                 false => region.backing.clone(),
             };
-        let rights = Rights { flags: region.rights.hints(), read_target: false };
+        let rights = Rights { flags: region.rights.hints(), read_target: false, is_private: true };
         let private = Region::new(&region.first.domain, backing, rights)?;
         region.domains().iter().try_for_each(|domain| private.register_in(domain))?;
         Ok(private)

@@ -132,6 +132,8 @@ impl ProtectionDomain {
 pub(super) struct Rights {
     pub(super) flags: u32,
     pub(super) read_target: bool,
+    /// Whether the memory is only ever seen through buffers.
+    pub(super) is_private: bool,
 }
 
 impl Rights {
@@ -181,6 +183,12 @@ impl Region {
             // SAFETY: the registration is alive, and ends with the region. The memory is then freed,
             // or copied to fresh pages by `revoke`.
             unsafe { (memory.share)(registration.as_raw()) };
+        }
+        if let (true, Some(declare)) =
+            (rights.is_private, domain.provider().extensions.declare_private)
+        {
+            // SAFETY: the registration is alive. A posted buffer is the queue's, or else read-only.
+            unsafe { declare(registration.as_raw()) };
         }
         Ok(registration)
     }

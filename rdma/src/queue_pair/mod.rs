@@ -10,6 +10,7 @@ mod builder;
 mod create;
 mod datagram;
 mod handle;
+mod lane;
 mod markers;
 mod negotiate;
 mod pause;
@@ -30,6 +31,7 @@ pub(crate) use builder::Options;
 pub use builder::{Interface, QueuePairBuilder};
 pub use datagram::AddressHandle;
 pub(crate) use handle::Handle;
+pub use lane::Lane;
 pub use markers::{
     CanReceive, Carries, Connected, Failed, Init, Rc, Reset, Rtr, Rts, Transport, Uc, Ud,
 };

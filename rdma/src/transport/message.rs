@@ -16,7 +16,7 @@ pub(super) enum Buf {
 }
 
 impl Buf {
-    /// Up to a frame's worth, so that what the heap takes is bounded by the windows.
+    /// Up to 64 KiB, so that what the heap takes is bounded by the windows.
     #[inline]
     pub(super) fn new(len: usize, carrier: &mut impl Carrier) -> Self {
         carrier.allocate(len).unwrap_or_else(|_| Self::heap(vec![0; len]))
@@ -49,6 +49,16 @@ impl Buf {
             Self::Registered(buffer) => buffer.set_view(range).expect("it lies within the view"),
             Self::Heap(bytes) => **bytes = bytes[range].to_vec(),
         }
+    }
+
+    /// The bytes from `start`, and whatever lies behind them, as one fixed copy. It changes the view.
+    #[inline(always)]
+    pub(super) fn short_at(&mut self, start: usize) -> [u8; SHORT_LEN] {
+        match self {
+            Self::Registered(buffer) => drop(buffer.set_view(..start + SHORT_LEN)),
+            Self::Heap(bytes) => bytes.resize(start + SHORT_LEN, 0),
+        }
+        *self[start..].first_chunk().expect("a frame's buffer is longer")
     }
 
     /// Returns whether they fitted.
@@ -122,6 +132,12 @@ impl Message {
         }
     }
 
+    /// The first `len` of these bytes.
+    #[inline(always)]
+    pub(super) fn short(short: [u8; SHORT_LEN], len: usize) -> Self {
+        Self { storage: Storage::Short { len }, short }
+    }
+
     #[inline]
     pub(super) fn in_buffer(buffer: Buf) -> Self {
         Self { storage: Storage::Long(buffer), short: [0; SHORT_LEN] }
@@ -139,7 +155,7 @@ impl Message {
     ///
     /// # Errors
     ///
-    /// Gives back a message that has none: one of up to 48 bytes, or one of up to 8 KiB that came
+    /// Gives back a message that has none: one of up to 48 bytes, or one of up to 64 KiB that came
     /// while no memory could be registered.
     pub fn into_buffer(self) -> Result<Buffer, Self> {
         match self.storage {
@@ -192,8 +208,9 @@ impl fmt::Debug for Message {
 /// What a message, request or reply is made from.
 ///
 /// - A reference to anything that is bytes, such as `&[u8]`, `&str` or `&Vec<u8>`, is copied.
-/// - A [`Buffer`], [`SharedBuffer`], [`OpaqueSlice`] or [`Message`] of more than 8 KiB is sent from
-///   where it lies, so it must be registered in the connection's domain. It is dropped once the
+/// - A [`Buffer`], [`SharedBuffer`], [`OpaqueSlice`] or [`Message`] of more than 64 KiB is sent from
+///   where it lies, and a shorter one may be, so one of more than 8 KiB must be registered in the
+///   connection's domain. It is dropped once the
 ///   adapter is done with it, which sends a pool's buffer home. Bytes in the domain of another of
 ///   the endpoint's devices are copied.
 #[derive(Debug)]
@@ -214,6 +231,7 @@ pub(super) enum Owned {
 
 impl Owned {
     /// Its bytes, unless they are opaque.
+    #[inline(always)]
     pub(super) fn bytes(&self) -> Option<&[u8]> {
         match self {
             Self::Message(message) => Some(message),
@@ -232,6 +250,15 @@ impl Owned {
 }
 
 impl Body<'_> {
+    /// Its bytes, unless they are opaque.
+    #[inline(always)]
+    pub(super) fn bytes(&self) -> Option<&[u8]> {
+        match &self.0 {
+            Source::Borrowed(bytes) => Some(bytes),
+            Source::Owned(owned) => owned.bytes(),
+        }
+    }
+
     pub(super) fn into_memory(self) -> Memory {
         match self.0 {
             Source::Borrowed(_) => Memory::default(),
@@ -248,6 +275,7 @@ impl<'a, T: AsRef<[u8]> + ?Sized> From<&'a T> for Body<'a> {
 }
 
 impl From<Message> for Body<'_> {
+    #[inline(always)]
     fn from(message: Message) -> Self {
         Self(Source::Owned(Owned::Message(message)))
     }

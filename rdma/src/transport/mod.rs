@@ -43,6 +43,7 @@ mod channel;
 mod connection;
 mod endpoint;
 mod errors;
+mod lane;
 mod listener;
 mod machine;
 mod message;

@@ -132,7 +132,8 @@ impl Settings {
         self.linger.map_or((LINGER, ORPHAN_TIMEOUT), |linger| (linger, linger))
     }
 
-    /// How blocking calls pass the time.
+    /// How blocking calls pass the time. In tokio it is how long a busy endpoint goes on polling,
+    /// between other tasks, before it sleeps; there, 200 µs at most.
     #[must_use]
     pub fn wait_mode(self, wait_mode: WaitMode) -> Self {
         Self { wait_mode, ..self }

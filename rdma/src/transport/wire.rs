@@ -2,6 +2,10 @@
 
 /// The longest message that travels inside a frame.
 pub const EAGER_LIMIT: usize = 8192;
+/// The longest that travels in several.
+pub const SPLIT_LIMIT: usize = 64 << 10;
+/// How far a frame is filled. It is a whole number of packets at every MTU.
+pub const PACKED_LEN: usize = 8192;
 pub const HEADER_LEN: usize = 8;
 /// The longest frame: a header, and a request of the longest eager length.
 pub const FRAME_LEN: usize = HEADER_LEN + 2 * WORD + EAGER_LIMIT;
@@ -12,7 +16,10 @@ pub const MAX_LEN: usize = 1 << 30;
 pub const MIN_WINDOW: usize = 1 << 15;
 
 const MAGIC: [u8; 3] = *b"RDT";
+/// That of a hello's and a refusal's layout, which the first release compares with its own.
 const VERSION: u8 = 1;
+/// The latest version of the frames. A connection uses the earlier of its ends' latest.
+pub const LATEST: u8 = 2;
 
 /// What the peer did wrong, to follow the words "the peer".
 pub type Malformed = &'static str;
@@ -20,7 +27,7 @@ pub type Malformed = &'static str;
 /// Takes fields off the front of some bytes.
 struct Fields<'a>(&'a [u8]);
 
-impl Fields<'_> {
+impl<'a> Fields<'a> {
     #[inline]
     fn take<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
         let (field, rest) = self.0.split_first_chunk().ok_or("sent something that is cut short")?;
@@ -31,6 +38,10 @@ impl Fields<'_> {
     #[inline]
     fn word(&mut self) -> Result<u32, Malformed> {
         self.take().map(u32::from_le_bytes)
+    }
+
+    fn rest(&mut self) -> &'a [u8] {
+        std::mem::take(&mut self.0)
     }
 
     fn long(&mut self) -> Result<u64, Malformed> {
@@ -74,6 +85,11 @@ pub enum Content<'a> {
     Here(&'a [u8]),
     /// A request to send: so many bytes follow as a SEND of their own, once that is cleared.
     Rendezvous(u32),
+    /// The first of `len` bytes. The rest follow as [`Record::More`].
+    Begun {
+        len: u32,
+        first: &'a [u8],
+    },
 }
 
 impl Content<'_> {
@@ -81,7 +97,7 @@ impl Content<'_> {
     pub fn len(self) -> usize {
         match self {
             Self::Here(bytes) => bytes.len(),
-            Self::Rendezvous(len) => len as usize,
+            Self::Rendezvous(len) | Self::Begun { len, .. } => len as usize,
         }
     }
 
@@ -90,6 +106,7 @@ impl Content<'_> {
     pub fn cost(self) -> u32 {
         match self {
             Self::Here(bytes) => (WORD + bytes.len()) as u32,
+            Self::Begun { len, .. } => WORD as u32 + len,
             Self::Rendezvous(len) => len.max(EAGER_LIMIT as u32),
         }
     }
@@ -120,6 +137,17 @@ pub enum Record<'a> {
     Close {
         taken: u64,
     },
+    /// From here on they are of version 2. This one has the next bytes of what was last begun.
+    More(&'a [u8]),
+    /// Begins the last `len` bytes of the latest request to send, which its payload then lacks.
+    Tail {
+        len: u32,
+        first: &'a [u8],
+    },
+    OfferLane,
+    EnterLane,
+    /// Also turns an offer down.
+    LeaveLane,
 }
 
 mod kind {
@@ -131,7 +159,13 @@ mod kind {
     pub const CLEAR_TO_SEND: u32 = 6;
     pub const FINISH: u32 = 7;
     pub const CLOSE: u32 = 8;
-    /// Added to one of the first three.
+    pub const MORE: u32 = 9;
+    pub const TAIL: u32 = 10;
+    pub const OFFER_LANE: u32 = 11;
+    pub const ENTER_LANE: u32 = 12;
+    pub const LEAVE_LANE: u32 = 13;
+    /// Either is added to one of the first three.
+    pub const BEGUN: u32 = 0x40;
     pub const RENDEZVOUS: u32 = 0x80;
 }
 
@@ -149,6 +183,7 @@ impl<'a> Record<'a> {
                 match content {
                     Content::Here(bytes) => (kind, call, None, bytes),
                     Content::Rendezvous(len) => (kind | kind::RENDEZVOUS, call, Some(len), &[]),
+                    Content::Begun { len, first } => (kind | kind::BEGUN, call, Some(len), first),
                 }
             }
             Self::Cancel(call) => (kind::CANCEL, Some(call), None, &[]),
@@ -160,6 +195,11 @@ impl<'a> Record<'a> {
             Self::Close { taken } => {
                 (kind::CLOSE, Some(taken as u32), Some((taken >> 32) as u32), &[])
             }
+            Self::More(bytes) => (kind::MORE, None, None, bytes),
+            Self::Tail { len, first } => (kind::TAIL, Some(len), None, first),
+            Self::OfferLane => (kind::OFFER_LANE, None, None, &[]),
+            Self::EnterLane => (kind::ENTER_LANE, None, None, &[]),
+            Self::LeaveLane => (kind::LEAVE_LANE, None, None, &[]),
         }
     }
 
@@ -169,16 +209,30 @@ impl<'a> Record<'a> {
         WORD * (1 + usize::from(first.is_some()) + usize::from(second.is_some())) + bytes.len()
     }
 
+    /// What comes before a message of `len` bytes.
+    #[inline(always)]
+    pub fn message_lead(len: usize) -> [u8; WORD] {
+        (kind::MESSAGE | (len as u32) << 8).to_le_bytes()
+    }
+
+    /// Its words, how many bytes those are, and the bytes behind them.
+    #[inline(always)]
+    pub fn split(self) -> ([u8; 3 * WORD], usize, &'a [u8]) {
+        let (kind, first, second, bytes) = self.parts();
+        let (lead, mut head) = (kind | ((self.len() - WORD) as u32) << 8, [0; 3 * WORD]);
+        let words = [lead, first.or(second).unwrap_or(0), second.unwrap_or(0)];
+        for (place, word) in head.as_chunks_mut().0.iter_mut().zip(words) {
+            *place = word.to_le_bytes();
+        }
+        (head, self.len() - bytes.len(), bytes)
+    }
+
     /// `into` must be exactly [`len`](Self::len) bytes.
     #[inline(always)]
     pub fn emit(self, into: &mut [u8]) {
-        let (kind, first, second, bytes) = self.parts();
-        let (lead, mut at) = (kind | ((into.len() - WORD) as u32) << 8, 0);
-        for word in [Some(lead), first, second].into_iter().flatten() {
-            into[at..at + WORD].copy_from_slice(&word.to_le_bytes());
-            at += WORD;
-        }
-        into[at..].copy_from_slice(bytes);
+        let (head, len, bytes) = self.split();
+        into[..len].copy_from_slice(&head[..len]);
+        into[len..].copy_from_slice(bytes);
     }
 
     /// The first record, and the bytes behind it.
@@ -197,15 +251,26 @@ impl<'a> Record<'a> {
     }
 
     fn parse_body(code: u32, mut body: Fields<'a>) -> Result<Self, Malformed> {
-        let data = |purpose, body: &mut Fields<'a>| match code & kind::RENDEZVOUS {
+        const FORMS: u32 = kind::BEGUN | kind::RENDEZVOUS;
+        let begun = |body: &mut Fields<'a>| match (body.word()?, body.rest()) {
+            (len, first) if (first.len().max(1)..=SPLIT_LIMIT).contains(&(len as usize)) => {
+                Ok((len, first))
+            }
+            _ => Err("began a message that is empty or too long to go in frames"),
+        };
+        let data = |purpose, body: &mut Fields<'a>| match code & FORMS {
             0 if body.0.len() > EAGER_LIMIT => Err("put too long a message in a frame"),
-            0 => Ok(Self::Data(purpose, Content::Here(std::mem::take(&mut body.0)))),
-            _ => match body.word()? {
+            0 => Ok(Self::Data(purpose, Content::Here(body.rest()))),
+            kind::BEGUN => {
+                begun(body).map(|(len, first)| Self::Data(purpose, Content::Begun { len, first }))
+            }
+            kind::RENDEZVOUS => match body.word()? {
                 0 => Err("announced an empty payload"),
                 len => Ok(Self::Data(purpose, Content::Rendezvous(len))),
             },
+            _ => Err("sent a record of an unknown kind"),
         };
-        let record = match (code & !kind::RENDEZVOUS, code) {
+        let record = match (code & !FORMS, code) {
             (kind::MESSAGE, _) => data(Purpose::Message, &mut body)?,
             (kind::REQUEST, _) => data(Purpose::Request(body.word()?), &mut body)?,
             (kind::REPLY, _) => data(Purpose::Reply(body.word()?), &mut body)?,
@@ -217,6 +282,11 @@ impl<'a> Record<'a> {
             }
             (_, kind::FINISH) => Self::Finish,
             (_, kind::CLOSE) => Self::Close { taken: body.long()? },
+            (_, kind::MORE) => Self::More(body.rest()),
+            (_, kind::TAIL) => begun(&mut body).map(|(len, first)| Self::Tail { len, first })?,
+            (_, kind::OFFER_LANE) => Self::OfferLane,
+            (_, kind::ENTER_LANE) => Self::EnterLane,
+            (_, kind::LEAVE_LANE) => Self::LeaveLane,
             _ => return Err("sent a record of an unknown kind"),
         };
         if body.0.is_empty() {
@@ -244,13 +314,20 @@ pub struct Hello {
     pub domain: u64,
     /// On iWARP, the address and key of a byte to READ.
     pub probe: (u64, u32),
+    /// The latest version of the frames that this end knows. The first release says 0.
+    pub latest: u8,
+    pub has_lanes: bool,
 }
 
 impl Hello {
+    /// On iWARP it is 4 more.
     pub const LEN: usize = 52;
 
+    /// What is newer than the first release goes where that does not look: in place of a probe's key,
+    /// or behind it if there is one.
     pub fn to_bytes(self) -> Vec<u8> {
-        let fields: [&[u8]; 11] = [
+        let key = self.probe.1.to_le_bytes();
+        let fields: [&[u8]; 12] = [
             &MAGIC,
             &[VERSION],
             &self.max_message.to_le_bytes(),
@@ -261,7 +338,8 @@ impl Hello {
             &self.taken.to_le_bytes(),
             &self.domain.to_le_bytes(),
             &self.probe.0.to_le_bytes(),
-            &self.probe.1.to_le_bytes(),
+            if self.probe.0 == 0 { &[] } else { &key },
+            &[self.latest, self.has_lanes.into(), 0, 0],
         ];
         fields.concat()
     }
@@ -283,16 +361,23 @@ impl Hello {
         let [calls_low, calls_high, credits, flags @ 0..=1] = fields.take()? else {
             return Err("set an unknown flag");
         };
+        let (session, taken, domain) = (fields.long()?, fields.long()?, fields.long()?);
+        let (probe, [latest, abilities, ..]) = match fields.long()? {
+            0 => ((0, 0), fields.take::<4>()?),
+            address => ((address, fields.word()?), fields.take().unwrap_or_default()),
+        };
         Ok(Self {
             max_message,
             window,
             max_calls: u16::from_le_bytes([calls_low, calls_high]),
             credits,
             resumes: flags == 1,
-            session: fields.long()?,
-            taken: fields.long()?,
-            domain: fields.long()?,
-            probe: (fields.long()?, fields.word()?),
+            session,
+            taken,
+            domain,
+            probe,
+            latest,
+            has_lanes: abilities & 1 != 0,
         })
     }
 

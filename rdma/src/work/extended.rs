@@ -69,7 +69,8 @@ impl PostAlike {
 /// What builds a list of requests like this one, if they are of a common kind.
 pub(super) fn alike(request: &ibv_send_wr, is_alone: bool) -> Option<PostAlike> {
     fn pick<const OPCODE: ibv_wr_opcode, const INLINE: bool>(is_alone: bool) -> PostAlike {
-        let (one, many) = (build_alike::<OPCODE, INLINE, true>, build_alike::<OPCODE, INLINE, false>);
+        let (one, many) =
+            (build_alike::<OPCODE, INLINE, true>, build_alike::<OPCODE, INLINE, false>);
         PostAlike { kind: (OPCODE, INLINE), build: if is_alone { one } else { many } }
     }
     match (request.opcode, request.send_flags & IBV_SEND_INLINE != 0) {

@@ -216,8 +216,10 @@ impl Receiver {
             return self.post(memory, tag).map(drop);
         }
         let (mut requests, mut segments) = mem::take(&mut self.list);
-        let posted = match self.describe_plain(list, &mut segments) {
-            // SAFETY: each is writable and of this domain, and there is room for all.
+        let is_plain = (1..=self.producer.room()).contains(&list.len())
+            && list.iter().all(|(memory, _)| self.plain_segment(memory).is_some());
+        let posted = match is_plain {
+            // SAFETY: that has just been checked.
             true => unsafe { self.post_plain(list, &mut requests, &mut segments) },
             false => self.post_many(list, &mut requests, &mut segments),
         };
@@ -225,35 +227,35 @@ impl Receiver {
         posted
     }
 
-    /// Gives each receive's one segment, if there are some, all are plain, and the queue has room.
-    #[inline(always)]
-    fn describe_plain(&self, list: &[(Memory, u64)], segments: &mut Vec<ibv_sge>) -> bool {
-        segments.resize(list.len(), ibv_sge::default());
-        (1..=self.producer.room()).contains(&list.len())
-            && list.iter().zip(segments).all(|((memory, _), segment)| {
-                self.plain_segment(memory).map(|plain| *segment = plain).is_some()
-            })
-    }
-
     /// # Safety
     ///
-    /// [`describe_plain`](Self::describe_plain) must have just given these segments for this list.
+    /// The list must not be empty, each receive must have a [plain segment](Self::plain_segment), and
+    /// the queue must have room for all.
     #[inline(always)]
     unsafe fn post_plain(
         &mut self,
         list: &mut Vec<(Memory, u64)>,
         requests: &mut Vec<ibv_recv_wr>,
-        segments: &mut [ibv_sge],
+        segments: &mut Vec<ibv_sge>,
     ) -> Result<(), PostError> {
-        requests.clear();
-        requests.extend(list.drain(..).zip(segments).map(|((memory, tag), sg_list)| {
-            self.ensure_window();
-            // SAFETY: the queue has room, so a window is open.
-            let wr_id = unsafe { self.producer.push(entry(memory, tag)) }.0;
-            ibv_recv_wr { wr_id, next: null_mut(), sg_list, num_sge: 1 }
-        }));
-        // SAFETY: they are the ring's latest entries, which own the memory.
-        unsafe { self.submit(requests) }
+        let count = list.len();
+        requests.resize(count, ibv_recv_wr::default());
+        segments.resize(count, ibv_sge::default());
+        // SAFETY: all three are that long, and each receive is moved out once, with nothing between
+        // that can panic. With room there is a window. The ring's latest entries own the memory.
+        unsafe {
+            list.set_len(0);
+            for index in 0..count {
+                let (memory, tag) = list.as_ptr().add(index).read();
+                let sg_list = segments.as_mut_ptr().add(index);
+                *sg_list = memory.0.as_deref().unwrap_unchecked().room();
+                self.ensure_window();
+                let wr_id = self.producer.push(entry(memory, tag)).0;
+                *requests.get_unchecked_mut(index) =
+                    ibv_recv_wr { wr_id, next: null_mut(), sg_list, num_sge: 1 };
+            }
+            self.submit(requests)
+        }
     }
 
     #[inline(never)]

@@ -251,14 +251,15 @@ impl Ring {
         first: usize,
         mut lengths: impl FnMut(u64) -> Option<u32>,
     ) -> usize {
-        let slots = &self.slots[first..];
-        let fill = |slot: &&Slot| {
-            let Some(len) = lengths(slot.id.load(Ordering::Acquire)) else { return false };
+        let mut count = 0;
+        while let Some(slot) = self.slots.get(first + count)
+            && let Some(len) = lengths(slot.id.load(Ordering::Acquire))
+        {
             // SAFETY: the caller's contract, by which the slot is occupied and is the consumer's.
             unsafe { (*slot.entry.get()).assume_init_mut() }.mark_received(Operation::Receive, len);
-            true
-        };
-        slots.iter().take_while(fill).count()
+            count += 1;
+        }
+        count
     }
 
     /// Returns the room of so many requests to the producer. Only the consumer may.

@@ -119,7 +119,11 @@ impl Staging {
 
     /// Adds a copy of the last request, a READ or WRITE of one segment, between other places.
     #[inline]
-    pub(super) fn repeat_last(&mut self, segment: ibv_sge, to: RemoteRegion) -> Option<&ibv_send_wr> {
+    pub(super) fn repeat_last(
+        &mut self,
+        segment: ibv_sge,
+        to: RemoteRegion,
+    ) -> Option<&ibv_send_wr> {
         let last = self.requests.last()?;
         let like = (last.opcode, last.send_flags, last.anon1);
         let request = self.push_one(segment);

@@ -293,7 +293,8 @@ fn closed_says_why_and_flush_leaves_nothing_queued(end: &mut End) -> Outcome {
     run(async {
         let closing = meet(end, &Settings::new()).await?;
         let aborting = meet(end, &Settings::new()).await?;
-        closing.send(&pattern(3, 20_000)).await?;
+        // Opaque bytes always wait for their receive.
+        closing.send(closing.domain().region().opaque().allocate(20_000)?.slice(..)?).await?;
         let mut flush = pin!(closing.flush());
         assert!(for_polls(5, &mut flush).await.is_none() && !closing.is_closed());
         end.barrier()?;

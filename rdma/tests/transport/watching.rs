@@ -37,7 +37,9 @@ fn statistics_count_traffic_queues_and_stalls(end: &mut End) -> Outcome {
         return end.barrier();
     }
     (0..4).try_for_each(|_| connection.send(&[0; 8192], PATIENCE))?;
-    connection.start_call(&pattern(0, 20_000), PATIENCE)?;
+    // Opaque bytes always wait for their receive.
+    let request = region(connection.domain(), &pattern(0, 20_000))?;
+    connection.start_call(request.slice(..)?, PATIENCE)?;
     let seen = connection.statistics();
     assert!(seen.open_calls == 1 && seen.unsent_bytes >= 20_000, "{seen:?}");
     connection.next_reply(PATIENCE)?.1?;

@@ -6,15 +6,13 @@
 
 use rdma_wire::{Header, Nak, Operation, Syndrome, ack_timeout, rnr_delay};
 
+use super::window::{RoundTrip, Window};
 use crate::Status;
 use crate::engine::payload::{Payload, Undelivered};
-use crate::engine::window::{RoundTrip, Window};
 use crate::engine::{Action, Attributes, Common, Data, MILLISECOND, NEVER, Qp, Time};
 
 /// A shorter time-out would fail healthy peers whenever the scheduler ran something else.
 const MIN_TIMEOUT: Time = 4 * MILLISECOND;
-/// A ring loses a packet only by rare mishap, so a short silence there is a peer at other work.
-const RING_PATIENCE: Time = 20 * MILLISECOND;
 const RNR_FOR_EVER: u8 = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -226,7 +224,8 @@ impl Qp {
             }
             _ => recovery.mode = Mode::Flowing,
         }
-        if let Some(sent_at) = sent_at {
+        // A ring loses a packet only by rare mishap, so a short silence there is a peer at other work.
+        if let Some(sent_at) = sent_at.filter(|_| self.sharing.peer.is_none()) {
             recovery.round_trip.sample(common.now - sent_at);
         }
         if acked < requester.sent {
@@ -293,9 +292,8 @@ impl Qp {
             recovery.start_timers(now, &self.attributes);
         } else if now < recovery.timeout_at {
             recovery.probes += u32::from(!waits);
-            let patience = recovery.round_trip.patience(recovery.probes);
-            recovery.probe_at = now + patience;
-            if unread || waits || self.sharing.peer.is_some() && patience < RING_PATIENCE {
+            recovery.probe_at = now + recovery.round_trip.patience(recovery.probes);
+            if unread || waits {
                 return;
             }
             common.counters.completer_retry_err += 1;
@@ -317,7 +315,6 @@ impl Qp {
             Some(peer) => _ = self.emit_slot(common, peer, 0, acked..end),
             None => _ = self.emit(common, 0, acked, true),
         }
-        self.announce(common);
         self.retire(common);
     }
 }

@@ -1,18 +1,15 @@
 //! The receiving side of a connection: which requests to carry out, and how to answer them.
 
 mod execute;
-mod slots;
 
 use std::collections::VecDeque;
 
 use rdma_wire::{Aeth, Header, Nak, Operation, Psn, Reth, Syndrome};
 
-use self::execute::{Incoming, Rejection};
+use self::execute::Incoming;
+pub(super) use self::execute::Rejection;
 use super::payload::Payload;
-use super::{
-    Access, Claimed, Common, MAX_READ_DEPTH, MILLISECOND, NEVER, PACKET_OVERHEAD, Qp, QpEvent,
-    Segment, Time,
-};
+use super::{Claimed, Common, MAX_READ_DEPTH, MILLISECOND, NEVER, Qp, QpEvent, Time};
 use crate::Status;
 
 /// Room for a full depth of new requests, and as many repeated ones.
@@ -21,7 +18,7 @@ const MAX_REPLIES: usize = 2 * MAX_READ_DEPTH as usize;
 const UNASKED_ACK_DELAY: Time = MILLISECOND / 2;
 
 #[derive(Clone, Copy, Debug)]
-enum Answer {
+pub(super) enum Answer {
     /// What is still to be read, and whether none of it has gone yet.
     Read {
         rest: Reth,
@@ -39,24 +36,24 @@ impl Answer {
 
 /// A READ or atomic response that has yet to send the packets `next..end`.
 #[derive(Debug)]
-struct Reply {
-    answer: Answer,
-    next: u64,
-    end: u64,
-    msn: u32,
-    repeated: bool,
+pub(super) struct Reply {
+    pub(super) answer: Answer,
+    pub(super) next: u64,
+    pub(super) end: u64,
+    pub(super) msn: u32,
+    pub(super) repeated: bool,
 }
 
 #[derive(Debug)]
 pub struct Responder {
     /// The packet to carry out next, counted in 64 bits.
-    expected: u64,
-    msn: u32,
+    pub(super) expected: u64,
+    pub(super) msn: u32,
     incoming: Incoming,
     pub claimed: Option<Claimed>,
-    replies: VecDeque<Reply>,
+    pub(super) replies: VecDeque<Reply>,
     /// The ACK or NAK to send after the replies. A later one covers an earlier.
-    verdict: Option<(u64, Syndrome)>,
+    pub(super) verdict: Option<(u64, Syndrome)>,
     /// When to acknowledge, unasked.
     ack_at: Time,
     /// The latest packet that came ahead of its turn.
@@ -193,7 +190,7 @@ impl Qp {
         responder.replies.push_back(Reply { answer, next, end, msn, repeated: false });
     }
 
-    fn reject(&mut self, common: &mut Common, sequence: u64, rejection: Rejection) {
+    pub(super) fn reject(&mut self, common: &mut Common, sequence: u64, rejection: Rejection) {
         let nak = match rejection {
             Rejection::Access => {
                 self.trace_failure(
@@ -244,60 +241,11 @@ impl Qp {
         }
     }
 
-    /// Sends replies and then the verdict, as far as the outbox and the pacer allow.
-    pub(super) fn transmit_responses(&mut self, common: &mut Common) {
-        if let Some(peer) = self.sharing.peer {
-            return self.transmit_response_slots(common, peer);
-        }
-        while common.outbox.has_room_for_response() {
-            if self.responder.replies.is_empty() {
-                if let Some((sequence, syndrome)) = self.responder.verdict.take() {
-                    let aeth = Aeth { syndrome, msn: self.responder.msn };
-                    let header = self.header(Operation::Acknowledge(aeth), sequence);
-                    common.outbox.push(&self.attributes.path, &header, &[]);
-                }
-                return;
-            }
-            if self.is_paced(common.now) {
-                return;
-            }
-            self.transmit_reply(common);
-        }
-    }
-
-    /// Sends one packet of the oldest reply.
     #[inline]
-    fn transmit_reply(&mut self, common: &mut Common) {
-        let Some(mut reply) = self.responder.replies.pop_front() else { return };
-        let (aeth, path) = (Aeth::ack(reply.msn), &self.attributes.path);
-        let last = reply.next + 1 == reply.end;
-        let (rest, first) = match &mut reply.answer {
-            Answer::Read { rest, first } => (rest, std::mem::take(first)),
-            &mut Answer::Atomic { original } => {
-                let operation = Operation::AtomicAcknowledge { aeth, original };
-                return common.outbox.push(path, &self.header(operation, reply.next), &[]);
-            }
-        };
-        let len = rest.len.min(self.attributes.mtu.bytes() as u32);
-        let header = self.header(Operation::ReadResponse { first, last, aeth }, reply.next);
-        let at = Segment { address: rest.address, len, key: rest.key };
-        // The key is checked anew for each packet: the region may be gone by now.
-        let sent = common.outbox.push_with(path, &header, len as usize, |bytes| {
-            if bytes.is_empty() {
-                return Ok(());
-            }
-            let from =
-                common.keys.remote(self.config.domain, self.number, Access::REMOTE_READ, at)?;
-            from.memory.read(from.offset, bytes)
-        });
-        self.pacer.on_send(common.now, len as usize + PACKET_OVERHEAD);
-        if sent.is_err() && !reply.repeated {
-            self.responder.forget_replies();
-            self.reject(common, reply.next, Rejection::Access);
-        } else if sent.is_ok() && !last {
-            (rest.address, rest.len) = (rest.address.wrapping_add(len.into()), rest.len - len);
-            reply.next += 1;
-            self.responder.replies.push_front(reply);
+    pub(super) fn transmit_responses(&mut self, common: &mut Common) {
+        match self.sharing.peer {
+            Some(peer) => self.transmit_response_slots(common, peer),
+            None => self.transmit_response_packets(common),
         }
     }
 

@@ -11,8 +11,8 @@ use crate::transport::errors::{invalid, lost};
 use crate::transport::machine::{Carrier, Event, Payload, Pieces, Probe, Receive, Shortage};
 use crate::transport::message::Buf;
 use crate::{
-    Buffer, Error, Loss, Memory, OpaqueRegion, PortState, PostError, QueuePair,
-    Refused, RemoteRegion, Request, Result,
+    Buffer, Error, Lane, Loss, Memory, OpaqueRegion, PortState, PostError, QueuePair, Refused,
+    RemoteRegion, Request, Result,
 };
 
 /// What a request is for: the low byte of its tag. That of a transfer's has the transfer's index in
@@ -122,11 +122,12 @@ fn registered(buffer: Buf) -> Result<Buffer> {
 }
 
 #[inline(always)]
-fn inline_frame(frame: &[u8], signalled: bool) -> Request<'_, crate::op::Send> {
-    match signalled {
-        true => Request::send(frame).tag(tag::SIGNALLED_FRAME.into()),
-        false => Request::send(frame).tag(tag::UNSIGNALLED_FRAME.into()).unsignaled(),
-    }
+fn frame_request<'a>(
+    frame: impl Into<crate::Payload<'a>>,
+    signalled: bool,
+) -> Request<'a, crate::op::Send> {
+    let tag = if signalled { tag::SIGNALLED_FRAME } else { tag::UNSIGNALLED_FRAME };
+    Request::send(frame).tag(tag.into()).signaled(signalled)
 }
 
 impl Carrier for Verbs<'_> {
@@ -149,6 +150,8 @@ impl Carrier for Verbs<'_> {
             Event::Urgent => common.urgent.push(link.id.index),
             Event::Deferred if mem::replace(&mut link.is_deferred, true) => {}
             Event::Deferred => common.deferred.push(link.id.index),
+            Event::Lane if mem::replace(&mut link.polls_lanes, true) => {}
+            Event::Lane => common.lanes.push(link.id.index),
             Event::Timer(at) if link.timer.is_some_and(|set| set <= at) => {}
             Event::Timer(at) => self.set_timer(Some(at)),
             Event::Failed => self.disconnect(),
@@ -221,6 +224,14 @@ impl Carrier for Verbs<'_> {
         self.common.lendable += usize::from(count);
     }
 
+    fn offer_lane(&mut self) -> Option<Lane> {
+        self.link.pair.as_ref()?.offer_lane()
+    }
+
+    fn take_lane(&mut self) -> Option<Lane> {
+        self.link.pair.as_ref()?.take_lane()
+    }
+
     #[inline(always)]
     fn send_room(&self) -> usize {
         self.link.pair.as_ref().map_or(0, QueuePair::send_room)
@@ -245,18 +256,36 @@ impl Carrier for Verbs<'_> {
         self.on_pair(1, |pair| pair.post_receive(buffer, tag.into()))
     }
 
+    fn post_credits(&mut self, count: u16) -> Result<(u16, Option<Shortage>)> {
+        let Common { adapters, receives, .. } = &mut *self.common;
+        let Some(pair) = &mut self.link.pair else { return Ok((0, None)) };
+        let buffers = &mut adapters[self.link.adapter].buffers;
+        let shortage = (0..count).try_for_each(|_| {
+            buffers.frame().map(|frame| receives.push((frame.into(), tag::FRAME_RECEIVE.into())))
+        });
+        let posted = receives.len();
+        self.link.outstanding += posted;
+        pair.post_receives(receives).map_err(|error| self.take_back(error))?;
+        Ok((posted as u16, shortage.err()))
+    }
+
     #[inline(always)]
     fn post_inline(&mut self, frame: &[u8], signalled: bool) -> Result<()> {
-        self.on_pair(1, |pair| pair.post(inline_frame(frame, signalled)))
+        let Some(pair) = &mut self.link.pair else { return Ok(()) };
+        self.link.outstanding += 1;
+        match pair.post(frame_request(frame, signalled)) {
+            Ok(_) => Ok(()),
+            Err(error) => Err(self.take_back(error)),
+        }
     }
 
     fn stage_inline(&mut self, frame: &[u8], signalled: bool) -> Result<()> {
-        self.on_pair(1, |pair| pair.stage(inline_frame(frame, signalled)))
+        self.on_pair(1, |pair| pair.stage(frame_request(frame, signalled)))
     }
 
     #[inline]
-    fn stage_frame(&mut self, frame: Buf) -> Result<()> {
-        let request = Request::send(registered(frame)?).tag(tag::SIGNALLED_FRAME.into());
+    fn stage_frame(&mut self, frame: Buf, signalled: bool) -> Result<()> {
+        let request = frame_request(registered(frame)?, signalled);
         self.on_pair(1, |pair| pair.stage(request))
     }
 

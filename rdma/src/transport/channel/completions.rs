@@ -1,88 +1,116 @@
 //! Turns a queue pair's completions into calls of its machine.
 
 use super::carrier::tag;
-use super::{Channel, Common, Manager};
+use super::{Channel, Common, Machine, Manager, Verbs};
 use crate::transport::errors::{lost, violation};
 use crate::transport::machine::{Certainty, Probe};
 use crate::transport::message::Buf;
-use crate::{Completion, Loss, Operation, Status};
+use crate::{Completion, Error, Loss, Memory, Operation, PreparedList, Status};
 
 /// The lists that a full send queue holds, at the default depth and more.
 const SPARE_LISTS: usize = 32;
 
 impl Channel {
+    /// `on_frame` passes a frame that has come to the machine.
     #[inline(always)]
-    pub fn complete(&mut self, mut completion: Completion, common: &mut Common) {
+    pub fn complete(
+        &mut self,
+        mut completion: Completion,
+        common: &mut Common,
+        on_frame: impl FnOnce(&mut Machine, Buf, &mut Verbs<'_>),
+    ) {
+        // Passing the completion on would have all of it copied, for every frame.
+        let (tag, operation) = (completion.tag(), completion.operation());
+        let result = completion.result();
         self.link.outstanding -= 1;
-        if !completion.is_ok() {
-            return self.complete_in_error(completion, common);
+        if let Err(cause) = result {
+            return self.complete_in_error((tag, completion.status()), cause, common);
         }
-        let (machine, mut verbs) = self.parts(common);
-        match completion.tag() as u8 {
-            tag::UNSIGNALLED_FRAME => {}
-            tag::FRAME_RECEIVE if completion.operation() == Operation::Receive => {
-                if let Some(frame) = completion.take_memory().pop_buffer() {
-                    machine.on_frame(Buf::Registered(frame), &mut verbs);
+        let (machine, verbs) = &mut self.parts(common);
+        match tag as u8 {
+            tag::FRAME_RECEIVE if operation == Operation::Receive => {
+                if let Some(frame) = completion.into_memory().pop_buffer() {
+                    on_frame(machine, Buf::Registered(frame), verbs);
                 }
             }
-            tag::SIGNALLED_FRAME => {
-                if let Some(frame) = completion.take_memory().pop_buffer() {
+            kind @ (tag::UNSIGNALLED_FRAME | tag::SIGNALLED_FRAME) => {
+                if let Some(frame) = completion.into_memory().pop_buffer() {
                     verbs.buffers().recycle(frame);
                 }
-                machine.on_frame_sent(&mut verbs);
+                if kind == tag::SIGNALLED_FRAME {
+                    machine.on_frame_sent(verbs);
+                }
             }
-            _ => self.complete_other(completion, common),
+            _ => match completion.take_list() {
+                Some(list) => self.complete_pieces((tag, operation), list, common),
+                None => self.complete_other((tag, operation), completion.into_memory(), common),
+            },
         }
     }
 
     #[inline(never)]
-    fn complete_other(&mut self, mut completion: Completion, common: &mut Common) {
+    fn complete_pieces(
+        &mut self,
+        (tag, operation): (u64, Operation),
+        mut list: PreparedList,
+        common: &mut Common,
+    ) {
+        let len = list.byte_len();
+        if common.spare_lists.len() < SPARE_LISTS {
+            list.clear();
+            common.spare_lists.push(list);
+        }
         let (machine, verbs) = &mut self.parts(common);
-        let transfer = tag::transfer(completion.tag());
-        match completion.tag() as u8 {
-            _ if completion.operation() == Operation::WriteNotice => {
+        machine.on_pieces(tag::transfer(tag), len, operation == Operation::Write, verbs);
+    }
+
+    #[inline(never)]
+    fn complete_other(
+        &mut self,
+        (tag, operation): (u64, Operation),
+        mut memory: Memory,
+        common: &mut Common,
+    ) {
+        let (machine, verbs) = &mut self.parts(common);
+        match tag as u8 {
+            _ if operation == Operation::WriteNotice => {
                 machine.reject(violation("used up a receive with a WRITE"), verbs);
             }
             tag::PAYLOAD_RECEIVE => {
-                if let Some(payload) = completion.take_memory().pop_buffer() {
+                if let Some(payload) = memory.pop_buffer() {
                     machine.on_payload(Buf::Registered(payload), verbs);
                 }
             }
-            tag::PAYLOAD => machine.on_payload_sent(completion.take_memory().len(), verbs),
+            tag::PAYLOAD => machine.on_payload_sent(memory.len(), verbs),
             tag::KEEP_ALIVE_PROBE => machine.on_probe(Probe::KeepAlive, verbs),
             tag::CLOSE_PROBE => machine.on_probe(Probe::Close, verbs),
-            tag::TRANSFER_PROBE => machine.on_probe(Probe::Transfer(transfer), verbs),
-            _ => {
-                let Some(mut list) = completion.take_list() else { return };
-                let len = list.byte_len();
-                list.clear();
-                if verbs.common.spare_lists.len() < SPARE_LISTS {
-                    verbs.common.spare_lists.push(list);
-                }
-                machine.on_pieces(transfer, len, completion.operation() == Operation::Write, verbs);
-            }
+            _ => machine.on_probe(Probe::Transfer(tag::transfer(tag)), verbs),
         }
     }
 
     #[cold]
-    fn complete_in_error(&mut self, completion: Completion, common: &mut Common) {
-        let is_flush = matches!(completion.status(), Status::Flushed | Status::Cancelled);
+    fn complete_in_error(
+        &mut self,
+        (tag, status): (u64, Status),
+        cause: Error,
+        common: &mut Common,
+    ) {
+        let is_flush = matches!(status, Status::Flushed | Status::Cancelled);
         // When iWARP is turned down it flushes first, and the manager's reason comes after.
         let is_shaking = matches!(self.link.manager, Manager::Shaking(_));
         if is_flush && (is_shaking || self.machine.has_failed()) {
             return;
         }
-        let Err(cause) = completion.result() else { return };
         let (machine, verbs) = &mut self.parts(common);
-        let error = match completion.status() {
+        let error = match status {
             _ if is_flush => {
                 lost(Loss::Peer, "the peer went away, or the device ended the connection")
             }
             Status::LocalLength => violation("sent more than the receive posted for it holds"),
             Status::ReceiverNotReady => violation("gave a credit for a receive that it lacked"),
             Status::RetryExceeded | Status::ResponseTimeout => lost(Loss::NoAnswer, cause),
-            Status::RemoteAccess if completion.tag() as u8 == tag::PIECES => {
-                machine.transfers.note_refused(tag::transfer(completion.tag()));
+            Status::RemoteAccess if tag as u8 == tag::PIECES => {
+                machine.transfers.note_refused(tag::transfer(tag));
                 let cause = format!("a transfer's export may have been revoked: {cause}");
                 lost(Loss::AccessRefused, cause)
             }

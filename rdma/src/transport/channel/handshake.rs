@@ -63,6 +63,7 @@ impl Channel {
         let adapter = &common.adapters[self.link.adapter];
         let probe = adapter.probe.as_ref().map(|probe| probe.remote());
         let probe = probe.map_or((0, 0), |probe| (probe.address(), probe.key()));
+        self.machine.config.has_lanes = pair.has_lanes();
         Ok(self.machine.hello(domain_name(&adapter.buffers.domain), probe))
     }
 

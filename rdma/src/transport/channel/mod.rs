@@ -14,7 +14,7 @@ pub use self::carrier::{Regions, Verbs};
 pub use self::handshake::{Dial, Manager};
 use super::adapter::Adapter;
 use super::{PeerId, Settings};
-use crate::{PreparedList, QueuePair};
+use crate::{Memory, PreparedList, QueuePair};
 
 pub type Machine = super::machine::Machine<Regions>;
 
@@ -27,6 +27,8 @@ pub struct Common {
     pub lendable: usize,
     /// Empty lists that transfers have used, since making one allocates.
     pub spare_lists: Vec<PreparedList>,
+    /// Empty, but for the moment when credits are posted.
+    pub receives: Vec<(Memory, u64)>,
     /// Watches the completion queues, the listener and each connection's manager.
     pub epoll: Arc<OwnedFd>,
     /// Each connection's next deadline, with its index.
@@ -38,6 +40,8 @@ pub struct Common {
     pub urgent: Vec<usize>,
     /// Connections to transmit on once the program has had its turn.
     pub deferred: Vec<usize>,
+    /// Connections whose lanes are looked at with every poll.
+    pub lanes: Vec<usize>,
     /// The remains of failed connections, kept until what they had received is polled.
     pub failed: Vec<(usize, Option<QueuePair>, Manager)>,
 }
@@ -71,6 +75,7 @@ pub struct Link {
     pub is_ready: bool,
     pub is_urgent: bool,
     pub is_deferred: bool,
+    pub polls_lanes: bool,
 }
 
 impl Link {
@@ -89,6 +94,7 @@ impl Link {
             is_ready: false,
             is_urgent: false,
             is_deferred: false,
+            polls_lanes: false,
         }
     }
 }

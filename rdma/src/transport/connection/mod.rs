@@ -7,6 +7,7 @@ use std::{fmt, thread};
 
 pub use self::making::Offer;
 use super::endpoint::Pacer;
+use super::machine::Sent;
 use super::{Body, Endpoint, Message, Peer, PeerId, Statistics};
 use crate::{Buffer, Deadline, ErrorKind, ProtectionDomain, Result};
 
@@ -53,7 +54,7 @@ impl Connection {
     }
 
     /// Sends a message, and returns once the adapter has it, so it arrives whatever this thread does
-    /// next. It waits while the peer is behind, and for more than 8 KiB until the peer makes a call.
+    /// next. It waits while the peer is behind, and for more than 64 KiB until the peer makes a call.
     ///
     /// # Errors
     ///
@@ -66,12 +67,39 @@ impl Connection {
         message: impl Into<Body<'a>>,
         deadline: impl Into<Deadline>,
     ) -> Result<()> {
+        let body = message.into();
+        match body.bytes().map_or(Sent::No, |bytes| self.send_at_once(bytes)) {
+            Sent::Wholly => Ok(()),
+            Sent::Partly => self.send_with_care(None, deadline),
+            Sent::No => self.send_with_care(Some(body), deadline),
+        }
+    }
+
+    #[inline(never)]
+    fn send_at_once(&mut self, bytes: &[u8]) -> Sent {
+        let mut peer = self.nonblocking();
+        let (machine, verbs) = &mut peer.parts();
+        machine.send_at_once(bytes, verbs)
+    }
+
+    /// Sends the body, if it is still to be sent, and flushes.
+    #[inline(never)]
+    fn send_with_care(
+        &mut self,
+        body: Option<Body<'_>>,
+        deadline: impl Into<Deadline>,
+    ) -> Result<()> {
         let mut pacer = self.endpoint.pacer(deadline);
-        self.wait_on(&mut pacer, "room to send", |peer| Ok(peer.can_send()?.then_some(())))?;
+        if body.is_some() {
+            self.wait_on(&mut pacer, "room to send", |peer| Ok(peer.can_send()?.then_some(())))?;
+        }
         let mut peer = self.nonblocking();
         let (machine, verbs) = &mut peer.parts();
         machine.end_burst();
-        machine.send(message.into(), verbs)?;
+        match body {
+            Some(body) => machine.send(body, verbs)?,
+            None => machine.transmit(verbs),
+        }
         self.flush_taken(&mut pacer)
     }
 
@@ -98,7 +126,9 @@ impl Connection {
         deadline: impl Into<Deadline>,
     ) -> Result<()> {
         self.nonblocking().keep_pace()?;
-        self.wait(deadline, "room to send", |peer| Ok(peer.can_send()?.then_some(())))?;
+        if !self.nonblocking().can_send()? {
+            self.wait(deadline, "room to send", |peer| Ok(peer.can_send()?.then_some(())))?;
+        }
         let mut peer = self.nonblocking();
         let (machine, verbs) = &mut peer.parts();
         Ok(machine.send(message.into(), verbs)?)
@@ -127,7 +157,16 @@ impl Connection {
     /// Fails at the deadline, and after the last message that arrived on a connection that was lost.
     #[inline(always)]
     pub fn receive(&mut self, deadline: impl Into<Deadline>) -> Result<Option<Message>> {
-        until_closed(self.wait(deadline, "a message", |peer| peer.try_receive()))
+        let mut pacer = self.endpoint.pacer(deadline);
+        loop {
+            let mut busy = false;
+            if let message @ Some(_) = self.endpoint.receive_or_poll(self.id, &mut busy)? {
+                return Ok(message);
+            }
+            if until_closed(self.endpoint.await_message(self.id, busy, &mut pacer))?.is_none() {
+                return Ok(None);
+            }
+        }
     }
 
     /// Tells the peer that no more messages follow, and flushes. Its messages, and calls, go on.

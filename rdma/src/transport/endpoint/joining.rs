@@ -9,7 +9,7 @@ use crate::transport::buffers::with_reclaim;
 use crate::transport::channel::{Channel, Common, Dial, Link, Machine, Manager};
 use crate::transport::errors::{closed, invalid};
 use crate::transport::machine::{self, Carrier, Config, MIN_CREDITS, Session};
-use crate::transport::wire::{Hello, Refusal};
+use crate::transport::wire::{Hello, LATEST, Refusal};
 use crate::transport::{Incoming, random};
 use crate::{Address, Deadline, Error, ErrorKind, Init, QueuePair, Rc, Result, cm};
 
@@ -79,6 +79,8 @@ impl Endpoint {
             keep_alive: settings.keep_alive,
             is_acknowledged: !buffers.domain.context().device().is_iwarp(),
             is_managed,
+            latest: LATEST,
+            has_lanes: false,
         };
         let mut builder =
             settings.pairs.clone().label(index as u64).send_depth(*depth).receive_depth(*depth);

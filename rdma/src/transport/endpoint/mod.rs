@@ -2,6 +2,7 @@ mod joining;
 mod linger;
 mod peer;
 mod progress;
+mod receiving;
 mod waiting;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -86,6 +87,8 @@ pub struct Endpoint {
     pub(super) incoming: VecDeque<Incoming>,
     /// The coarse clock when descriptors and timers were last looked at, unless we slept since.
     pub(super) tick: Option<Timespec>,
+    /// Counts the polls of a blocking receive, most of which do without a look at the clock.
+    glances: u8,
     /// The connections that were removed before they had closed, with the end of their linger,
     /// oldest first. Those that have closed since are passed by.
     closing: VecDeque<(Deadline, PeerId)>,
@@ -139,11 +142,13 @@ impl Endpoint {
             settings,
             adapters: Vec::new(),
             spare_lists: Vec::new(),
+            receives: Vec::new(),
             epoll,
             timers: BTreeSet::new(),
             ready: VecDeque::new(),
             urgent: Vec::new(),
             deferred: Vec::new(),
+            lanes: Vec::new(),
             failed: Vec::new(),
         };
         Self {
@@ -156,6 +161,7 @@ impl Endpoint {
             listener: None,
             incoming: VecDeque::new(),
             tick: None,
+            glances: 0,
             closing: VecDeque::new(),
             retired: Statistics::default(),
             on_drop: OnDrop::Wait,

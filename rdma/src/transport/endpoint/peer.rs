@@ -144,7 +144,7 @@ impl<'a> Peer<'a> {
     /// Polls now and then while records are queued, so that they wait only if the sender is ahead.
     #[inline(always)]
     pub(in crate::transport) fn keep_pace(&mut self) -> Result<()> {
-        if self.machine().should_poll() {
+        if self.parts().0.should_poll() {
             self.endpoint.poll()?;
         }
         Ok(())

@@ -9,6 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::{COMPLETIONS, Endpoint, Event, LISTENER, PeerId, watch_error};
 use crate::transport::Incoming;
+use crate::transport::channel::Machine;
 use crate::transport::listener::lacks_descriptors;
 use crate::transport::machine::Certainty;
 use crate::{Deadline, Error, Result};
@@ -32,6 +33,8 @@ impl Endpoint {
             self.tick = tick;
             self.poll_descriptors()?;
             self.run_timers();
+            // A poll should cost nothing for an idle connection.
+            self.park_lanes(|machine| !machine.has_used_lane());
         }
         self.poll()
     }
@@ -52,6 +55,18 @@ impl Endpoint {
     #[inline(never)]
     pub(super) fn poll(&mut self) -> Result<bool> {
         let any = self.take_completions()?;
+        self.finish_poll(any)
+    }
+
+    /// The rest of a poll, which has found `any` completions.
+    #[inline(always)]
+    pub(super) fn finish_poll(&mut self, mut any: bool) -> Result<bool> {
+        for at in 0..self.common.lanes.len() {
+            if let Some(channel) = &mut self.channels[self.common.lanes[at]] {
+                let (machine, verbs) = &mut channel.parts(&mut self.common);
+                any |= machine.poll_lanes(verbs);
+            }
+        }
         while let Some(index) = self.common.urgent.pop() {
             if let Some(channel) = &mut self.channels[index] {
                 channel.link.is_urgent = false;
@@ -62,6 +77,21 @@ impl Endpoint {
         if self.common.failed.is_empty() { Ok(any) } else { self.release_failed().map(|()| true) }
     }
 
+    /// Stops looking at the lanes that are `idle`, if their peers can be left to wake this end.
+    pub(super) fn park_lanes(&mut self, mut is_idle: impl FnMut(&mut Machine) -> bool) {
+        for at in (0..self.common.lanes.len()).rev() {
+            let channel = self.channels[self.common.lanes[at]].as_mut();
+            if let Some(channel) = channel.filter(|channel| channel.link.polls_lanes) {
+                let (machine, verbs) = &mut channel.parts(&mut self.common);
+                if !(is_idle(machine) && machine.park_lanes(verbs)) {
+                    continue;
+                }
+                channel.link.polls_lanes = false;
+            }
+            self.common.lanes.swap_remove(at);
+        }
+    }
+
     #[inline(always)]
     fn take_completions(&mut self) -> Result<bool> {
         let mut any = false;
@@ -69,7 +99,14 @@ impl Endpoint {
             for completion in queue.poll()? {
                 any = true;
                 if let Some(Some(channel)) = self.channels.get_mut(completion.label() as usize) {
-                    channel.complete(completion, &mut self.common);
+                    channel.complete(
+                        completion,
+                        &mut self.common,
+                        #[inline(always)]
+                        |machine, frame, verbs| {
+                            machine.on_frame(frame, verbs);
+                        },
+                    );
                 }
             }
         }

@@ -88,6 +88,7 @@ impl Endpoint {
     /// Like `arm`, straight after a progress, for a caller that does not go by the news.
     pub(in crate::transport) fn arm_device(&mut self) -> Result<bool> {
         self.tick = None;
+        self.park_lanes(|_| true);
         let is_idle = !self.has_work();
         self.completions.iter_mut().try_fold(is_idle, |is_idle, queue| Ok(is_idle && queue.arm()?))
     }
@@ -95,7 +96,7 @@ impl Endpoint {
     /// Whether something is left for the next progress, of which no descriptor will tell.
     pub(in crate::transport) fn has_work(&self) -> bool {
         let common = &self.common;
-        common.deferred.len() + common.urgent.len() + common.failed.len() > 0
+        common.deferred.len() + common.urgent.len() + common.lanes.len() + common.failed.len() > 0
     }
 
     /// Makes progress until there is news.
@@ -141,7 +142,7 @@ impl Endpoint {
     }
 
     #[cold]
-    fn sleep(&mut self, deadline: Deadline) -> Result<()> {
+    pub(super) fn sleep(&mut self, deadline: Deadline) -> Result<()> {
         if self.arm_device()? {
             sleep_on(&mut [readable(self.as_fd())], deadline.earliest(self.next_deadline()))?;
         }

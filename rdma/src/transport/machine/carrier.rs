@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::transport::Block;
 use crate::transport::message::Buf;
-use crate::{Error, Memory, Refused, Result};
+use crate::{Error, Lane, Memory, Refused, Result};
 
 /// What a machine tells whoever drives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +15,8 @@ pub enum Event {
     Urgent,
     /// Call `catch_up` once the program has had its turn.
     Deferred,
+    /// Call `poll_lanes` with every poll, until `park_lanes` says yes.
+    Lane,
     /// Call `on_timeout` at this time, or earlier. It asks again for what is not yet due.
     Timer(Instant),
     /// Disconnect, hand in the last completions, and call `end`.
@@ -55,6 +57,27 @@ impl Payload {
             }
             Err(Shortage { may_pass: true, .. }) => Ok(Self::Copied(Buf::heap(bytes.to_vec()))),
             Err(Shortage { cause, .. }) => Err(cause),
+        }
+    }
+
+    /// Shows `take` the last `len` bytes, and leaves them out. It does neither if they are opaque.
+    pub fn cut_tail(&mut self, len: usize, take: impl FnOnce(&[u8])) {
+        let kept = self.len() - len;
+        match self {
+            Self::Copied(buffer) => {
+                take(&buffer[kept..]);
+                buffer.truncate(kept);
+            }
+            Self::Lent(memory) => {
+                if let Some(mut buffer) = memory.pop_buffer() {
+                    take(&buffer[kept..]);
+                    buffer.truncate(kept);
+                    *memory = buffer.into();
+                } else if let Some(shared) = memory.pop_shared() {
+                    take(&shared[kept..]);
+                    *memory = shared.slice(..kept).expect("it is within the bytes").into();
+                }
+            }
         }
     }
 
@@ -111,17 +134,21 @@ pub trait Carrier {
     fn borrow_credits(&mut self, most: u16) -> u16;
     fn return_credits(&mut self, count: u16);
 
+    fn offer_lane(&mut self) -> Option<Lane>;
+    fn take_lane(&mut self) -> Option<Lane>;
+
     /// These three are 0 unless the connection is established.
     fn send_room(&self) -> usize;
     fn receive_room(&self) -> usize;
     fn max_inline(&self) -> usize;
 
     fn post_receive(&mut self, buffer: Buf, purpose: Receive) -> Result<()>;
+    /// Posts up to `count` receives for frames, with one doorbell, and says what kept it from more.
+    fn post_credits(&mut self, count: u16) -> Result<(u16, Option<Shortage>)>;
     /// Stages and submits in one.
     fn post_inline(&mut self, frame: &[u8], signalled: bool) -> Result<()>;
     fn stage_inline(&mut self, frame: &[u8], signalled: bool) -> Result<()>;
-    /// It is always signalled.
-    fn stage_frame(&mut self, frame: Buf) -> Result<()>;
+    fn stage_frame(&mut self, frame: Buf, signalled: bool) -> Result<()>;
     fn stage_payload(&mut self, payload: Payload) -> Result<()>;
     /// `target` is from the peer's hello.
     fn stage_probe(&mut self, probe: Probe, target: (u64, u32)) -> Result<()>;

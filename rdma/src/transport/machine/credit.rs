@@ -10,6 +10,8 @@ use super::{Header, Malformed};
 pub const MIN_CREDITS: u16 = 4;
 /// More than this many at once is no honest peer's offer.
 const MAX_OFFERED: u16 = 4096;
+/// Tells a note from the zero that a lane starts with.
+const NOTED: u64 = 1 << 32;
 
 /// Every count runs from the start of the connection, and wraps.
 #[derive(Debug, Default)]
@@ -32,6 +34,8 @@ pub struct Credit {
     /// The cost of ours: those admitted, and those that the peer reported taken.
     admitted: u32,
     released: u32,
+    /// Whether the peer has also reported by a lane's notes, which a frame can lag behind.
+    has_notes: bool,
 }
 
 impl Credit {
@@ -65,6 +69,12 @@ impl Credit {
     #[inline]
     pub fn shortfall(&self) -> u16 {
         self.target.saturating_sub(self.unfilled())
+    }
+
+    /// Receives are posted a quarter of the target at a time, since each call to the device costs.
+    #[inline]
+    pub fn wants_refill(&self) -> bool {
+        self.unfilled() <= self.target - self.target / 4
     }
 
     #[inline]
@@ -115,11 +125,32 @@ impl Credit {
         if !(self.available()..=MAX_OFFERED).contains(&header.credits.wrapping_sub(self.used)) {
             return Err("gave an impossible number of credits");
         }
-        if header.consumed.wrapping_sub(self.released) > self.admitted.wrapping_sub(self.released) {
+        if !self.release(header.consumed) && !self.has_notes {
             return Err("claimed to have read more than was sent");
         }
-        (self.offered, self.released) = (header.credits, header.consumed);
+        self.offered = header.credits;
         Ok(())
+    }
+
+    /// Takes the peer's report, unless it is older than the last or covers more than was sent.
+    #[inline]
+    fn release(&mut self, consumed: u32) -> bool {
+        let is_new =
+            consumed.wrapping_sub(self.released) <= self.admitted.wrapping_sub(self.released);
+        if is_new {
+            self.released = consumed;
+        }
+        is_new
+    }
+
+    /// Reports by a lane what the program has taken.
+    pub fn make_note(&mut self) -> u64 {
+        self.reported = self.consumed;
+        NOTED | u64::from(self.consumed)
+    }
+
+    pub fn take_note(&mut self, note: u64) {
+        self.has_notes |= note & NOTED != 0 && self.release(note as u32);
     }
 
     /// A message of any size may start while the window is not full.
@@ -134,15 +165,17 @@ impl Credit {
     }
 
     #[inline]
-    pub fn arrive(&mut self, cost: u32) -> Result<(), Malformed> {
-        if self.arrived.wrapping_sub(self.reported) >= self.window {
-            return Err("sent more than the window allows");
-        }
+    pub fn may_arrive(&self) -> bool {
+        self.arrived.wrapping_sub(self.reported) < self.window
+    }
+
+    #[inline]
+    pub fn arrive(&mut self, cost: u32) {
         self.arrived = self.arrived.wrapping_add(cost);
-        Ok(())
     }
 
     /// How many receives are posted for frames.
+    #[inline]
     pub fn unfilled(&self) -> u16 {
         self.posted.wrapping_sub(self.filled)
     }

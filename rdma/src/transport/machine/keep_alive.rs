@@ -60,6 +60,7 @@ impl<R> Machine<R> {
             self.pacing.shedding = mem::replace(&mut self.keep_alive.frames_at_check, used) == used
                 && self.peer.is_some_and(|peer| u16::from(peer.credits) <= MIN_CREDITS)
                 && !self.shutdown.peer_has_closed();
+            self.review_lanes();
             self.transmit(carrier);
         }
         self.keep_alive.next_check

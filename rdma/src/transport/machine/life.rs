@@ -119,6 +119,8 @@ impl<R> Machine<R> {
             taken: self.session.taken,
             domain,
             probe,
+            latest: self.config.latest,
+            has_lanes: self.config.has_lanes,
         }
     }
 
@@ -132,7 +134,8 @@ impl<R> Machine<R> {
         let window = peer.window.min(self.config.window);
         let max_calls = peer.max_calls.min(self.config.max_calls);
         self.credit.open(peer.credits, window);
-        self.peer = Some(Hello { window, max_calls, ..peer });
+        let latest = peer.latest.min(self.config.latest);
+        self.peer = Some(Hello { window, max_calls, latest, ..peer });
         Ok(())
     }
 
@@ -143,6 +146,7 @@ impl<R> Machine<R> {
         self.session.undelivered = peer.taken..self.session.sent;
         (self.session.sent, self.session.resumes) = (peer.taken, true);
         self.schedule_keep_alive(carrier.now(), carrier);
+        self.review_lanes();
         carrier.report(Event::Ready);
         self.transmit(carrier);
     }
@@ -221,6 +225,7 @@ impl<R> Machine<R> {
             && self.rendezvous.unsent() == 0
             && self.transfers.running() == 0
         {
+            self.leave_lane();
             self.queue_control(Record::Close { taken: self.session.taken }, carrier);
             self.shutdown.ours = Close::Queued;
             self.stage_frames(carrier)?;
@@ -244,6 +249,7 @@ impl<R> Machine<R> {
             }
             State::Failed(_) | State::Ended(_) => return,
         };
+        self.lanes.stop_sending();
         let (error, dropped_data) = (carrier.explain(error), self.has_unsent());
         self.state = State::Failed(Failure { error, certainty, was_established, dropped_data });
         self.outbox = Default::default();
@@ -265,6 +271,13 @@ impl<R> Machine<R> {
 
     /// Tells the program of a failure, now that all its requests have come back.
     pub fn end(&mut self, carrier: &mut impl Carrier) {
+        // What is in the lane has arrived.
+        if !self.is_discarding()
+            && let Err(error) = self.on_lane_left(carrier)
+        {
+            self.reject(error, carrier);
+        }
+        self.lanes = Default::default();
         self.state = match mem::replace(&mut self.state, State::Established) {
             State::Failed(failure) => State::Ended(failure),
             other => return self.state = other,
@@ -304,10 +317,14 @@ impl<R> Machine<R> {
     /// Whether it is established, and neither end has closed. Fails if that will never be so again.
     #[inline]
     pub fn is_open(&self) -> Result<bool> {
-        let is_open = matches!(self.state, State::Established)
+        if self.is_open_now() { Ok(true) } else { self.why_not_open().map_or(Ok(false), Err) }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_open_now(&self) -> bool {
+        matches!(self.state, State::Established)
             && self.shutdown.ours == Close::Open
-            && !self.shutdown.peer_has_closed();
-        if is_open { Ok(true) } else { self.why_not_open().map_or(Ok(false), Err) }
+            && !self.shutdown.peer_has_closed()
     }
 
     #[cold]

@@ -3,11 +3,13 @@
 //! The program's operations, completions and time-outs go in. Work requests, events and deadlines
 //! come out, through the [`Carrier`] that each call is lent: a queue pair, or the simulation's link.
 
+mod assembly;
 mod calls;
 mod carrier;
 mod credit;
 mod inbox;
 mod keep_alive;
+mod lanes;
 mod life;
 mod operations;
 mod outbox;
@@ -23,6 +25,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
+use self::assembly::Assembly;
 pub use self::calls::{CallId, Request};
 use self::calls::{Callee, Caller};
 pub use self::carrier::{Carrier, Event, Payload, Pieces, Probe, Receive, Shortage};
@@ -31,8 +34,10 @@ pub use self::credit::MIN_CREDITS;
 use self::inbox::Inbox;
 use self::keep_alive::KeepAlive;
 pub use self::keep_alive::PROBES_PER_TIMEOUT;
+use self::lanes::Lanes;
 pub use self::life::Certainty;
 use self::life::{Shutdown, State};
+pub use self::operations::Sent;
 use self::outbox::Outbox;
 use self::rendezvous::Rendezvous;
 pub use self::stalls::MEMORY_RETRY;
@@ -58,6 +63,9 @@ pub struct Config {
     pub is_acknowledged: bool,
     /// Whether a connection manager tells of the peer's disconnect.
     pub is_managed: bool,
+    /// The latest version of the frames to use.
+    pub latest: u8,
+    pub has_lanes: bool,
 }
 
 /// What outlasts a reconnect.
@@ -75,11 +83,11 @@ pub struct Session {
 
 /// `R` is the carrier's [`Regions`](Carrier::Regions).
 pub struct Machine<R> {
-    config: Config,
+    pub config: Config,
     state: State,
     shutdown: Shutdown,
     pub session: Session,
-    /// The peer's hello, with the window and `max_calls` lowered to ours.
+    /// The peer's hello, with the window, `max_calls` and the version lowered to ours.
     peer: Option<Hello>,
     /// The last number given to a call or a transfer.
     serial: u64,
@@ -88,7 +96,9 @@ pub struct Machine<R> {
     outbox: Outbox,
     pacing: Pacing,
     inbox: Inbox,
+    assembly: Option<Assembly>,
     rendezvous: Rendezvous,
+    lanes: Lanes,
     pub caller: Caller,
     pub callee: Callee,
     pub transfers: Transfers<R>,
@@ -113,7 +123,9 @@ impl<R> Machine<R> {
             outbox: Outbox::default(),
             pacing: Pacing::default(),
             inbox: Inbox::default(),
+            assembly: None,
             rendezvous: Rendezvous::default(),
+            lanes: Lanes::default(),
             caller: Caller::default(),
             callee: Callee::default(),
             transfers: Transfers::default(),
@@ -127,6 +139,11 @@ impl<R> Machine<R> {
     #[inline]
     pub fn peer(&self) -> Option<&Hello> {
         self.peer.as_ref()
+    }
+
+    #[inline]
+    fn version(&self) -> u8 {
+        self.peer.as_ref().map_or(1, |peer| peer.latest)
     }
 
     #[inline]

@@ -1,17 +1,29 @@
 //! What the program asks of a connection.
 
+use super::lanes::Due;
 use super::life::{Close, PeerClose};
 use super::transfers::Step;
 use super::{CallId, Carrier, Event, Job, Machine, Payload, Probe, Request, TransferId};
 use crate::transport::errors::{closed, invalid, lost};
 use crate::transport::message::{Body, Message, Owned, Source};
-use crate::transport::wire::{Content, EAGER_LIMIT, HEADER_LEN, Purpose, Record, WORD};
+use crate::transport::wire::{Content, EAGER_LIMIT, Purpose, Record, SPLIT_LIMIT};
 use crate::{Deadline, Error, ErrorKind, Loss, Memory, Refused, Result};
 
 /// Messages and calls are held back while so many frames wait for credits.
 const BACKLOG: usize = 8;
-/// A stream's bytes go in messages that make frames of 8 KiB, which is a whole number of packets.
-const CHUNK_LEN: usize = EAGER_LIMIT - HEADER_LEN - WORD;
+/// A shorter message is not cut in two to fill a frame up.
+const SHORTEST_SPLIT: usize = 256;
+/// In a burst a longer message goes by rendezvous. Others hide its handshake, and it is not copied.
+const LONGEST_SPLIT_IN_BURST: usize = 16 << 10;
+
+/// How far [`Machine::send_at_once`] has got.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sent {
+    No,
+    /// It is taken, and a flush has yet to see it through.
+    Partly,
+    Wholly,
+}
 
 impl<R> Machine<R> {
     #[inline]
@@ -20,14 +32,42 @@ impl<R> Machine<R> {
         if self.shutdown.finished {
             return Err(closed("this end has finished sending"));
         }
-        Ok(is_open && self.credit.window_is_open() && self.outbox.frames() < BACKLOG)
+        Ok(is_open && self.credit.window_is_open() && self.has_room())
     }
 
     #[inline]
     pub fn can_call(&self) -> Result<bool> {
         Ok(self.is_open()?
             && self.caller.has_room(self.max_calls(), self.credit.window)
-            && self.outbox.frames() < BACKLOG)
+            && self.has_room())
+    }
+
+    #[inline(always)]
+    fn has_room(&self) -> bool {
+        self.outbox.frames() < BACKLOG && !self.lanes.holds_back()
+    }
+
+    /// Whether so many bytes go in records, with no handshake.
+    #[inline(always)]
+    fn is_eager(&self, len: usize) -> bool {
+        let is_streaming = || self.is_in_burst() || self.rendezvous.unsent() > 0;
+        len <= EAGER_LIMIT
+            || self.version() >= 2
+                && len <= SPLIT_LIMIT
+                && (len <= LONGEST_SPLIT_IN_BURST
+                    || self.lanes.outgoing.is_some()
+                    || !is_streaming())
+    }
+
+    /// Whether eager bytes go in several records. A lone frame may be a little longer than a full one.
+    #[inline(always)]
+    fn is_split(&self, record: Record<'_>, len: usize) -> bool {
+        len >= SHORTEST_SPLIT
+            && (len > EAGER_LIMIT
+                || self.version() >= 2
+                    && self.lanes.outgoing.is_none()
+                    && !self.outbox.fits(record)
+                    && (self.is_ahead() || !self.outbox.is_empty()))
     }
 
     /// Takes in a body that has been admitted, and returns its cost.
@@ -54,12 +94,19 @@ impl<R> Machine<R> {
         carrier: &mut impl Carrier<Regions = R>,
     ) -> Result<u32> {
         self.check_len(bytes.len())?;
-        if bytes.len() > EAGER_LIMIT {
+        if !self.is_eager(bytes.len()) {
             let payload = Payload::copy_of(bytes, carrier)?;
             return Ok(self.request_to_send(purpose, payload, carrier));
         }
-        self.totals.bytes_sent += bytes.len() as u64;
-        self.put(Record::Data(purpose, Content::Here(bytes)), carrier);
+        self.note_admitted(bytes.len());
+        let record = Record::Data(purpose, Content::Here(bytes));
+        if self.is_split(record, bytes.len()) {
+            self.queue_split(purpose, bytes, carrier);
+            self.transmit_if_due(carrier);
+            self.extend_burst(carrier);
+        } else {
+            self.put(record, carrier);
+        }
         Ok(Content::Here(bytes).cost())
     }
 
@@ -70,7 +117,7 @@ impl<R> Machine<R> {
         owned: Owned,
         carrier: &mut impl Carrier<Regions = R>,
     ) -> Result<u32, Refused<Memory>> {
-        if let Some(bytes) = owned.bytes().filter(|bytes| bytes.len() <= EAGER_LIMIT) {
+        if let Some(bytes) = owned.bytes().filter(|bytes| self.is_eager(bytes.len())) {
             let put = self.put_bytes(purpose, bytes, carrier);
             return put.map_err(|error| refuse(error, owned.into_memory()));
         }
@@ -90,9 +137,15 @@ impl<R> Machine<R> {
         carrier: &mut impl Carrier<Regions = R>,
     ) -> u32 {
         let content = Content::Rendezvous(payload.len() as u32);
-        self.totals.bytes_sent += payload.len() as u64;
+        let is_lone = payload.len() > SPLIT_LIMIT && !self.is_in_burst() && !self.has_unsent();
+        self.note_admitted(payload.len());
         self.rendezvous.push(payload);
         self.put(Record::Data(purpose, content), carrier);
+        if is_lone && self.version() >= 2 && self.lanes.outgoing.is_none() && self.is_clear(carrier)
+        {
+            let posted = self.post_tail(carrier);
+            self.check_post(posted, carrier);
+        }
         content.cost()
     }
 
@@ -119,25 +172,72 @@ impl<R> Machine<R> {
         Ok(())
     }
 
+    /// Sends a message that stands alone, if it needs no buffer and nothing holds it back.
     #[inline(always)]
-    fn note_sent(&mut self, cost: u32, carrier: &impl Carrier) {
+    pub fn send_at_once(&mut self, bytes: &[u8], carrier: &mut impl Carrier<Regions = R>) -> Sent {
+        let content = Content::Here(bytes);
+        let record = Record::Data(Purpose::Message, content);
+        if bytes.len() > EAGER_LIMIT.min(self.max_message())
+            || !self.is_open_now()
+            || self.shutdown.finished
+            || !self.credit.window_is_open()
+            || self.has_unsent()
+        {
+            return Sent::No;
+        }
+        let is_through = if self.lanes.outgoing.is_none() {
+            if !self.post_inline(record, false, carrier) {
+                return Sent::No;
+            }
+            !self.has_failed()
+        } else if self.put_in_lane(record, carrier) {
+            self.announce();
+            self.lanes.due.is_empty()
+        } else {
+            return Sent::No;
+        };
+        self.totals.bytes_sent += bytes.len() as u64;
+        self.note_sent(content.cost(), carrier);
+        if is_through { Sent::Wholly } else { Sent::Partly }
+    }
+
+    #[inline(always)]
+    fn note_sent(&mut self, cost: u32, carrier: &mut impl Carrier) {
         self.credit.admit(cost);
         self.session.sent += 1;
         self.totals.messages_sent += 1;
         if !self.credit.window_is_open() {
+            self.stall_for_window(carrier);
+        }
+    }
+
+    #[cold]
+    fn stall_for_window(&mut self, carrier: &mut impl Carrier) {
+        if let Some(lane) = &self.lanes.outgoing {
+            self.credit.take_note(lane.0.note());
+        }
+        if !self.credit.window_is_open() {
             self.stall_for_credit("the peer's program has a window of messages unread", carrier);
+            if self.lanes.outgoing.is_some() {
+                carrier.report(Event::Lane);
+            }
         }
     }
 
     /// Queues a message, which the caller has yet to transmit.
     fn queue_message(&mut self, bytes: &[u8], carrier: &mut impl Carrier) {
-        self.outbox.push(Record::Data(Purpose::Message, Content::Here(bytes)), carrier);
-        self.totals.bytes_sent += bytes.len() as u64;
+        let record = Record::Data(Purpose::Message, Content::Here(bytes));
+        if !self.put_in_lane(record, carrier) {
+            self.outbox.push(record, carrier);
+        }
+        self.note_admitted(bytes.len());
         self.note_sent(Content::Here(bytes).cost(), carrier);
     }
 
-    fn chunks<'a>(&self, bytes: &'a [u8]) -> std::slice::Chunks<'a, u8> {
-        bytes.chunks(self.max_message().clamp(1, CHUNK_LEN))
+    /// The start of a stream's bytes that makes a message which fills its frame.
+    fn first_chunk<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
+        let room = self.outbox.room_beside(Record::Data(Purpose::Message, Content::Here(&[])));
+        &bytes[..bytes.len().min(room).min(self.max_message())]
     }
 
     /// Sends or queues as much of a stream's bytes as there is room for, with one doorbell.
@@ -148,10 +248,8 @@ impl<R> Machine<R> {
         carrier: &mut impl Carrier<Regions = R>,
     ) -> Result<usize> {
         let mut written = 0;
-        for chunk in self.chunks(bytes) {
-            if !self.can_send()? {
-                break;
-            }
+        while written < bytes.len() && self.can_send()? {
+            let chunk = self.first_chunk(&bytes[written..]);
             written += chunk.len();
             if written == bytes.len() {
                 return Ok(self.send(chunk.into(), carrier).map(|()| written)?);
@@ -165,19 +263,29 @@ impl<R> Machine<R> {
 
     /// Posts as much of a stream's bytes as the adapter can take now, and queues none. They arrive
     /// even if the program never makes progress again.
-    pub fn write_through(&mut self, bytes: &[u8], carrier: &mut impl Carrier) -> Result<usize> {
+    pub fn write_through(
+        &mut self,
+        bytes: &[u8],
+        carrier: &mut impl Carrier<Regions = R>,
+    ) -> Result<usize> {
         self.can_send()?;
         self.end_burst();
         let (mut written, mut staged) = (0, Ok(()));
-        for chunk in self.chunks(bytes) {
-            if staged.is_err() || !self.can_send().unwrap_or(false) || !self.is_clear(carrier) {
+        // With a lane, a clear queue pair is what can wake the peer.
+        while written < bytes.len()
+            && staged.is_ok()
+            && self.can_send().unwrap_or(false)
+            && self.is_clear(carrier)
+        {
+            let chunk = self.first_chunk(&bytes[written..]);
+            let record = Record::Data(Purpose::Message, Content::Here(chunk));
+            if self.lanes.outgoing.is_none() {
+                let Some(room) = self.room_for(Some(record), carrier) else { break };
+                staged = self.stage_record(room, Some(record), false, carrier);
+            } else if !self.put_in_lane(record, carrier) {
                 break;
             }
-            let content = Content::Here(chunk);
-            let record = Some(Record::Data(Purpose::Message, content));
-            let Some(room) = self.room_for(record, carrier) else { break };
-            staged = self.stage_record(room, record, false, carrier);
-            self.note_sent(content.cost(), carrier);
+            self.note_sent(Content::Here(chunk).cost(), carrier);
             written += chunk.len();
         }
         if written < bytes.len() && !self.credit.can_send() && !self.has_failed() {
@@ -185,34 +293,82 @@ impl<R> Machine<R> {
         }
         self.totals.bytes_sent += written as u64;
         self.check_post(staged.and_then(|()| carrier.submit()), carrier);
+        if self.lanes.is_unannounced() {
+            self.transmit(carrier);
+        }
         Ok(if self.has_failed() { 0 } else { written })
     }
 
-    /// Whether [`receive`](Self::receive) would give a message or an error.
+    /// Whether [`receive`](Self::receive) is likely to give a message or an error. It does not
+    /// otherwise.
     #[cfg(feature = "tokio")]
     pub fn can_receive(&self) -> bool {
-        self.inbox.has_next() || self.end_of_messages().is_some()
+        self.has_next_message()
+            || (!self.has_unread() && self.lanes.has_message())
+            || self.end_of_messages().is_some()
+    }
+
+    /// Whether the next message has been taken in whole.
+    #[inline]
+    pub fn has_next_message(&self) -> bool {
+        self.inbox.has_next()
+    }
+
+    #[inline(always)]
+    fn has_unread(&self) -> bool {
+        !self.inbox.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn may_hold_messages(&self) -> bool {
+        self.has_unread() || self.lanes.incoming.is_some()
     }
 
     #[inline(always)]
     pub fn receive(&mut self, carrier: &mut impl Carrier<Regions = R>) -> Result<Option<Message>> {
-        let Some((message, cost)) = self.inbox.pop(carrier) else {
-            return self.end_of_messages().map_or(Ok(None), Err);
-        };
-        self.session.taken += 1;
-        self.credit.consume(cost);
-        if self.credit.window_update_is_due() {
-            self.transmit(carrier);
+        match self.next_message(carrier) {
+            None => self.end_of_messages().map_or(Ok(None), Err),
+            message => Ok(message),
         }
-        Ok(Some(message))
     }
 
-    #[inline]
-    fn end_of_messages(&self) -> Option<Error> {
-        let peer_has_finished = self.shutdown.theirs != PeerClose::Open;
-        if !peer_has_finished && !self.has_ended() {
-            return None;
+    #[inline(always)]
+    pub fn next_message(&mut self, carrier: &mut impl Carrier<Regions = R>) -> Option<Message> {
+        let (message, cost) = if self.inbox.is_empty() {
+            let message = self.receive_from_lane(carrier)?;
+            let cost = Content::Here(&message).cost();
+            (message, cost)
+        } else {
+            self.inbox.pop(carrier)?
+        };
+        self.note_taken(cost, carrier);
+        Some(message)
+    }
+
+    #[inline(always)]
+    pub(super) fn note_taken(&mut self, cost: u32, carrier: &mut impl Carrier<Regions = R>) {
+        self.session.taken += 1;
+        self.credit.consume(cost);
+        if self.credit.window_update_is_due() || self.lanes.due.contains(Due::WAKE) {
+            self.report_taken(carrier);
         }
+    }
+
+    #[inline(never)]
+    fn report_taken(&mut self, carrier: &mut impl Carrier<Regions = R>) {
+        self.write_note();
+        self.transmit(carrier);
+    }
+
+    #[inline(always)]
+    pub fn end_of_messages(&self) -> Option<Error> {
+        let may_have_ended = self.shutdown.theirs != PeerClose::Open || self.has_ended();
+        if may_have_ended { self.why_no_messages() } else { None }
+    }
+
+    #[cold]
+    fn why_no_messages(&self) -> Option<Error> {
+        let peer_has_finished = self.shutdown.theirs != PeerClose::Open;
         match self.departure() {
             _ if peer_has_finished && self.inbox.is_empty() && !self.is_discarding() => {
                 Some(closed("the peer has sent its last message"))

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::Carrier;
 use crate::transport::message::Buf;
-use crate::transport::wire::{FRAME_LEN, HEADER_LEN, Record};
+use crate::transport::wire::{FRAME_LEN, HEADER_LEN, PACKED_LEN, Record};
 
 #[derive(Default)]
 pub struct Outbox {
@@ -13,8 +13,6 @@ pub struct Outbox {
     /// The frame being filled, all in view, and how far it is.
     open: Option<Buf>,
     filled: usize,
-    /// How many records were queued since the last frame left.
-    pub batched: u32,
     /// How many frames have left.
     pub sent: u64,
 }
@@ -25,22 +23,42 @@ impl Outbox {
         self.sealed.len() + usize::from(self.open.is_some())
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.open.is_none() && self.sealed.is_empty()
+    }
+
     /// The bytes in those frames.
     pub fn len(&self) -> usize {
         self.filled + self.sealed.iter().map(|frame| frame.len()).sum::<usize>()
     }
 
-    /// Whether a frame is too full to be worth holding for more.
+    /// Whether a frame takes no more.
     #[inline]
     pub fn has_ripe_frame(&self) -> bool {
-        !self.sealed.is_empty() || self.filled > FRAME_LEN / 2
+        !self.sealed.is_empty()
+    }
+
+    /// How many bytes the `empty` record could take on, to fill the frame that it then goes in.
+    #[inline]
+    pub fn room_beside(&self, empty: Record<'_>) -> usize {
+        match PACKED_LEN.saturating_sub(self.filled.max(HEADER_LEN) + empty.len()) {
+            0 => PACKED_LEN - HEADER_LEN - empty.len(),
+            room => room,
+        }
+    }
+
+    /// Whether the record would make no frame end short, or longer than it is filled.
+    #[inline(always)]
+    pub fn fits(&self, record: Record<'_>) -> bool {
+        self.filled.max(HEADER_LEN) + record.len() <= PACKED_LEN
     }
 
     #[inline(always)]
     pub fn push(&mut self, record: Record<'_>, carrier: &mut impl Carrier) {
         let len = record.len();
         let frame = match &mut self.open {
-            Some(frame) if self.filled + len <= FRAME_LEN => frame,
+            Some(frame) if self.filled + len <= PACKED_LEN => frame,
             _ => {
                 self.seal();
                 self.filled = HEADER_LEN;
@@ -49,7 +67,9 @@ impl Outbox {
         };
         record.emit(&mut frame[self.filled..self.filled + len]);
         self.filled += len;
-        self.batched = self.batched.wrapping_add(1);
+        if self.filled >= PACKED_LEN {
+            self.seal();
+        }
     }
 
     fn seal(&mut self) {
@@ -63,7 +83,6 @@ impl Outbox {
         if self.sealed.is_empty() {
             self.seal();
         }
-        self.batched = 0;
         self.sealed.pop_front()
     }
 

@@ -3,9 +3,20 @@
 use super::life::{Close, PeerClose};
 use super::{Carrier, Certainty, Event, Machine, Probe};
 use crate::transport::errors::{closed, violation};
-use crate::transport::message::{Buf, Message};
-use crate::transport::wire::{Content, EAGER_LIMIT, Header, Purpose, Record};
+use crate::transport::message::{Buf, Message, SHORT_LEN};
+use crate::transport::wire::{
+    Content, EAGER_LIMIT, HEADER_LEN, Header, Purpose, Record, SPLIT_LIMIT, WORD,
+};
 use crate::{Error, Result};
+
+/// What is wrong with a message, a request or a reply.
+#[derive(Clone, Copy)]
+enum Fault {
+    AfterLast,
+    Interrupts,
+    TooLong,
+    BeyondWindow,
+}
 
 impl<R> Machine<R> {
     /// A frame's receive has completed.
@@ -17,6 +28,50 @@ impl<R> Machine<R> {
             self.reject(error, carrier);
         }
         self.after_completion(true, carrier);
+    }
+
+    /// Like [`on_frame`](Self::on_frame) and then [`next_message`](Self::next_message), for a program
+    /// that waits. A frame of just the next message goes straight to it; any other gives `None`.
+    #[inline(always)]
+    pub fn on_awaited_frame(
+        &mut self,
+        mut frame: Buf,
+        carrier: &mut impl Carrier<Regions = R>,
+    ) -> Option<Message> {
+        const START: usize = HEADER_LEN + WORD;
+        let len = frame.len().wrapping_sub(START);
+        let is_lone = frame.get(HEADER_LEN..START) == Some(&Record::message_lead(len));
+        if !(is_lone && self.inbox.is_empty() && !self.has_failed() && self.is_in_order(len)) {
+            self.on_other_frame(frame, carrier);
+            return None;
+        }
+        if let Err(error) = self.take_header(&frame, carrier) {
+            self.reject(error, carrier);
+            return None;
+        }
+        let content = Content::Here(&frame[START..]);
+        let cost = content.cost();
+        self.count_message(content);
+        self.after_completion(true, carrier);
+        self.note_taken(cost, carrier);
+        if len > SHORT_LEN {
+            frame.set_view(START..START + len);
+            return Some(Message::in_buffer(frame));
+        }
+        let message = Message::short(frame.short_at(START), len);
+        carrier.recycle(frame);
+        Some(message)
+    }
+
+    #[inline(never)]
+    fn on_other_frame(&mut self, frame: Buf, carrier: &mut impl Carrier) {
+        self.on_frame(frame, carrier);
+    }
+
+    /// Whether a whole message of `len` bytes would break no rule by coming now.
+    #[inline(always)]
+    pub(super) fn is_in_order(&self, len: usize) -> bool {
+        len <= EAGER_LIMIT && self.check_message(len).is_ok()
     }
 
     /// A frame that was signalled has completed.
@@ -44,7 +99,13 @@ impl<R> Machine<R> {
     }
 
     /// Pieces of the transfer with this index, of `len` bytes in all, have completed.
-    pub fn on_pieces(&mut self, index: u32, len: usize, is_write: bool, carrier: &mut impl Carrier) {
+    pub fn on_pieces(
+        &mut self,
+        index: u32,
+        len: usize,
+        is_write: bool,
+        carrier: &mut impl Carrier,
+    ) {
         if is_write {
             self.totals.bytes_written += len as u64;
             self.keep_alive.note_sent(len);
@@ -61,8 +122,11 @@ impl<R> Machine<R> {
     #[inline(always)]
     pub(super) fn after_completion(&mut self, shows_life: bool, carrier: &mut impl Carrier) {
         self.keep_alive.heard |= shows_life;
-        let is_urgent = self.credit.peer_is_short() || self.has_backlog();
-        carrier.report(if is_urgent { Event::Urgent } else { Event::Deferred });
+        if self.credit.peer_is_short() || self.has_backlog() {
+            carrier.report(Event::Urgent);
+        } else if self.credit.wants_refill() {
+            carrier.report(Event::Deferred);
+        }
     }
 
     /// Fails the connection over something that arrived, and discards whatever follows it.
@@ -73,7 +137,13 @@ impl<R> Machine<R> {
 
     #[inline(always)]
     fn take_frame(&mut self, frame: Buf, carrier: &mut impl Carrier) -> Result<()> {
-        let (header, all) = Header::parse(&frame).map_err(violation)?;
+        self.take_header(&frame, carrier)?;
+        self.take_records(frame, carrier)
+    }
+
+    #[inline(always)]
+    fn take_header(&mut self, frame: &[u8], carrier: &mut impl Carrier) -> Result<()> {
+        let header = Header::parse(frame).map_err(violation)?.0;
         self.credit.take_header(header).map_err(violation)?;
         self.check_credit_stall(carrier);
         carrier.report(Event::Ready);
@@ -82,53 +152,110 @@ impl<R> Machine<R> {
         } else if self.credit.peer_is_short() && !self.rendezvous.expects_any() {
             self.grow_credits(carrier);
         }
-        // Messages stay in the frame, unless other records come between them.
-        let (mut records, mut messages) = (all, all);
+        self.note_frame(carrier);
+        Ok(())
+    }
+
+    /// Takes what follows a frame's header. The messages that it ends in stay in it.
+    #[inline(always)]
+    pub(super) fn take_records(&mut self, frame: Buf, carrier: &mut impl Carrier) -> Result<()> {
+        let mut records = &frame[HEADER_LEN..];
+        let mut messages = records;
         while !records.is_empty() {
             let (record, rest) = Record::parse(records).map_err(violation)?;
             if let Record::Data(Purpose::Message, content) = record {
-                self.take_message(content)?;
+                self.take_message(content, carrier)?;
             } else {
                 self.inbox.push_records(&messages[..messages.len() - records.len()], carrier);
-                self.take_record(record, carrier)?;
+                self.take_record(records, carrier)?;
                 messages = rest;
             }
             records = rest;
         }
-        if !messages.is_empty() && messages.len() == all.len() {
-            self.inbox.push_frame(frame, carrier);
-        } else {
-            self.inbox.push_records(messages, carrier);
-            carrier.recycle(frame);
+        match messages.len() {
+            0 => carrier.recycle(frame),
+            len => {
+                let start = frame.len() - len;
+                self.inbox.push_frame(frame, start, carrier);
+            }
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn take_message(&mut self, content: Content<'_>) -> Result<()> {
-        if self.shutdown.theirs != PeerClose::Open {
-            return Err(violation("sent a message after its last"));
-        }
-        self.check_arrival(content)?;
-        self.credit.arrive(content.cost()).map_err(violation)?;
+    fn take_message(&mut self, content: Content<'_>, carrier: &mut impl Carrier) -> Result<()> {
+        self.check_message(content.len()).map_err(|fault| self.explain(fault, content.len()))?;
         self.inbox.messages += 1;
-        self.totals.messages_received += 1;
+        self.count_message(content);
         match content {
-            Content::Here(bytes) => self.totals.bytes_received += bytes.len() as u64,
+            Content::Here(_) => {}
             Content::Rendezvous(len) => self.rendezvous.expect(Purpose::Message, len),
+            Content::Begun { len, first } => {
+                self.begin_assembly(Some(Purpose::Message), (len, first), carrier)?;
+            }
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn check_arrival(&self, content: Content<'_>) -> Result<()> {
-        let (len, limit) = (content.len(), self.config.max_message);
-        if len <= limit as usize { Ok(()) } else { Err(too_long(len, limit)) }
+    pub(super) fn count_message(&mut self, content: Content<'_>) {
+        self.credit.arrive(content.cost());
+        self.totals.messages_received += 1;
+        if let Content::Here(bytes) = content {
+            self.totals.bytes_received += bytes.len() as u64;
+        }
     }
 
+    #[inline(always)]
+    fn check_message(&self, len: usize) -> Result<(), Fault> {
+        if self.shutdown.theirs != PeerClose::Open {
+            return Err(Fault::AfterLast);
+        }
+        self.check_data(len)?;
+        if self.credit.may_arrive() { Ok(()) } else { Err(Fault::BeyondWindow) }
+    }
+
+    #[inline(always)]
+    fn check_data(&self, len: usize) -> Result<(), Fault> {
+        match self.assembly {
+            Some(_) => Err(Fault::Interrupts),
+            None if len > self.config.max_message as usize => Err(Fault::TooLong),
+            None => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn explain(&self, fault: Fault, len: usize) -> Error {
+        let limit = self.config.max_message;
+        match fault {
+            Fault::AfterLast => violation("sent a message after its last"),
+            Fault::Interrupts => violation("went on before a message was whole"),
+            Fault::TooLong => violation(format!("sent {len} bytes where `max_message` is {limit}")),
+            Fault::BeyondWindow => violation("sent more than the window allows"),
+        }
+    }
+
+    /// Takes the first of these records. Parsing it again keeps the loop over messages in registers.
     #[inline(never)]
-    fn take_record(&mut self, record: Record<'_>, carrier: &mut impl Carrier) -> Result<()> {
+    fn take_record(&mut self, records: &[u8], carrier: &mut impl Carrier) -> Result<()> {
+        let record = Record::parse(records).map_err(violation)?.0;
         match record {
+            Record::Finish | Record::Close { .. } | Record::Tail { .. } => {
+                self.check_data(0).map_err(|fault| self.explain(fault, 0))?;
+            }
+            Record::OfferLane | Record::EnterLane | Record::LeaveLane => {
+                self.require_version_2()?
+            }
+            _ => {}
+        }
+        match record {
+            Record::More(bytes) => {
+                self.take_more(bytes.len(), |into| Ok(into.copy_from_slice(bytes)), carrier)?;
+            }
+            Record::Tail { len, first } => self.begin_assembly(None, (len, first), carrier)?,
+            Record::OfferLane => self.on_lane_offer(carrier)?,
+            Record::EnterLane => self.on_lane_entered(carrier)?,
+            Record::LeaveLane => self.on_lane_left(carrier)?,
             Record::Data(purpose, content) => self.take_call(purpose, content, carrier)?,
             Record::Cancel(index) => {
                 if self.callee.cancel(index) {
@@ -163,7 +290,7 @@ impl<R> Machine<R> {
         content: Content<'_>,
         carrier: &mut impl Carrier,
     ) -> Result<()> {
-        self.check_arrival(content)?;
+        self.check_data(content.len()).map_err(|fault| self.explain(fault, content.len()))?;
         if self.shutdown.peer_has_closed() {
             return Err(violation("went on after it had closed"));
         }
@@ -171,7 +298,8 @@ impl<R> Machine<R> {
             Purpose::Request(index) => {
                 let limits @ (max_calls, window) = (self.max_calls(), self.credit.window);
                 // A peer that calls again without taking its answers would pile them up here.
-                let most = window as usize / EAGER_LIMIT + 4 * usize::from(max_calls) + 16;
+                let each = SPLIT_LIMIT / EAGER_LIMIT + 4;
+                let most = window as usize / EAGER_LIMIT + each * usize::from(max_calls) + 32;
                 if self.outbox.frames() + self.rendezvous.unsent() > most {
                     return Err(violation("made calls without taking their answers"));
                 }
@@ -188,6 +316,9 @@ impl<R> Machine<R> {
                 self.deliver_call(purpose, Message::copy_of(bytes, carrier), carrier);
             }
             Content::Rendezvous(len) => self.rendezvous.expect(purpose, len),
+            Content::Begun { len, first } => {
+                self.begin_assembly(Some(purpose), (len, first), carrier)?;
+            }
         }
         Ok(())
     }
@@ -208,9 +339,4 @@ impl<R> Machine<R> {
             Purpose::Message => {}
         }
     }
-}
-
-#[cold]
-fn too_long(len: usize, limit: u32) -> Error {
-    violation(format_args!("sent {len} bytes where `max_message` is {limit}"))
 }

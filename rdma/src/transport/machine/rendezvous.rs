@@ -1,17 +1,22 @@
 //! Long payloads: a request to send, a receive posted for it, a clear to send, and a plain SEND.
+//!
+//! While a lone one waits for its clear to send, its tail goes ahead in frames.
 
 use std::collections::VecDeque;
 
+use super::transmit::Room;
 use super::{Carrier, Event, Machine, Payload, Receive};
 use crate::Result;
 use crate::transport::errors::violation;
 use crate::transport::message::{Buf, Message};
-use crate::transport::wire::{Purpose, Record};
+use crate::transport::wire::{HEADER_LEN, PACKED_LEN, Purpose, Record, WORD};
 
 /// Receives for payloads are posted up to this many bytes ahead, but for four at least.
 const POSTED_LEN: usize = 1 << 20;
 /// The peer must use up every credit before it sends the payloads, so it needs some behind them.
 const CREDITS_BEHIND: usize = 2;
+/// About what a link carries in a round trip.
+const TAIL_FRAMES: usize = 3;
 
 #[derive(Default)]
 pub struct Rendezvous {
@@ -23,8 +28,8 @@ pub struct Rendezvous {
     pub sent: u64,
     /// The bytes of ours that the adapter has.
     sending_len: usize,
-    /// The peer's, with their lengths. The first `posted` have receives.
-    incoming: VecDeque<(Purpose, u32)>,
+    /// The peer's, with their lengths and tails. The first `posted` have receives.
+    incoming: VecDeque<(Purpose, u32, Option<Buf>)>,
     posted: usize,
     posted_len: usize,
 }
@@ -35,7 +40,15 @@ impl Rendezvous {
     }
 
     pub fn expect(&mut self, purpose: Purpose, len: u32) {
-        self.incoming.push_back((purpose, len));
+        self.incoming.push_back((purpose, len, None));
+    }
+
+    pub fn take_tail(&mut self, tail: Buf) -> Result<()> {
+        match self.incoming.back_mut() {
+            Some((_, len, place @ None)) if tail.len() < *len as usize => *place = Some(tail),
+            _ => return Err(violation("sent a tail that belongs to no payload")),
+        }
+        Ok(())
     }
 
     /// Moves the copies that are not yet cleared to the heap. Returns whether there were any.
@@ -92,6 +105,29 @@ impl Rendezvous {
 }
 
 impl<R> Machine<R> {
+    /// Posts the tail of the one payload that waits, straight after its request to send. That takes
+    /// credits which would otherwise be used up by fillers.
+    pub(super) fn post_tail(&mut self, carrier: &mut impl Carrier) -> Result<()> {
+        let spare = usize::from(self.credit.available()).min(carrier.send_room()).saturating_sub(1);
+        let frames = (0..spare.min(TAIL_FRAMES)).map_while(|_| carrier.allocate(PACKED_LEN).ok());
+        let frames = Vec::from_iter(frames);
+        let Some(mut payload) = self.rendezvous.outgoing.pop_back() else { return Ok(()) };
+        let each = PACKED_LEN - HEADER_LEN - Record::Tail { len: 0, first: &[] }.len();
+        // Only the first record states the length.
+        let len = (frames.len() * (each + WORD)).saturating_sub(WORD);
+        let mut staged = Ok(());
+        payload.cut_tail(len, |tail| {
+            let Some((first, rest)) = tail.split_at_checked(each) else { return };
+            let first = Record::Tail { len: len as u32, first };
+            let records = [first].into_iter().chain(rest.chunks(each + WORD).map(Record::More));
+            staged = frames.into_iter().zip(records).try_for_each(|(frame, record)| {
+                self.stage_record(Room::In(frame), Some(record), false, carrier)
+            });
+        });
+        self.rendezvous.outgoing.push_back(payload);
+        staged.and_then(|()| carrier.submit())
+    }
+
     pub(super) fn on_clear_to_send(&mut self, after: u16, count: u16) -> Result<()> {
         if self.has_failed() {
             return Ok(());
@@ -153,7 +189,7 @@ impl<R> Machine<R> {
 
         let before = self.rendezvous.posted;
         while let Rendezvous { ref incoming, posted, posted_len, .. } = self.rendezvous
-            && let Some(&(_, len)) = incoming.get(posted)
+            && let Some(&(_, len, _)) = incoming.get(posted)
             && carrier.receive_room() > CREDITS_BEHIND
             && posted < self.config.depth / 4
             && (posted < 4 || posted_len < POSTED_LEN)
@@ -191,14 +227,15 @@ impl<R> Machine<R> {
     }
 
     /// A payload's receive has completed.
-    pub fn on_payload(&mut self, payload: Buf, carrier: &mut impl Carrier) {
+    pub fn on_payload(&mut self, mut payload: Buf, carrier: &mut impl Carrier) {
         if !self.is_discarding()
-            && let Some((purpose, len)) = self.rendezvous.incoming.pop_front()
+            && let Some((purpose, len, tail)) = self.rendezvous.incoming.pop_front()
         {
             self.rendezvous.posted -= 1;
             self.rendezvous.posted_len -= len as usize;
-            if payload.len() != len as usize {
-                let deed = format!("announced {len} bytes and sent {}", payload.len());
+            let sent = payload.len() + tail.as_ref().map_or(0, |tail| tail.len());
+            if sent != len as usize || tail.is_some_and(|tail| !payload.extend(&tail)) {
+                let deed = format!("announced {len} bytes and sent {sent}");
                 return self.reject(violation(deed), carrier);
             }
             self.totals.bytes_received += u64::from(len);

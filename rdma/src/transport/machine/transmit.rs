@@ -1,5 +1,6 @@
 //! Frames and receives, on their way to the carrier.
 
+use super::lanes::Due;
 use super::life::{Close, State};
 use super::{Carrier, Event, MIN_CREDITS, Machine, Probe, Receive};
 use crate::Result;
@@ -10,16 +11,21 @@ use crate::transport::wire::{HEADER_LEN, Record};
 const INLINE_LEN: usize = 64;
 /// So many records go out one by one before a sender can count as ahead.
 const BURST: u8 = 2;
-/// The most unsignalled frames in a row.
+/// The most unsignalled frames in a row. One that holds a buffer meanwhile counts as several.
 const SIGNAL_INTERVAL: usize = 16;
-/// While records are being batched, the adapter is asked after so many whether it has caught up.
-const RECORDS_PER_POLL: u32 = 32;
+const BUFFER_WEIGHT: usize = 4;
+/// While records are being batched, the adapter is asked after so many bytes whether it has caught
+/// up. Each record counts for some, however short.
+const BYTES_PER_POLL: usize = 56 << 10;
+const RECORD_WEIGHT: usize = BYTES_PER_POLL / 32;
 
 /// What decides when frames leave, and which are signalled.
 #[derive(Default)]
 pub struct Pacing {
     /// Records sent since the program last let the endpoint make progress, up to 255.
     burst: u8,
+    /// The bytes admitted since a sender last asked for a poll.
+    unpolled: usize,
     /// Signalled frames in flight, and unsignalled ones since the last.
     pub unconfirmed: u32,
     unsignalled: usize,
@@ -36,31 +42,45 @@ pub enum Room {
 impl<R> Machine<R> {
     /// Whether the program sends faster than the adapter confirms, so that batching costs no time.
     #[inline]
-    fn is_ahead(&self) -> bool {
-        self.pacing.burst >= BURST && self.pacing.unconfirmed > 0
+    pub(super) fn is_ahead(&self) -> bool {
+        self.is_in_burst() && self.pacing.unconfirmed > 0
+    }
+
+    #[inline]
+    pub(super) fn is_in_burst(&self) -> bool {
+        self.pacing.burst >= BURST
     }
 
     /// Whether a program that only sends should look for completions now, so that records wait only
     /// while it is ahead.
     #[inline(always)]
-    pub fn should_poll(&self) -> bool {
-        let queues = self.is_ahead() || self.outbox.frames() > 0;
-        (queues && self.outbox.batched.is_multiple_of(RECORDS_PER_POLL))
-            || self.rendezvous.unsent() > 0
+    pub fn should_poll(&mut self) -> bool {
+        if self.pacing.unpolled < BYTES_PER_POLL {
+            return false;
+        }
+        self.pacing.unpolled = 0;
+        self.pacing.unconfirmed > 0 || !self.outbox.is_empty() || self.rendezvous.unsent() > 0
+    }
+
+    #[inline(always)]
+    pub(super) fn note_admitted(&mut self, len: usize) {
+        self.totals.bytes_sent += len as u64;
+        self.pacing.unpolled = self.pacing.unpolled.saturating_add(len.max(RECORD_WEIGHT));
     }
 
     /// Whether a frame could be posted now, with nothing to overtake.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_clear(&self, carrier: &impl Carrier) -> bool {
-        self.outbox.frames() == 0
+        self.outbox.is_empty()
+            && !self.lanes.due.intersects(Due::ENTER | Due::LEAVE)
             && self.rendezvous.next_cleared().is_none()
             && self.credit.can_send()
             && carrier.send_room() > 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_unsent(&self) -> bool {
-        self.outbox.frames() > 0 || self.rendezvous.unsent() > 0
+        !self.outbox.is_empty() || self.rendezvous.unsent() > 0 || self.lanes.is_unannounced()
     }
 
     /// How many queued frames and how many payloads have been posted, and then how many will have been
@@ -68,13 +88,16 @@ impl<R> Machine<R> {
     #[cfg(feature = "tokio")]
     pub fn posted_and_admitted(&self) -> [[u64; 2]; 2] {
         let (frames, payloads) = (self.outbox.sent, self.rendezvous.sent);
-        let unsent = (self.outbox.frames() as u64, self.rendezvous.unsent() as u64);
+        let wake = u64::from(self.lanes.is_unannounced());
+        let unsent = (self.outbox.frames() as u64 + wake, self.rendezvous.unsent() as u64);
         [[frames, payloads], [frames + unsent.0, payloads + unsent.1]]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_backlog(&self) -> bool {
-        self.has_unsent()
+        !self.lanes.due.is_empty()
+            || !self.outbox.is_empty()
+            || self.rendezvous.unsent() > 0
             || self.rendezvous.needs_receives()
             || self.credit.update_is_due()
             || self.transfers.running() > 0
@@ -85,20 +108,49 @@ impl<R> Machine<R> {
     /// Sends a record of the program's, or queues it.
     #[inline(always)]
     pub(super) fn put(&mut self, record: Record<'_>, carrier: &mut impl Carrier<Regions = R>) {
-        carrier.report(Event::Deferred);
-        let ahead = self.is_ahead();
-        if !ahead && fits_inline(Some(record), carrier) && self.is_clear(carrier) {
-            let (mut bytes, len) = ([0; INLINE_LEN], frame_len(Some(record)));
-            self.fill_frame(&mut bytes[..len], Some(record), false);
-            let posted = carrier.post_inline(&bytes[..len], self.signal(self.pacing.burst > 0));
-            self.check_post(posted, carrier);
-        } else {
-            self.outbox.push(record, carrier);
-            if !ahead || self.outbox.has_ripe_frame() {
+        if self.put_in_lane(record, carrier) {
+            // Within a burst the fence can wait, as a queued frame would.
+            if !self.is_in_burst() {
                 self.transmit(carrier);
             }
+        } else if self.is_ahead() || !self.post_inline(record, self.pacing.burst > 0, carrier) {
+            self.outbox.push(record, carrier);
+            self.transmit_if_due(carrier);
         }
+        self.extend_burst(carrier);
+    }
+
+    #[inline(always)]
+    pub(super) fn extend_burst(&mut self, carrier: &mut impl Carrier) {
+        carrier.report(Event::Deferred);
         self.pacing.burst = self.pacing.burst.saturating_add(1);
+    }
+
+    /// Transmits what was just queued, unless it is better held for more.
+    #[inline(always)]
+    pub(super) fn transmit_if_due(&mut self, carrier: &mut impl Carrier<Regions = R>) {
+        if !self.lanes.is_full() && (!self.is_ahead() || self.outbox.has_ripe_frame()) {
+            self.transmit(carrier);
+        }
+    }
+
+    /// Posts a record as a frame of its own, if it is short enough and would overtake nothing.
+    #[inline(always)]
+    pub(super) fn post_inline(
+        &mut self,
+        record: Record<'_>,
+        wants_signal: bool,
+        carrier: &mut impl Carrier,
+    ) -> bool {
+        let len = HEADER_LEN + record.len();
+        if !fits_inline(len, carrier) || self.lanes.outgoing.is_some() || !self.is_clear(carrier) {
+            return false;
+        }
+        let mut bytes = [0; INLINE_LEN];
+        self.fill_frame(&mut bytes[..len], Some(record), false);
+        let posted = carrier.post_inline(&bytes[..len], self.signal(wants_signal, 1));
+        self.check_post(posted, carrier);
+        true
     }
 
     /// Queues a record of the protocol's own, unless nobody is left to read it.
@@ -126,7 +178,9 @@ impl<R> Machine<R> {
         if !matches!(self.state, State::Established) {
             return;
         }
-        let mut posted = self.post_credits(carrier);
+        self.announce();
+        let refills = self.credit.wants_refill() || self.credit.peer_is_short();
+        let mut posted = if refills { self.post_credits(carrier) } else { Ok(()) };
         if posted.is_ok() && self.has_backlog() {
             posted = self.post_backlog(carrier);
         }
@@ -147,19 +201,16 @@ impl<R> Machine<R> {
         carrier.submit()
     }
 
-    #[inline]
+    #[inline(never)]
     fn post_credits(&mut self, carrier: &mut impl Carrier) -> Result<()> {
-        for _ in 0..usize::from(self.credit.shortfall()).min(carrier.receive_room()) {
-            match carrier.allocate_frame() {
-                Ok(frame) => self.post_credit(frame, carrier)?,
-                Err(shortage) => {
-                    // More than the fewest credits only add speed, and are not worth a wait.
-                    self.release_credits(carrier);
-                    if self.credit.shortfall() > 0 {
-                        self.stall_for_memory(shortage, carrier);
-                    }
-                    break;
-                }
+        let wanted = usize::from(self.credit.shortfall()).min(carrier.receive_room());
+        let (posted, shortage) = carrier.post_credits(wanted as u16)?;
+        (0..posted).for_each(|_| self.credit.note_posted());
+        if let Some(shortage) = shortage {
+            // More than the fewest credits only add speed, and are not worth a wait.
+            self.release_credits(carrier);
+            if self.credit.shortfall() > 0 {
+                self.stall_for_memory(shortage, carrier);
             }
         }
         Ok(())
@@ -171,6 +222,10 @@ impl<R> Machine<R> {
     }
 
     pub(super) fn stage_frames(&mut self, carrier: &mut impl Carrier) -> Result<()> {
+        self.fill_lane(carrier);
+        if self.shutdown.peer_has_closed() {
+            self.lanes.due -= Due::WAKE;
+        }
         while carrier.send_room() > 0 {
             // The peer's receives are filled in the order that they were posted, so a payload must
             // follow exactly the frame that its clear to send names, with fillers if need be.
@@ -188,16 +243,22 @@ impl<R> Machine<R> {
             self.pacing.shedding &= self.credit.available() > MIN_CREDITS;
             let filler = cleared.is_some() || self.pacing.shedding;
             // A peer that has closed may be gone, and has no use for credit.
-            let needed =
-                filler || (self.credit.update_is_due() && !self.shutdown.peer_has_closed());
+            let needed = filler
+                || self.lanes.due.contains(Due::WAKE)
+                || (self.credit.update_is_due() && !self.shutdown.peer_has_closed());
+            let has_queued = !self.outbox.is_empty() && self.lanes.outgoing.is_none();
             if !self.credit.can_send() {
-                if self.outbox.frames() > 0 {
+                if has_queued {
                     self.stall_for_credit("the peer has no receive posted", carrier);
                 }
                 break;
             }
             let holding = self.is_ahead() && !self.outbox.has_ripe_frame();
-            if self.outbox.frames() > 0 && (needed || !holding) {
+            if let switch @ Some(_) = self.lane_switch() {
+                let Some(room) = self.room_for(switch, carrier) else { break };
+                self.stage_record(room, switch, false, carrier)?;
+                self.switch_lane(carrier);
+            } else if has_queued && (needed || !holding) {
                 if !self.stage_queued(carrier)? {
                     break;
                 }
@@ -222,11 +283,10 @@ impl<R> Machine<R> {
         self.outbox.sent += 1;
         self.fill_frame(&mut frame, None, false);
         if is_inline {
-            carrier.stage_inline(&frame, self.signal(self.pacing.burst > 0))?;
+            carrier.stage_inline(&frame, self.signal(self.pacing.burst > 0, 1))?;
             carrier.recycle(frame);
         } else {
-            self.signal(true);
-            carrier.stage_frame(frame)?;
+            carrier.stage_frame(frame, self.signal_buffer(self.pacing.burst > 0))?;
         }
         Ok(true)
     }
@@ -237,7 +297,7 @@ impl<R> Machine<R> {
         record: Option<Record<'_>>,
         carrier: &mut impl Carrier,
     ) -> Option<Room> {
-        match fits_inline(record, carrier) {
+        match fits_inline(frame_len(record), carrier) {
             true => Some(Room::Inline),
             false => self.or_stall(carrier.allocate(frame_len(record)), carrier).map(Room::In),
         }
@@ -253,17 +313,20 @@ impl<R> Machine<R> {
     ) -> Result<()> {
         if let Room::In(mut frame) = room {
             self.fill_frame(&mut frame, record, filler);
-            self.signal(true);
-            return carrier.stage_frame(frame);
+            return carrier.stage_frame(frame, self.signal_buffer(false));
         }
         let (mut bytes, len) = ([0; INLINE_LEN], frame_len(record));
         self.fill_frame(&mut bytes[..len], record, filler);
-        carrier.stage_inline(&bytes[..len], self.signal(self.pacing.burst > 0 && !filler))
+        carrier.stage_inline(&bytes[..len], self.signal(self.pacing.burst > 0 && !filler, 1))
     }
 
     /// Spends a credit on the frame, and writes its header, and the record if there is one.
     #[inline(always)]
     fn fill_frame(&mut self, frame: &mut [u8], record: Option<Record<'_>>, filler: bool) {
+        if self.lanes.due.contains(Due::WAKE) {
+            self.lanes.due.remove(Due::WAKE);
+            self.outbox.sent += 1;
+        }
         frame[..HEADER_LEN].copy_from_slice(&self.credit.stamp(filler).to_bytes());
         if let Some(record) = record {
             record.emit(&mut frame[HEADER_LEN..]);
@@ -273,14 +336,20 @@ impl<R> Machine<R> {
     /// Decides whether a frame is signalled. From the second of a burst on they are `wanted` so: the
     /// completion tells when the adapter has caught up.
     #[inline(always)]
-    fn signal(&mut self, wanted: bool) -> bool {
+    fn signal(&mut self, wanted: bool, weight: usize) -> bool {
         let pacing = &mut self.pacing;
-        pacing.unsignalled += 1;
+        pacing.unsignalled += weight;
         let signalled = wanted || pacing.unsignalled >= SIGNAL_INTERVAL.min(self.config.depth / 4);
         if signalled {
             (pacing.unsignalled, pacing.unconfirmed) = (0, pacing.unconfirmed + 1);
         }
         signalled
+    }
+
+    /// Likewise for a frame in a buffer, which only a connection that borrows memory may hold on to.
+    #[inline]
+    fn signal_buffer(&mut self, wanted: bool) -> bool {
+        self.signal(wanted || self.credit.target == MIN_CREDITS, BUFFER_WEIGHT)
     }
 
     pub(super) fn stage_probe(&mut self, probe: Probe, carrier: &mut impl Carrier) -> Result<()> {
@@ -308,6 +377,6 @@ fn frame_len(record: Option<Record<'_>>) -> usize {
 }
 
 #[inline(always)]
-fn fits_inline(record: Option<Record<'_>>, carrier: &impl Carrier) -> bool {
-    frame_len(record) <= INLINE_LEN && frame_len(record) <= carrier.max_inline()
+fn fits_inline(len: usize, carrier: &impl Carrier) -> bool {
+    len <= INLINE_LEN && len <= carrier.max_inline()
 }

@@ -22,6 +22,33 @@ use crate::{Deadline, Error, Loss, Result};
 /// behind it in line for so long.
 const TURN_TIMEOUT: Duration = Duration::from_millis(10);
 
+/// The longest that the driver polls in vain, whatever the settings say.
+const LONGEST_SPIN: Duration = Duration::from_micros(200);
+/// An endpoint is busy while its pauses are shorter than so many spins. That leaves time for both ends
+/// to sleep and wake once, as they do before they are busy.
+const SPINS_WHILE_BUSY: u32 = 8;
+
+/// Decides whether the driver polls on. Only an endpoint whose last pause was short does.
+#[derive(Default)]
+struct Spin {
+    idle_since: Option<Instant>,
+    is_busy: bool,
+}
+
+impl Spin {
+    fn note_work(&mut self, time: Duration) {
+        if let Some(since) = self.idle_since.take() {
+            self.is_busy = since.elapsed() < time * SPINS_WHILE_BUSY;
+        }
+    }
+
+    fn goes_on(&mut self, time: Duration) -> bool {
+        let now = Instant::now();
+        let idle = now - *self.idle_since.get_or_insert(now);
+        self.is_busy && idle < time
+    }
+}
+
 pub(super) struct State {
     pub(super) endpoint: Endpoint,
     pub(super) waiters: HashMap<PeerId, Waiters>,
@@ -196,6 +223,7 @@ enum Next {
 impl Driver {
     async fn run(self) {
         let mut timer = pin!(::tokio::time::sleep_until(Instant::now().into()));
+        let mut spin = Spin::default();
         let ended: Result<()> = poll_fn(|context| {
             // Cleared before the endpoint is looked at, so that a later event raises it anew.
             let mut was_readable = false;
@@ -203,9 +231,10 @@ impl Driver {
                 event.map_err(|cause| Error::os("watch an endpoint", cause))?.clear_ready();
                 was_readable = true;
             }
-            match self.turn(context, was_readable)? {
+            match self.turn(context, was_readable, &mut spin)? {
                 Next::End => return Poll::Ready(Ok(())),
-                Next::Again => context.waker().wake_by_ref(),
+                // Unlike waking itself, this lets the runtime's I/O and its main future go first.
+                Next::Again => drop(pin!(::tokio::task::yield_now()).poll(context)),
                 Next::Sleep(deadline) => {
                     let Some(at) = deadline.instant() else { return Poll::Pending };
                     if timer.deadline() != at.into() {
@@ -222,16 +251,25 @@ impl Driver {
         lock(&self.state).failure = ended.err();
     }
 
-    fn turn(&self, context: &Context<'_>, was_readable: bool) -> Result<Next> {
+    fn turn(&self, context: &Context<'_>, was_readable: bool, spin: &mut Spin) -> Result<Next> {
         let mut state = lock(&self.state);
         state.sleeper = None;
         if was_readable {
             // The runtime tells only once, so the descriptors cannot wait for the clock's next tick.
             state.endpoint.tick = None;
         }
+        let time = state.endpoint.common.settings.wait_mode.spin_time().min(LONGEST_SPIN);
+        let has_sent = !state.endpoint.common.deferred.is_empty();
         let busy = state.endpoint.progress()?;
         // The tasks that were woken get their turn first, and may add to what is sent next.
-        if state.dispatch() || busy || !state.endpoint.arm_device()? {
+        if state.dispatch() || busy {
+            spin.note_work(time);
+            return Ok(Next::Again);
+        }
+        if has_sent {
+            spin.note_work(time);
+        }
+        if spin.goes_on(time) || !state.endpoint.arm_device()? {
             return Ok(Next::Again);
         }
         if !state.held && state.endpoint.len() == 0 {

@@ -23,7 +23,11 @@ impl Sender {
             Some(only) if only.alone_in == domain && (only.writable || !header.fills_memory()) => {
                 &only.view
             }
-            None if (1..=self.limits.max_inline).contains(&slice.length) && domain == self.domain => slice,
+            None if (1..=self.limits.max_inline).contains(&slice.length)
+                && domain == self.domain =>
+            {
+                slice
+            }
             _ => return None,
         };
         let len = segment.length as usize;

@@ -12,7 +12,7 @@ use crate::transport::machine::{
 };
 use crate::transport::message::Buf;
 use crate::transport::wire::FRAME_LEN;
-use crate::{Error, ErrorKind, Loss, Memory, Refused, Result};
+use crate::{Error, ErrorKind, Lane, Loss, Memory, Refused, Result};
 
 /// Counts a transfer's bytes as they land.
 pub type Regions = Rc<Cell<usize>>;
@@ -22,7 +22,7 @@ enum Work {
         bytes: Vec<u8>,
         signalled: bool,
     },
-    /// A frame whose completion has been reported.
+    /// A signalled frame whose completion has been reported.
     Buffered(Vec<u8>),
     Payload(Buf),
     Probe(Probe),
@@ -68,6 +68,11 @@ pub struct Adapter {
     /// No buffer longer than this can be registered.
     pub longest_buffer: usize,
     pub max_inline: usize,
+    /// The lanes that it has offered and that its peer has, until they are taken.
+    pub lanes: [Rc<Cell<Option<Lane>>>; 2],
+    polls_lanes: bool,
+    /// Whether its program parks the lanes after each poll, as one that sleeps does.
+    pub sleeps: bool,
     /// Whether it answers SENDs with RNR, although it has receives.
     pub is_unready: bool,
     /// How often a request was given up for lack of an answer.
@@ -95,6 +100,9 @@ impl Adapter {
             timer: None,
             longest_buffer: usize::MAX,
             max_inline: 64,
+            lanes: Default::default(),
+            polls_lanes: false,
+            sleeps: false,
             is_unready: false,
             retries_exceeded: 0,
             is_disconnected: false,
@@ -206,6 +214,10 @@ impl Adapter {
                 Completion::Failed(error, certainty) => machine.fail(error, certainty, self),
             }
         }
+        if self.polls_lanes {
+            machine.poll_lanes(self);
+            self.polls_lanes = !(self.sleeps && machine.park_lanes(self));
+        }
     }
 
     fn check_memory(&self, len: usize) -> Result<(), Shortage> {
@@ -232,6 +244,7 @@ impl Carrier for Adapter {
                 self.is_disconnected = true;
                 (self.staged, self.posted, self.receives) = Default::default();
             }
+            Event::Lane => self.polls_lanes = true,
             // Programs here try everything whenever they run.
             Event::Ready | Event::Urgent | Event::Deferred => {}
         }
@@ -265,6 +278,16 @@ impl Carrier for Adapter {
 
     fn return_credits(&mut self, _: u16) {}
 
+    fn offer_lane(&mut self) -> Option<Lane> {
+        let lane = Lane::unshared();
+        self.lanes[0].set(Some(lane.clone()));
+        Some(lane)
+    }
+
+    fn take_lane(&mut self) -> Option<Lane> {
+        self.lanes[1].take()
+    }
+
     fn send_room(&self) -> usize {
         if self.is_disconnected { 0 } else { self.config.depth - self.depths.0 }
     }
@@ -286,6 +309,14 @@ impl Carrier for Adapter {
         Ok(())
     }
 
+    fn post_credits(&mut self, count: u16) -> Result<(u16, Option<Shortage>)> {
+        if let (1.., Err(shortage)) = (count, self.allocate_frame()) {
+            return Ok((0, Some(shortage)));
+        }
+        self.post_first_receives(count);
+        Ok((count, None))
+    }
+
     fn post_inline(&mut self, frame: &[u8], signalled: bool) -> Result<()> {
         self.stage_inline(frame, signalled).and_then(|()| self.submit())
     }
@@ -295,13 +326,13 @@ impl Carrier for Adapter {
         self.stage(Work::Frame { bytes: frame.to_vec(), signalled })
     }
 
-    fn stage_frame(&mut self, frame: Buf) -> Result<()> {
-        if !self.config.is_acknowledged {
+    fn stage_frame(&mut self, frame: Buf, signalled: bool) -> Result<()> {
+        if signalled && !self.config.is_acknowledged {
             // On iWARP it completes now, and is carried later.
             self.completions.push_back(Completion::Left);
             return self.stage(Work::Buffered(frame.to_vec()));
         }
-        self.stage(Work::Frame { bytes: frame.to_vec(), signalled: true })
+        self.stage(Work::Frame { bytes: frame.to_vec(), signalled })
     }
 
     fn stage_payload(&mut self, payload: Payload) -> Result<()> {

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use self::adapter::{Adapter, Regions};
 use super::{Config, Job, Leg, Machine, PROBES_PER_TIMEOUT, Session, TransferId};
+use crate::transport::wire::LATEST;
 use crate::transport::{Message, Plan};
 use crate::{Deadline, Error, Result};
 
@@ -30,6 +31,8 @@ fn config() -> Config {
         keep_alive: Some(PEER_TIMEOUT / PROBES_PER_TIMEOUT),
         is_acknowledged: true,
         is_managed: true,
+        latest: LATEST,
+        has_lanes: false,
     }
 }
 
@@ -121,6 +124,8 @@ impl World {
                 adapter: Adapter::new(config, now),
                 is_away: false,
             });
+            let [offered, taken] = pair[CLIENT].adapter.lanes.clone();
+            pair[SERVER].adapter.lanes = [taken, offered];
             for (from, to) in [(CLIENT, SERVER), (SERVER, CLIENT)] {
                 let End { machine, adapter, .. } = &mut pair[from];
                 let count = machine.first_credits(credits, adapter);

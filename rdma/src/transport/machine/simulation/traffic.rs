@@ -10,7 +10,7 @@ use crate::{ErrorKind, Loss};
 /// Item `number` of a series that has all the ways of travelling in it.
 fn mixed(number: u64) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(number);
-    let most = [60, 60, 600, 9000, 40_000][random.usize(..5)];
+    let most = [60, 60, 600, 9000, 40_000, 100_000][random.usize(..6)];
     pattern(number, random.usize(..most))
 }
 
@@ -98,12 +98,15 @@ fn in_any_order_of_events_all_arrives_and_every_connection_closes_well() {
             depth: [16, 128][random.usize(..2)],
             is_acknowledged: random.bool(),
             is_managed: random.bool(),
+            latest: [1, LATEST, LATEST][random.usize(..3)],
             ..config()
         };
+        let config = Config { has_lanes: config.latest > 1 && random.bool(), ..config };
         let mut world = World::new(seed, random.usize(1..6), config);
         world.diligence = 0.2 + 0.8 * random.f64();
         for end in world.pairs.iter_mut().flatten() {
             end.adapter.max_inline = [0, 64, 220][random.usize(..3)];
+            end.adapter.sleeps = random.bool();
         }
         let programs = RefCell::new(HashMap::<_, Program>::new());
         let all = 2 * world.pairs.len();

@@ -3,80 +3,12 @@
 //! They send nothing and take no PSN. Whatever fails a check here goes through the ring instead, so
 //! every error is the responder's own.
 
-use super::Entry;
-use crate::engine::shared::TURN_BYTES;
+use super::TURN_BYTES;
+use crate::engine::requester::Entry;
 use crate::engine::{
-    Access, Action, Common, Completion, Data, Denied, Engine, Kind, Place, Plain, Qp, Segment,
-    SendRequest, Source, State,
+    Access, Action, Common, Completion, Data, Denied, Place, Qp, Segment, SendRequest, State,
 };
-use crate::shm::{Outgoing, Peer, PeerId, Peers, Reach, Span, Tally};
-
-impl Engine {
-    /// Carries out the WRITEs to one region that a list starts with, for one look at the queue pair
-    /// and the region. Returns the rest of the list, if any were done.
-    #[inline(never)]
-    pub fn write_directly<'a, T: Copy>(
-        &mut self,
-        number: u32,
-        mut list: T,
-        first_of: impl Fn(T) -> Option<Plain<'a, T>>,
-    ) -> Option<T> {
-        let key = first_of(list)?.key;
-        let qp = self.qps.get(&number).filter(|qp| {
-            let idle = qp.state == State::ReadyToSend && qp.requester.queue.is_empty();
-            idle && qp.is_reliable() && qp.config.send_depth > 0
-        })?;
-        let Common { peers, keys, cqs, events, counters, now, .. } = &mut self.common;
-        let Peer { incoming: Some(incoming), outgoing: Some(outgoing), .. } =
-            peers.get_mut(qp.sharing.peer?)?
-        else {
-            return None;
-        };
-        let permit = qp.sharing.permit.as_ref()?;
-        let (start, region) = incoming.region(permit, Access::REMOTE_WRITE, key)?;
-        let mut local = None;
-        let mut copy = |write: &Plain<'_, T>| {
-            let from = match write.source {
-                Source::Inline(bytes) => bytes,
-                Source::Registered(at) => {
-                    if local.is_none_or(|(key, _)| key != at.key) {
-                        local = Some((at.key, keys.readable(qp.config.domain, at.key)?));
-                    }
-                    let (_, (start, whole)) = local?;
-                    whole.part(at.address.checked_sub(start)?, at.len as usize).ok()?
-                }
-            };
-            let to = region.span.part(write.address.checked_sub(start)?, from.len()).ok()?;
-            (from.len() <= TURN_BYTES && to.land(from).is_ok()).then_some(from.len() as u32)
-        };
-        // A WRITE counts only once the region is seen to have outlasted it.
-        let (mut confirmed, mut count, mut tally) = (None, 0, Tally::default());
-        while let Some(write) = first_of(list)
-            && write.key == key
-            && let Some(len) = copy(&write)
-        {
-            (list, count) = (write.rest, count + 1);
-            tally.add(Tally::write(qp.attributes.mtu, len));
-            if write.signalled {
-                if !region.held() {
-                    return confirmed;
-                }
-                confirmed = Some(list);
-                counters.add_direct_requests(std::mem::take(&mut count), tally.sent_bytes);
-                outgoing.count(std::mem::take(&mut tally));
-                let completion = Completion::new(write.id, number, Kind::Write, Ok(()));
-                let cq = qp.config.send_cq;
-                cqs[cq].push(cq, Completion { len, time: *now, ..completion }, events);
-            }
-        }
-        if count > 0 && region.held() {
-            counters.add_direct_requests(count, tally.sent_bytes);
-            outgoing.count(tally);
-            return Some(list);
-        }
-        confirmed
-    }
-}
+use crate::shm::{Outgoing, PeerId, Peers, Reach, Span, Tally};
 
 impl Qp {
     /// The peer's memory that a request of `len` bytes names, if this end may touch it.

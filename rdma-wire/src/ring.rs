@@ -2,8 +2,8 @@
 //!
 //! A slot is one cache line, whose first word says which lap it belongs to, so a small message
 //! moves one line and nothing else. A larger one also takes a stretch of the ring's bytes.
-
-#![forbid(unsafe_code)]
+//!
+//! The embedded device's shared-memory link and the transport's lanes are both made of it.
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 
@@ -15,9 +15,13 @@ pub const LINE: usize = 64;
 
 /// The consumer's words. Processors fetch lines in pairs, so the busy one has two to itself.
 const CONSUMED: usize = 0;
+/// For the ring's user, from the consumer to the producer.
+const NOTE: usize = 1;
 const AWAKE: usize = 16;
 const PULLS: usize = 17;
-/// The producer's [tally](super::tally). One that keeps none leaves zeros.
+/// Set by a producer that wants to be woken for room or a note.
+const WAITING: usize = 18;
+/// The producer's count of what it did beside the ring. One that keeps none leaves zeros.
 const TALLY: usize = 24;
 pub const FIRST_SLOT: usize = 32;
 
@@ -82,15 +86,18 @@ impl<W: Words> Producer<W> {
 
     /// Room for a slot and `len` bytes in one stretch, which is at most half of them, that leaves
     /// `spare` slots free.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, len: usize, spare: u64) -> Option<Room> {
-        self.fit(len, spare).or_else(|| {
-            self.refresh();
-            self.fit(len, spare)
-        })
+        match self.fit(len, spare) {
+            None => {
+                self.refresh();
+                self.fit(len, spare)
+            }
+            room => room,
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     fn fit(&self, len: usize, spare: u64) -> Option<Room> {
         let len = len.next_multiple_of(LINE) as u64;
         let wraps = self.taken % W::BYTES + len > W::BYTES;
@@ -103,11 +110,23 @@ impl<W: Words> Producer<W> {
     /// Publishes a slot, with the bytes of the room that was last reserved.
     #[inline]
     pub fn publish(&mut self, room: Room, slot: &[u64; SLOT_WORDS]) {
-        let (first, stamp) = slot_at::<W>(self.published);
         for (index, &word) in slot.iter().enumerate().skip(1) {
-            self.words.store(first + index, word, Relaxed);
+            self.words.store(self.next_slot() + index, word, Relaxed);
         }
-        self.words.store(first, slot[0] & !STAMP | stamp, Release);
+        self.publish_head(room, slot[0]);
+    }
+
+    /// The index of the first word of the slot that is published next.
+    #[inline]
+    pub fn next_slot(&self) -> usize {
+        slot_at::<W>(self.published).0
+    }
+
+    /// Like [`publish`](Self::publish), for a slot whose other words were written in place.
+    #[inline]
+    pub fn publish_head(&mut self, room: Room, head: u64) {
+        let (first, stamp) = slot_at::<W>(self.published);
+        self.words.store(first, head & !STAMP | stamp, Release);
         self.ends[(self.published % W::SLOTS) as usize] = room.end;
         (self.published, self.taken) = (self.published + 1, room.end);
     }
@@ -117,6 +136,17 @@ impl<W: Words> Producer<W> {
     pub fn must_wake(&self) -> bool {
         W::fence(SeqCst);
         self.words.load(AWAKE, Relaxed) == 0 && self.words.swap(AWAKE, 1, Relaxed) == 0
+    }
+
+    /// Asks to be woken when the consumer has made room or left a note. Look for both afterwards.
+    pub fn doze(&self) {
+        self.words.swap(WAITING, 1, Relaxed);
+        W::fence(SeqCst);
+    }
+
+    #[inline]
+    pub fn note(&self) -> u64 {
+        self.words.load(NOTE, Relaxed)
     }
 
     #[inline]
@@ -148,13 +178,31 @@ impl<W: Words> Consumer<W> {
         self.words.load(first, Relaxed) & STAMP != stamp
     }
 
+    /// How many slots have been released.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.consumed
+    }
+
+    /// The index of the first word of the next slot.
+    #[inline]
+    pub fn next_slot(&self) -> usize {
+        slot_at::<W>(self.consumed).0
+    }
+
+    /// That word, once the slot is published.
+    #[inline]
+    pub fn head(&self) -> Option<u64> {
+        let (first, stamp) = slot_at::<W>(self.consumed);
+        Some(self.words.load(first, Acquire)).filter(|head| head & STAMP == stamp)
+    }
+
     /// A copy of the next slot, which the producer cannot change between its check and its use.
     #[inline]
     pub fn peek(&self) -> Option<[u64; SLOT_WORDS]> {
-        let (first, stamp) = slot_at::<W>(self.consumed);
-        let head = self.words.load(first, Acquire);
+        let (head, first) = (self.head()?, self.next_slot());
         let word = |index| if index == 0 { head } else { self.words.load(first + index, Relaxed) };
-        (head & STAMP == stamp).then(|| std::array::from_fn(word))
+        Some(std::array::from_fn(word))
     }
 
     /// Gives the next slot back, with its bytes.
@@ -173,6 +221,17 @@ impl<W: Words> Consumer<W> {
 
     pub fn wake(&self) {
         self.words.swap(AWAKE, 1, Relaxed);
+    }
+
+    pub fn set_note(&self, note: u64) {
+        self.words.store(NOTE, note, Relaxed);
+    }
+
+    /// Whether the producer must be woken to see the room and the note. It is true once a sleep.
+    #[inline]
+    pub fn must_wake(&self) -> bool {
+        W::fence(SeqCst);
+        self.words.load(WAITING, Relaxed) != 0 && self.words.swap(WAITING, 0, Relaxed) != 0
     }
 
     pub fn tally(&self) -> [u64; 4] {

@@ -1,11 +1,11 @@
 //! Requests on the shared-memory link, where one slot stands for a run of packets.
 
-use rdma_wire::{Extra, Header, Operation, Reth};
+use rdma_wire::{Header, Operation, Reth};
 
-use super::{Entry, Requester};
+use super::TURN_BYTES;
 use crate::Status;
-use crate::engine::shared::TURN_BYTES;
-use crate::engine::{Action, Common, Denied, DomainId, Keys, Qp, SendRequest, State};
+use crate::engine::requester::{Entry, Requester};
+use crate::engine::{Action, Common, Qp};
 use crate::shm::{Carrier, Outgoing, PeerId, Slot, Span, Unsent};
 
 /// With the longest READ on top, this is less than half of the PSN space.
@@ -19,64 +19,15 @@ impl Qp {
         self.transmit_requests(common, MAX_IN_FLIGHT);
     }
 
-    /// Sends a SEND that one slot carries and that nothing holds back, ahead of all bookkeeping.
-    /// Returns whether it did, in which case [`queue_sent`](Self::queue_sent) must follow.
-    #[inline(always)]
-    pub(in crate::engine) fn send_at_once(
-        &mut self,
-        common: &mut Common,
-        peer: PeerId,
-        (extra, solicited, len): (Extra, bool, u64),
-        fill: impl FnOnce(&Keys, DomainId, Span<'_>) -> Result<(), Denied>,
-    ) -> bool {
-        let requester = &self.requester;
-        let clear = self.is_reliable()
-            && self.state == State::ReadyToSend
-            && requester.cursor == requester.queue.len()
-            && requester.queue.len() < self.config.send_depth
-            && requester.fetches.is_empty()
-            && !requester.recovery.is_probing()
-            && !self.sharing.waiting
-            && requester.next - requester.acked < MAX_IN_FLIGHT
-            && len < Outgoing::MIN_PULL.min(Outgoing::MAX_COPY) as u64;
-        let Some(ring) = common.peers.outgoing(peer).filter(|_| clear) else { return false };
-        let header =
-            self.header(Operation::Send { first: true, last: true, extra }, requester.next);
-        let header = Header { solicited, ..header };
-        let mut slot = Slot::new(&header, self.attributes.mtu, len as u32);
-        let ack = self.responder.ack_to_carry().filter(|_| self.sharing.owes_ack);
-        if let Some(psn) = ack {
-            slot.acknowledge(psn);
-        }
-        let sent = ring.send_with(slot, |to| fill(&common.keys, self.config.domain, to)).is_ok();
-        self.sharing.position = ring.position();
-        self.sharing.owes_ack &= !sent || ack.is_none();
-        sent
-    }
-
-    /// Keeps a request that has been sent until it is acknowledged.
-    #[inline(always)]
-    pub(in crate::engine) fn queue_sent(&mut self, common: &mut Common, request: SendRequest) {
-        let (requester, len) = (&mut self.requester, request.data.len() as u32);
-        let start = requester.next;
-        let end = start + u64::from(self.attributes.mtu.packets(len));
-        requester.queue.push_back(Entry { request, len, start, end, begun: true, fault: None });
-        (requester.next, requester.sent, requester.cursor) = (end, end, requester.cursor + 1);
-        requester.posted += end - start;
-        requester.recovery.on_send(common.now, Some(end - 1), &self.attributes);
-        common.counters.sent_pkts += end - start;
-        common.counters.sent_bytes += u64::from(len);
-    }
-
     /// Whether its latest request still lies in the ring, and so cannot have been lost.
-    pub(super) fn is_unread(&self, common: &mut Common) -> bool {
+    pub(in crate::engine) fn is_unread(&self, common: &mut Common) -> bool {
         let ring = self.sharing.peer.and_then(|peer| common.peers.outgoing(peer));
         ring.is_some_and(|ring| !ring.is_consumed(self.sharing.position))
     }
 
     /// Takes one step with the entry at the cursor. Returns false if the turn is over.
     #[inline]
-    pub(super) fn transmit_slot(&mut self, common: &mut Common, peer: PeerId) -> bool {
+    pub(in crate::engine) fn transmit_slot(&mut self, common: &mut Common, peer: PeerId) -> bool {
         if self.sharing.effort >= TURN_BYTES {
             self.wait_for_turn(common, peer);
             return false;
@@ -113,7 +64,7 @@ impl Qp {
         if reached > requester.sent {
             requester.sent = reached;
             if reliable {
-                requester.recovery.on_send(common.now, Some(reached - 1), &self.attributes);
+                requester.recovery.on_send(common.now, None, &self.attributes);
             }
         } else {
             common.counters.retransmissions += 1;
@@ -124,7 +75,7 @@ impl Qp {
     /// Sends as many of these packets of an entry as one slot takes, and returns where they end. If
     /// it cannot, the queue pair waits for the ring, or the entry is marked as denied.
     #[inline]
-    pub(super) fn emit_slot(
+    pub(in crate::engine) fn emit_slot(
         &mut self,
         common: &mut Common,
         peer: PeerId,
@@ -175,10 +126,6 @@ impl Qp {
                 _ => common.keys.gather_span(domain, data, offset, bytes),
             })
         };
-        if large {
-            // The peer can start on this part while the next is made ready.
-            ring.announce();
-        }
         self.sharing.position = ring.position();
         match sent {
             Ok(()) => {

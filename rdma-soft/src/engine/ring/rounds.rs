@@ -1,10 +1,10 @@
-//! The engine's rounds of its rings: posting to them, reading them, and what is put off meanwhile.
+//! The engine's rounds of its rings: reading them, and what is put off meanwhile.
 
-use rdma_wire::Extra;
+use std::sync::Arc;
 
-use super::{PROMPT_ACK_LEN, Plain};
-use crate::engine::{Action, Engine, Keys, MICROSECOND, NEVER, Refusal, SendRequest, Time};
-use crate::shm::{PeerId, SLOTS, Slot, Span};
+use super::PROMPT_ACK_LEN;
+use crate::engine::{Engine, MICROSECOND, NEVER, State, Time};
+use crate::shm::{Lanes, Mapping, PeerId, SLOTS, Slot};
 
 /// How much one ring delivers before others have their turn.
 const BATCH_BYTES: usize = 128 << 10;
@@ -21,6 +21,19 @@ impl Engine {
             peer.members.insert(number);
             qp.sharing.peer = Some(id);
         }
+    }
+
+    /// The lanes of a working queue pair that is on a ring, with that ring's peer.
+    pub fn lanes(&mut self, number: u32) -> Option<(&mut Lanes, PeerId)> {
+        let qp = self.qps.get_mut(&number).filter(|qp| qp.state != State::Error)?;
+        Some((&mut qp.sharing.lanes, qp.sharing.peer?))
+    }
+
+    /// Makes a lane of so many words, and sends it to a queue pair's peer.
+    pub fn offer_lane(&mut self, number: u32, words: usize) -> Option<Arc<Mapping>> {
+        let qp = self.qps.get_mut(&number).filter(|qp| qp.state != State::Error)?;
+        let ring = self.common.peers.outgoing(qp.sharing.peer?)?;
+        qp.sharing.lanes.offer(ring, qp.attributes.peer_qp, words)
     }
 
     /// Ends the ring to a peer. Its queue pairs carry on over UDP, and resend what it has lost.
@@ -46,75 +59,6 @@ impl Engine {
         }
     }
 
-    /// As [`post_send`](Self::post_send), but sends at once, and returns `None` for a queue pair
-    /// that is not on this link. `clock` tells the time if it is needed and may have moved.
-    #[inline]
-    pub fn post_shared(
-        &mut self,
-        number: u32,
-        requests: &mut impl Iterator<Item = Result<SendRequest, Refusal>>,
-        clock: impl Fn() -> Option<Time>,
-    ) -> Option<Result<(), Refusal>> {
-        let (common, qp) = (&mut self.common, self.qps.get_mut(&number)?);
-        let (peer, mut queued) = (qp.sharing.peer?, false);
-        let result = requests.try_for_each(|request| {
-            let request = request?;
-            if qp.post_directly(common, peer, &request) {
-                return Ok(());
-            }
-            let SendRequest { action, ref data, solicited, .. } = request;
-            let fill = |keys: &Keys, domain, to: Span<'_>| keys.gather_span(domain, data, 0, to);
-            let sent = matches!(action, Action::Send(extra)
-                if qp.send_at_once(common, peer, (extra, solicited, data.len()), fill));
-            if !std::mem::replace(&mut queued, true) {
-                common.now = common.now.max(clock().unwrap_or(0));
-            }
-            if sent {
-                qp.queue_sent(common, request);
-                return Ok(());
-            }
-            qp.post_send(common, request)
-        });
-        if queued {
-            qp.take_turn(common);
-            self.schedule.update(qp);
-        }
-        Some(result)
-    }
-
-    /// Sends the SENDs that a list starts with straight from the program's bytes, and only then
-    /// makes requests of them. Returns the rest of the list, if any were sent.
-    #[inline(never)]
-    pub fn send_directly<'a, T: Copy>(
-        &mut self,
-        number: u32,
-        list: T,
-        first_of: impl Fn(T) -> Option<Plain<'a, T>>,
-        clock: impl Fn() -> Option<Time>,
-    ) -> Option<T> {
-        let (common, qp) = (&mut self.common, self.qps.get_mut(&number)?);
-        let (peer, mut rest) = (qp.sharing.peer?, None);
-        while let Some(Plain { id, signalled, solicited, source, rest: after, .. }) =
-            first_of(rest.unwrap_or(list))
-        {
-            let fill = |keys: &Keys, domain, to: Span<'_>| source.copy_to(keys, domain, to);
-            if !qp.send_at_once(common, peer, (Extra::None, solicited, source.len()), fill) {
-                break;
-            }
-            if rest.replace(after).is_none() {
-                common.now = common.now.max(clock().unwrap_or(0));
-            }
-            let (action, data) = (Action::Send(Extra::None), source.into());
-            qp.queue_sent(
-                common,
-                SendRequest { id, action, data, signalled, solicited, fenced: false },
-            );
-        }
-        self.schedule.note_deadline(qp);
-        qp.announce(common);
-        rest
-    }
-
     /// Takes a batch from each ring, and lets those who waited for one go on. Returns whether
     /// anything was done.
     ///
@@ -122,7 +66,6 @@ impl Engine {
     /// not: a WRITE may be right behind it, and a program that awaits that does not poll again.
     #[inline]
     pub fn receive_rings(&mut self, lull: bool) -> bool {
-        self.take_carried_acks();
         let mut any = false;
         for index in 0..self.common.peers.ids().len() {
             any |=
@@ -155,36 +98,15 @@ impl Engine {
         slots > 0
     }
 
-    /// The short way for a small SEND, which leaves the ACKs in both directions for later.
-    #[inline(always)]
-    fn receive_small_send(&mut self, id: PeerId, slot: &Slot) -> Option<()> {
-        let common = &mut self.common;
-        let qp = self.qps.get_mut(&slot.qp()).filter(|qp| qp.sharing.peer == Some(id))?;
-        qp.receive_at_once(common, id, slot)?;
-        qp.owe_ack(common);
-        if let Some(psn) = slot.acknowledged() {
-            common.chores.carried_acks.push((qp.number, psn));
-        }
-        Some(())
-    }
-
-    #[inline(never)]
-    fn receive_any(&mut self, id: PeerId, slot: &Slot) -> bool {
-        // An earlier ACK counts even if this slot fails its queue pair.
-        self.take_carried_acks();
-        self.qps.get_mut(&slot.qp()).is_some_and(|qp| {
-            let taken = qp.receive_slot(&mut self.common, id, slot);
-            self.schedule.update(qp);
-            taken
-        })
-    }
-
     /// Returns whether it was a small SEND.
     #[inline]
     fn receive_slot(&mut self, id: PeerId, slot: &Slot) -> bool {
-        let small_send = slot.len() < PROMPT_ACK_LEN && self.receive_small_send(id, slot).is_some();
-        let taken = small_send || self.receive_any(id, slot);
-        let common = &mut self.common;
+        let (receives, common) = (self.common.counters.rdma_recvs, &mut self.common);
+        let taken = self.qps.get_mut(&slot.qp()).is_some_and(|qp| {
+            let taken = qp.receive_slot(common, id, slot);
+            self.schedule.update(qp);
+            taken
+        });
         if let Some(ring) = common.peers.get_mut(id).and_then(|peer| peer.incoming.as_mut()) {
             ring.release();
         }
@@ -192,7 +114,7 @@ impl Engine {
         counters.rcvd_pkts += slot.packets();
         counters.rcvd_bytes = counters.rcvd_bytes.wrapping_add(slot.len() as u64);
         counters.rx_discards += if taken { 0 } else { slot.packets() };
-        small_send
+        counters.rdma_recvs != receives && slot.len() < PROMPT_ACK_LEN
     }
 
     /// Gives the first queue pair that waits for each ring its turn, if the ring has room again.
@@ -223,16 +145,6 @@ impl Engine {
         any
     }
 
-    #[inline]
-    pub(in crate::engine) fn take_carried_acks(&mut self) {
-        while let Some((number, psn)) = self.common.chores.carried_acks.pop() {
-            if let Some(qp) = self.qps.get_mut(&number) {
-                qp.receive_ack(&mut self.common, psn);
-                self.schedule.update(qp);
-            }
-        }
-    }
-
     /// Counts a poll, and tells whether the ACKs that are owed have waited long enough.
     #[inline]
     pub fn acks_are_due(&mut self) -> bool {
@@ -244,7 +156,6 @@ impl Engine {
     /// Sends the ACKs that no request has carried.
     #[inline]
     pub fn pay_acks(&mut self) {
-        self.take_carried_acks();
         let Self { common, qps, schedule, .. } = self;
         common.chores.debt_age = 0;
         while let Some(number) = common.chores.debtors.pop() {

@@ -19,7 +19,7 @@ impl<'a> Place<'a> {
     }
 
     #[inline]
-    pub(in crate::engine) fn copy_to(&self, to: Span<'_>) -> Result<(), Denied> {
+    pub(super) fn copy_to(&self, to: Span<'_>) -> Result<(), Denied> {
         match self.span(to.len()) {
             Some(from) => to.land(from),
             None => self.copy_guarded_to(to),
@@ -27,7 +27,7 @@ impl<'a> Place<'a> {
     }
 
     #[inline]
-    pub(in crate::engine) fn copy_from(&self, from: Span<'_>) -> Result<(), Denied> {
+    pub(super) fn copy_from(&self, from: Span<'_>) -> Result<(), Denied> {
         match self.span(from.len()) {
             Some(to) => to.land(from),
             None => self.copy_guarded_from(from),
@@ -49,7 +49,7 @@ impl<'a> Place<'a> {
     }
 
     /// Describes `len` bytes for a peer to pull, if it can.
-    pub(in crate::engine) fn piece(&self, len: usize, board: &Arc<Board>) -> Option<Piece> {
+    pub(super) fn piece(&self, len: usize, board: &Arc<Board>) -> Option<Piece> {
         let (address, ticket) = (self.span(len)?.address(), self.memory.lease()?.ticket(board)?);
         Some(Piece { address, len: len as u64, ticket })
     }
@@ -58,7 +58,7 @@ impl<'a> Place<'a> {
 impl Keys {
     /// Fills a span with a request's data, from `offset` bytes into it.
     #[inline(always)]
-    pub(in crate::engine) fn gather_span(
+    pub(super) fn gather_span(
         &self,
         domain: DomainId,
         data: &Data,
@@ -76,7 +76,7 @@ impl Keys {
     }
 
     #[inline]
-    pub(in crate::engine) fn scatter_span(
+    pub(super) fn scatter_span(
         &self,
         domain: DomainId,
         list: &[Segment],
@@ -89,7 +89,7 @@ impl Keys {
     }
 
     /// Describes part of a request's data for a peer to pull, if it can.
-    pub(in crate::engine) fn pieces(
+    pub(super) fn pieces(
         &self,
         domain: DomainId,
         data: &Data,

@@ -1,11 +1,10 @@
 //! Responses on the shared-memory link, where one slot stands for a run of packets.
 
-use rdma_wire::{Aeth, Operation, Psn, Transport};
+use rdma_wire::{Aeth, Operation, Psn};
 
-use super::execute::{Incoming, Rejection};
-use super::{Answer, Reply, Responder};
-use crate::engine::shared::TURN_BYTES;
-use crate::engine::{Access, Common, Completion, Kind, Qp, Segment, State};
+use super::TURN_BYTES;
+use crate::engine::responder::{Answer, Rejection, Reply, Responder};
+use crate::engine::{Access, Common, Qp, Segment};
 use crate::shm::{Outgoing, PeerId, Slot, Unsent};
 
 impl Responder {
@@ -17,41 +16,8 @@ impl Responder {
 }
 
 impl Qp {
-    /// Takes a whole SEND in its turn, if it simply succeeds. Otherwise nothing that counts has
-    /// changed, and the slot is for the general path.
-    #[inline(always)]
-    pub(in crate::engine) fn receive_at_once(
-        &mut self,
-        common: &mut Common,
-        peer: PeerId,
-        slot: &Slot,
-    ) -> Option<()> {
-        let (responder, mtu) = (&mut self.responder, self.attributes.mtu);
-        let (extra, solicited) = slot.whole_send(responder.expected_psn(), mtu)?;
-        let clear = self.state == State::ReadyToSend
-            && self.config.transport == Transport::Rc
-            && matches!(responder.incoming, Incoming::Nothing)
-            && responder.claimed.is_none()
-            && responder.verdict.is_none()
-            && responder.replies.is_empty();
-        let receive = self.receives.requests.front().filter(|_| clear)?;
-        let (&[buffer], id) = (&receive.segments[..], receive.id) else { return None };
-        let (bytes, len) = (common.peers.incoming(peer)?.payload(slot)?, slot.len() as u32);
-        let filled = (len <= buffer.len).then_some(Segment { len, ..buffer })?;
-        let place = common.keys.local(self.config.domain, Access::LOCAL_WRITE, filled).ok()?;
-        place.copy_from(bytes).ok()?;
-
-        self.receives.requests.pop_front();
-        responder.expected += u64::from(mtu.packets(len));
-        (responder.msn, responder.early) = (responder.msn.wrapping_add(1), None);
-        let completion = Completion::new(id, self.number, Kind::Receive, Ok(()));
-        common.complete(self.config.receive_cq, Completion { len, extra, solicited, ..completion });
-        common.counters.rdma_recvs += 1;
-        Some(())
-    }
-
     /// Sends replies and then the verdict, as far as the ring and one turn allow.
-    pub(super) fn transmit_response_slots(&mut self, common: &mut Common, peer: PeerId) {
+    pub(in crate::engine) fn transmit_response_slots(&mut self, common: &mut Common, peer: PeerId) {
         let mut effort = 0;
         while effort < TURN_BYTES
             && let Some(mut reply) = self.responder.replies.pop_front()
@@ -68,7 +34,6 @@ impl Qp {
             }
             if reply.next < reply.end {
                 self.responder.replies.push_front(reply);
-                self.announce(common);
             }
         }
         if self.responder.replies.is_empty()
@@ -82,7 +47,6 @@ impl Qp {
                 common.counters.sent_pkts += 1;
             }
         }
-        self.announce(common);
         if self.responder.wants_to_send(false) {
             self.wait_for_turn(common, peer);
         }

@@ -3,7 +3,7 @@
 //! The algorithm is that of Zhu et al., SIGCOMM 2015. Its periods are longer here, as software
 //! answers in tens of microseconds. They have no timers: each use catches up on those that passed.
 
-use super::{MICROSECOND, Time};
+use crate::engine::{MICROSECOND, Time};
 
 /// In bytes a nanosecond: 40 Gb/s, the speed that the port reports.
 const LINE_RATE: f64 = 5.0;

@@ -1,6 +1,6 @@
 //! How much a requester keeps in flight, and how long it waits before it suspects a loss.
 
-use super::{MILLISECOND, Time};
+use crate::engine::{MILLISECOND, Time};
 
 const MIN_WINDOW: u64 = 4;
 /// Longer than a peer whose program has just stopped polling takes to answer.

@@ -1,21 +1,24 @@
 //! The engine on the [shared-memory link](crate::shm), whose rings it reads and writes itself.
 //!
-//! A ring loses nothing and has its own back-pressure, so no window or pacer applies to it. All
-//! else is the protocol of the wire. An ACK waits a little for a request to travel with.
+//! A ring loses nothing and has its own back-pressure, so no window, pacer or round-trip estimate
+//! applies to it. A request is carried out [directly](direct) or else goes in slots, which bear the
+//! wire's sequence numbers so that a connection can move to UDP at any moment. An ACK waits a little
+//! for a request to travel with.
 
 mod copy;
-mod plain;
-mod rings;
+mod direct;
+mod requests;
+mod responses;
+mod rounds;
 
-use rdma_wire::{Aeth, Header, Operation, Psn, Transport};
+use rdma_wire::{Aeth, Header, Operation, Transport};
 
 use self::copy::Delivery;
-pub use self::plain::{Plain, Source};
 use super::{Access, Common, MAX_MESSAGE_LEN, NEVER, Qp, Segment, State, Time};
-use crate::shm::{Outgoing, PeerId, Permit, Slot, Ticket};
+use crate::shm::{Lanes, Outgoing, PeerId, Permit, Slot, Ticket};
 
 /// How much one queue pair copies before others have their turn.
-pub(super) const TURN_BYTES: usize = 1 << 20;
+const TURN_BYTES: usize = 1 << 20;
 /// The ACK of this much data frees buffers that its sender is likely to be waiting for.
 const PROMPT_ACK_LEN: usize = 16 << 10;
 
@@ -27,20 +30,21 @@ pub struct Sharing {
     /// Whether it is in that peer's queue, and sends no data until its turn.
     pub(super) waiting: bool,
     /// The bytes that it has copied in this turn.
-    pub(super) effort: usize,
-    pub(super) owes_ack: bool,
+    effort: usize,
+    owes_ack: bool,
     listed_as_debtor: bool,
     /// While this stands, the peer may pull its requests' data and use the permit that it was sent.
     ticket: Option<Ticket>,
     permit_sent: bool,
     /// What the peer's queue pair has allowed this one.
-    pub(super) permit: Option<Permit>,
+    permit: Option<Permit>,
     /// How much of the oldest request it has carried out by itself.
-    pub(super) copied: u32,
+    copied: u32,
     /// Where the response to its latest large READ ends.
-    pub(super) bulk_read_end: u64,
+    bulk_read_end: u64,
     /// The ring's position after its latest request.
-    pub(super) position: u64,
+    position: u64,
+    pub(super) lanes: Lanes,
 }
 
 impl Sharing {
@@ -49,7 +53,7 @@ impl Sharing {
         (self.ticket, self.permit_sent) = (None, false);
     }
 
-    pub(super) fn ticket(&mut self, ring: &Outgoing) -> Option<u64> {
+    fn ticket(&mut self, ring: &Outgoing) -> Option<u64> {
         self.ticket = self.ticket.take().or_else(|| ring.board.issue());
         self.ticket.as_ref().map(Ticket::number)
     }
@@ -61,22 +65,20 @@ pub struct Chores {
     /// The queue pairs that may owe an ACK, and for how many polls there have been any.
     debtors: Vec<u32>,
     debt_age: u32,
-    /// ACKs that came with a SEND. They are taken once the program has had the chance to reply.
-    carried_acks: Vec<(u32, Psn)>,
     /// When to look at the queue pairs that wait for a ring.
     resume_at: Time,
 }
 
 impl Default for Chores {
     fn default() -> Self {
-        Self { debtors: Vec::new(), debt_age: 0, carried_acks: Vec::new(), resume_at: NEVER }
+        Self { debtors: Vec::new(), debt_age: 0, resume_at: NEVER }
     }
 }
 
 impl Chores {
     #[inline]
     pub(super) fn deadline(&self) -> Time {
-        if self.debtors.is_empty() && self.carried_acks.is_empty() { self.resume_at } else { 0 }
+        if self.debtors.is_empty() { self.resume_at } else { 0 }
     }
 }
 
@@ -88,20 +90,12 @@ impl Qp {
 
     /// Joins the queue for a ring that is full, or after a long turn at it.
     #[cold]
-    pub(super) fn wait_for_turn(&mut self, common: &mut Common, peer: PeerId) {
+    fn wait_for_turn(&mut self, common: &mut Common, peer: PeerId) {
         if let Some(peer) = common.peers.get_mut(peer)
             && !std::mem::replace(&mut self.sharing.waiting, true)
         {
             peer.waiting.push_back(self.number);
             common.chores.resume_at = 0;
-        }
-    }
-
-    /// Wakes the peer if it sleeps on what has been sent.
-    #[inline]
-    pub(super) fn announce(&self, common: &mut Common) {
-        if let Some(ring) = self.sharing.peer.and_then(|peer| common.peers.outgoing(peer)) {
-            ring.announce();
         }
     }
 
@@ -115,7 +109,7 @@ impl Qp {
     }
 
     /// Takes a slot that names this queue pair, and tells whether it was meant for it.
-    #[inline(never)]
+    #[inline]
     fn receive_slot(&mut self, common: &mut Common, from: PeerId, slot: &Slot) -> bool {
         let (shared, path) = (self.sharing.peer == Some(from), &self.attributes.path);
         let on_path = |addresses| addresses == (path.source, path.destination);
@@ -133,7 +127,8 @@ impl Qp {
             return false;
         }
         if let Some(psn) = slot.acknowledged().filter(|_| self.is_reliable()) {
-            self.receive_ack(common, psn);
+            let ack = self.header(Operation::Acknowledge(Aeth::ack(0)), psn.get().into());
+            self.receive_response(common, &ack, &[][..]);
             if self.state == State::Error {
                 return true;
             }
@@ -150,20 +145,6 @@ impl Qp {
         true
     }
 
-    #[inline]
-    fn receive_ack(&mut self, common: &mut Common, psn: Psn) {
-        let ack = self.header(Operation::Acknowledge(Aeth::ack(0)), psn.get().into());
-        self.receive_response(common, &ack, &[][..]);
-    }
-
-    #[inline]
-    fn owe_ack(&mut self, common: &mut Common) {
-        self.sharing.owes_ack = true;
-        if !std::mem::replace(&mut self.sharing.listed_as_debtor, true) {
-            common.chores.debtors.push(self.number);
-        }
-    }
-
     /// After a request has been carried out: owes its ACK, and offers to let the peer do the like.
     #[inline]
     fn follow_up(&mut self, common: &mut Common, peer: PeerId, header: &Header) {
@@ -174,7 +155,10 @@ impl Qp {
             _ => (false, None),
         };
         if !answered && !header.ack_request && header.transport == Transport::Rc {
-            self.owe_ack(common);
+            self.sharing.owes_ack = true;
+            if !std::mem::replace(&mut self.sharing.listed_as_debtor, true) {
+                common.chores.debtors.push(self.number);
+            }
         }
         if let Some((address, key)) = target {
             self.offer(common, peer, Segment { address, len: 0, key });
@@ -195,7 +179,6 @@ impl Qp {
             let ticket = self.sharing.ticket(ring)?;
             let permit = Permit { qp: self.number, ticket, domain, access };
             ring.send(&Slot::with_permit(self.attributes.peer_qp, permit)).ok()?;
-            ring.announce();
             self.sharing.permit_sent = true;
         }
         Some(())

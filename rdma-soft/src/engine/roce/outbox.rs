@@ -2,7 +2,7 @@
 
 use rdma_wire::{Header, ICRC_LEN, MAX_HEADER_LEN, Mtu};
 
-use super::{Denied, Path};
+use crate::engine::{Denied, DomainId, Path, Segment};
 
 /// The longest packet, from its BTH through its ICRC.
 pub const MAX_PACKET_LEN: usize = MAX_HEADER_LEN + Mtu::MAX.bytes() + ICRC_LEN;
@@ -20,6 +20,8 @@ pub struct Train {
     pub packet_len: usize,
     pub packets: usize,
     pub len: usize,
+    /// How many of its payloads are [`Gathered`].
+    gathered: usize,
 }
 
 impl Train {
@@ -36,13 +38,22 @@ impl Train {
     }
 }
 
-/// Whole packets in order, with room for an ICRC that the link fills in.
+/// A payload that was left in private memory. Its room in the packet is not filled in.
+#[derive(Clone, Copy, Debug)]
+pub struct Gathered {
+    /// Where that room starts in the train.
+    pub offset: usize,
+    pub source: (DomainId, Segment),
+}
+
+/// Packets in order, with room for an ICRC that the link fills in.
 #[derive(Debug, Default)]
 pub struct Outbox {
     bytes: Vec<u8>,
     len: usize,
     packets: usize,
     trains: Vec<Train>,
+    gathered: Vec<Gathered>,
 }
 
 impl Outbox {
@@ -52,26 +63,29 @@ impl Outbox {
 
     /// How many more requests belong in this burst, if each has a payload of `size`.
     #[inline]
-    pub(super) fn room_for_requests(&self, size: usize) -> usize {
+    pub(in crate::engine) fn room_for_requests(&self, size: usize) -> usize {
         let by_bytes = BURST_BYTES.saturating_sub(self.len) / (size + MAX_HEADER_LEN + ICRC_LEN);
         by_bytes.min(BURST_PACKETS.saturating_sub(self.packets))
     }
 
     /// Responses have a share of their own, so that requests cannot crowd them out.
     #[inline]
-    pub(super) fn has_room_for_response(&self) -> bool {
+    pub(in crate::engine) fn has_room_for_response(&self) -> bool {
         self.len < 2 * BURST_BYTES && self.packets < 2 * BURST_PACKETS
     }
 
     /// Adds a packet, unless `fill` fails to provide its payload.
     #[inline]
-    pub(super) fn push_with(
+    pub(in crate::engine) fn push_with(
         &mut self,
         path: &Path,
         header: &Header,
         payload_len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<(), Denied>,
     ) -> Result<(), Denied> {
+        if self.packets == 0 {
+            self.gathered.clear();
+        }
         if self.bytes.len() < self.len + MAX_PACKET_LEN {
             self.bytes.resize(self.len + MAX_PACKET_LEN, 0);
         }
@@ -87,7 +101,10 @@ impl Outbox {
                 train.packets += 1;
                 train.len += len;
             }
-            _ => self.trains.push(Train { path: *path, packet_len: len, packets: 1, len }),
+            _ => {
+                let path = *path;
+                self.trains.push(Train { path, packet_len: len, packets: 1, len, gathered: 0 });
+            }
         }
         self.len += len;
         self.packets += 1;
@@ -95,7 +112,7 @@ impl Outbox {
     }
 
     #[inline]
-    pub(super) fn push(&mut self, path: &Path, header: &Header, payload: &[u8]) {
+    pub(in crate::engine) fn push(&mut self, path: &Path, header: &Header, payload: &[u8]) {
         // Only `fill` can fail, and this one does not.
         let _ = self.push_with(path, header, payload.len(), |bytes| {
             bytes.copy_from_slice(payload);
@@ -103,10 +120,31 @@ impl Outbox {
         });
     }
 
-    /// Empties the outbox, yielding each train with its bytes.
-    pub fn drain(&mut self) -> impl Iterator<Item = (Train, &mut [u8])> {
+    /// Adds a packet whose payload stays where it is. The outbox must be drained before any
+    /// registration can end.
+    #[inline]
+    pub(in crate::engine) fn push_gathered(
+        &mut self,
+        path: &Path,
+        header: &Header,
+        source: (DomainId, Segment),
+    ) {
+        let len = source.1.len as usize;
+        if self.push_with(path, header, len, |_| Ok(())).is_ok()
+            && let Some(train) = self.trains.last_mut()
+        {
+            let offset = train.len - ICRC_LEN - len.next_multiple_of(4);
+            self.gathered.push(Gathered { offset, source });
+            train.gathered += 1;
+        }
+    }
+
+    /// Empties the outbox, yielding each train with its bytes and the payloads that those lack.
+    pub fn drain(&mut self) -> impl Iterator<Item = (Train, &mut [u8], &[Gathered])> {
         (self.len, self.packets) = (0, 0);
-        let mut rest = &mut self.bytes[..];
-        self.trains.drain(..).map_while(move |it| Some((it, rest.split_off_mut(..it.len)?)))
+        let (mut bytes, mut gathered) = (&mut self.bytes[..], &self.gathered[..]);
+        self.trains.drain(..).map_while(move |it| {
+            Some((it, bytes.split_off_mut(..it.len)?, gathered.split_off(..it.gathered)?))
+        })
     }
 }
