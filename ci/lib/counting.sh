@@ -3,9 +3,16 @@
 
 COUNTING_PACKAGES=(valgrind jq ibverbs-providers)
 
-# build_counted: rdma-bench, the model and what else is counted, in $BIN.
+# build_counted: rdma-bench, the model, and the loops of rdma/benches/instructions.rs, in $BIN. Cargo
+# would build all that any test needs for the loops, so they are compiled here, as the release profile says.
 build_counted() {
-  build_release -p rdma-bench -p rdma-run
+  local built externs
+  built=$(build_release -p rdma-bench -p rdma-run --message-format json-render-diagnostics)
+  # Build scripts have a libc of their own, which is not optimized.
+  mapfile -t externs < <(jq -r 'select(.target.name == "rdma" or .target.name == "libc")
+    | select(.profile.opt_level == "3") | "--extern=\(.target.name)=\(.filenames[0])"' <<<"$built")
+  rustc --edition 2024 -O -C lto=thin -C codegen-units=1 -C debuginfo=line-tables-only -L "$BIN/deps" \
+    "${externs[@]}" -o "$BIN/instructions" rdma/benches/instructions.rs
   rustc --edition 2024 -O --crate-type cdylib -o "$BIN/liblockstep.so" "$CI_DIR/lib/lockstep.rs"
 }
 
@@ -70,9 +77,9 @@ our_exchange() {
   per_exchange "${program[@]}" -- "${program[@]}" 127.0.0.1
 }
 
-# per_operation PROGRAM LOOP: the difference between two lengths of run leaves the set-up out.
+# per_operation LOOP: the difference between two lengths of run leaves the set-up out.
 per_operation() {
   local operations
-  for operations in 64000 128000; do collected "$@" "$operations"; done |
+  for operations in 64000 128000; do collected "$BIN/instructions" "$1" "$operations" "${@:2}"; done |
     awk '/^collected / { count[runs++] = $2 } END { printf "%.1f\n", (count[1] - count[0]) / 64000 }'
 }

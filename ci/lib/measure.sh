@@ -57,7 +57,7 @@ pair() {
   done
   timeout -k 5 120 taskset -c "$(cpu 0)" "${server[@]}" >/dev/null &
   pid=$!
-  if ! wait_until 10 is_listening "$port" || ! pinned 1 "${@:2}"; then
+  if ! wait_until 60 is_listening "$port" || ! pinned 1 "${@:2}"; then
     kill "$pid" 2>/dev/null
     die "no result from: ${*:2}"
   fi

@@ -65,3 +65,17 @@ fn an_envelope_and_its_bytes_have_the_same_icrc() {
         assert!(!route.verify(&packet));
     }
 }
+
+#[test]
+fn a_gathered_payload_gets_the_icrc_of_the_whole_packet() {
+    let envelope = Envelope::new("192.0.2.1:1".parse().unwrap(), "192.0.2.2:4791".parse().unwrap());
+    for (start, len) in [(12, 1usize), (12, 4096), (28, 255), (16, 1022)] {
+        let payload = Vec::from_iter((0..len).map(|at| (at % 251) as u8));
+        let mut holed = vec![7; start + len.next_multiple_of(4) + 4];
+        let mut whole = holed.clone();
+        whole[start..start + len].copy_from_slice(&payload);
+        envelope.seal(&mut whole);
+        envelope.seal_around(&mut holed, start, &payload);
+        assert_eq!(holed.last_chunk::<4>(), whole.last_chunk());
+    }
+}

@@ -12,6 +12,7 @@ check!(Device, Context, ProtectionDomain, CompletionQueue, Completion, Completio
 check!(MemoryRegion, OpaqueRegion, Buffer, SharedBuffer, OpaqueSlice, Memory, BufferPool);
 check!(RegionBuilder, Export, MemoryWindow, AddressHandle, Request<'_, op::Datagram>);
 check!(QueuePair, QueuePairBuilder, SendQueue, ReceiveQueue, SharedReceiveQueue, ThreadDomain);
+check!(PreparedList, Lane);
 check!(Error, PostError, Refused<QueuePair>, QueuePairAttributes, DeviceAttributes, Port);
 check!(cm::Listener, cm::Incoming, cm::Handshake, cm::Lookup, cm::Connection, cm::Connector);
 check!(Scope<'_, '_>, Borrowed<'_>, Member, MemberMut<'_>, Event, Address, RemoteRegion, Deadline);

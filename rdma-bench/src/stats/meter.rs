@@ -12,19 +12,47 @@ pub struct Meter {
     untimed: u64,
     awaiting_first: Option<Ticks>,
     /// When each message was posted and completed, if the peak is wanted.
-    times: Option<(Vec<Ticks>, Vec<Ticks>)>,
+    times: Option<(Stamps, Stamps)>,
+}
+
+/// A time for each message. Of those that share one, only the first has it until the test is over.
+#[derive(Debug)]
+struct Stamps {
+    times: Vec<Ticks>,
+    len: usize,
+}
+
+impl Stamps {
+    const AS_BEFORE: Ticks = Ticks::MAX;
+
+    /// It is filled, so no page fault falls inside the measurement.
+    fn new(count: u64) -> Self {
+        Self { times: vec![Self::AS_BEFORE; count as usize], len: 0 }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, count: usize, now: Ticks) {
+        if let Some(time) = self.times.get_mut(self.len) {
+            *time = now;
+        }
+        self.len += count;
+    }
+
+    fn into_times(mut self) -> Vec<Ticks> {
+        self.times.truncate(self.len);
+        for index in 1..self.times.len() {
+            if self.times[index] == Self::AS_BEFORE {
+                self.times[index] = self.times[index - 1];
+            }
+        }
+        self.times
+    }
 }
 
 impl Meter {
     /// For an end that posts its first message at `now`. `peak` is the number of messages to come.
     pub fn sender(now: Ticks, peak: Option<u64>) -> Self {
-        // Filled, so that no page fault falls inside the measurement.
-        let touched = |count| {
-            let mut times = vec![1; count as usize];
-            times.clear();
-            times
-        };
-        let times = peak.map(|count| (touched(count), touched(count)));
+        let times = peak.map(|count| (Stamps::new(count), Stamps::new(count)));
         Self { messages: 0, start: now, last: now, untimed: 0, awaiting_first: None, times }
     }
 
@@ -40,10 +68,7 @@ impl Meter {
     #[inline(always)]
     pub fn posted(&mut self, count: u32, now: impl FnOnce() -> Ticks) {
         if let Some((posted, _)) = &mut self.times {
-            match count {
-                1 => posted.push(now()),
-                _ => posted.resize(posted.len() + count as usize, now()),
-            }
+            posted.add(count as usize, now());
         }
     }
 
@@ -55,7 +80,7 @@ impl Meter {
         self.messages += count;
         self.last = now;
         if let Some((_, completed)) = &mut self.times {
-            completed.resize(completed.len() + count as usize, now);
+            completed.add(count as usize, now);
         }
     }
 
@@ -69,10 +94,9 @@ impl Meter {
                     / (self.messages - self.untimed).max(1) as f64
             }
         };
-        let peak_ticks = self
-            .times
-            .take()
-            .and_then(|(posted, completed)| shortest_time_per_message(&posted, &completed));
+        let peak_ticks = self.times.take().and_then(|(posted, completed)| {
+            shortest_time_per_message(&posted.into_times(), &completed.into_times())
+        });
         let measured =
             Measurement { messages: self.messages, ticks, peak_ticks, ..Measurement::default() };
         if self.messages > 0 {
@@ -85,6 +109,13 @@ impl Meter {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn messages_that_are_posted_together_share_a_time() {
+        let mut stamps = Stamps::new(9);
+        [(3, 10), (1, 20), (2, 30)].into_iter().for_each(|(count, now)| stamps.add(count, now));
+        assert_eq!(stamps.into_times(), [10, 10, 10, 20, 30, 30]);
+    }
 
     #[test]
     fn a_receiver_does_not_count_its_first_batch_as_instant() {

@@ -194,17 +194,15 @@ impl<'a> Trial<'a> {
     }
 
     /// With `--verify`, fails unless `bytes` are message `number`.
-    #[inline]
+    #[inline(always)]
     fn check(&self, number: u64, bytes: &[u8]) -> Result<()> {
-        if self.options.plan.verify {
-            let mut expected = Vec::new();
-            self.pattern(number, &mut expected);
-            ensure!(
-                bytes == expected,
-                "--verify: message {number} of {} bytes arrived damaged",
-                self.size
-            );
-        }
+        if self.options.plan.verify { self.verify(number, bytes) } else { Ok(()) }
+    }
+
+    fn verify(&self, number: u64, bytes: &[u8]) -> Result<()> {
+        let (mut expected, size) = (Vec::new(), self.size);
+        self.pattern(number, &mut expected);
+        ensure!(bytes == expected, "--verify: message {number} of {size} bytes arrived damaged");
         Ok(())
     }
 

@@ -261,8 +261,25 @@ impl Keys {
 
     /// Visits the places that hold `wanted` bytes of a list, from `skip` bytes into it, each with
     /// its range of those bytes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn walk<'a>(
+        &'a self,
+        (domain, access): (DomainId, Access),
+        segments: &[Segment],
+        (skip, wanted): (u32, usize),
+        mut visit: impl FnMut(Place<'a>, Range<usize>) -> Result<(), Denied>,
+    ) -> Result<(), Denied> {
+        match segments.first() {
+            Some(&first) if skip == 0 && (1..=first.len as usize).contains(&wanted) => {
+                let part = Segment { len: wanted as u32, ..first };
+                visit(self.local(domain, access, part)?, 0..wanted)
+            }
+            _ => self.walk_on((domain, access), segments, (skip, wanted), visit),
+        }
+    }
+
+    #[inline(never)]
+    fn walk_on<'a>(
         &'a self,
         (domain, access): (DomainId, Access),
         segments: &[Segment],

@@ -47,7 +47,7 @@ unsafe fn bounded<'a>(
     Ok(unsafe { list(start, count as usize) })
 }
 
-#[inline]
+#[inline(always)]
 pub fn segments(list: &[ibv_sge]) -> Segments {
     let segment = |it: &ibv_sge| Segment { address: it.addr, len: it.length, key: it.lkey };
     match list {
@@ -106,7 +106,7 @@ unsafe fn bind(
 /// # Safety
 ///
 /// The fields of `wr` that its opcode uses must be valid. The rest may be uninitialized.
-#[inline]
+#[inline(always)]
 pub unsafe fn action(qp: &Qp, wr: *const ibv_send_wr) -> Result<Action, Refusal> {
     // SAFETY: the caller's contract; each union is read as the opcode says.
     unsafe {
@@ -192,7 +192,7 @@ impl Qp {
     /// # Safety
     ///
     /// As one request of `ibv_post_send`.
-    #[inline]
+    #[inline(always)]
     unsafe fn translate(&self, wr: *const ibv_send_wr) -> Result<SendRequest, Refusal> {
         // SAFETY: the caller's contract.
         unsafe {
@@ -269,7 +269,13 @@ pub unsafe extern "C" fn post_send(
     unsafe {
         let qp = Qp::at(qp);
         let state = &mut qp.driver.lock();
-        Chain::new(first).post(bad, |chain| qp.post(state, chain.map(|wr| qp.translate(wr))))
+        Chain::new(first).post(bad, |chain| {
+            let requests = chain.map(
+                #[inline(always)]
+                |wr| qp.translate(wr),
+            );
+            qp.post(state, requests)
+        })
     }
 }
 

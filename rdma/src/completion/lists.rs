@@ -18,23 +18,17 @@ struct Reports {
 }
 
 impl PartlyReported {
-    /// Takes in the completion of one of a list's `len` requests. If the device is now done with all
-    /// of them, makes it the list's own, and returns true.
     #[inline]
-    pub(super) fn merge(&mut self, completion: &mut ibv_wc, ring: &Ring, len: usize) -> bool {
-        let id = WorkId(completion.wr_id);
-        let ends_all = ring.order == Order::Cumulative && id.is_last_member();
-        if !(ends_all && self.0.is_empty()) && !self.tally(completion, ends_all, len) {
-            return false;
-        }
-        completion.wr_id = id.unmarked().0;
-        true
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
+    /// Takes in the completion of one of a list's `len` requests. If the device is now done with all
+    /// of them, makes it the list's own, and returns true.
     #[inline(never)]
-    fn tally(&mut self, completion: &mut ibv_wc, ends_all: bool, len: usize) -> bool {
-        let list = WorkId(completion.wr_id).unmarked();
-        let reports = self.0.entry(list).or_default();
+    pub(super) fn merge(&mut self, completion: &mut ibv_wc, ring: &Ring, len: usize) -> bool {
+        let id = WorkId(completion.wr_id);
+        let reports = self.0.entry(id.unmarked()).or_default();
         reports.count += 1;
         // A flush only follows from the cause, wherever it is reported.
         if completion.status != IBV_WC_SUCCESS
@@ -42,12 +36,19 @@ impl PartlyReported {
         {
             reports.failure = Some((completion.status, completion.vendor_err));
         }
+        let ends_all = ring.order == Order::Cumulative && id.is_last_member();
         if !ends_all && reports.count < len {
             return false;
         }
-        if let Some(failure) = self.0.remove(&list).and_then(|reports| reports.failure) {
+        if let Some(failure) = self.0.remove(&id.unmarked()).and_then(|reports| reports.failure) {
             (completion.status, completion.vendor_err) = failure;
         }
+        completion.wr_id = id.unmarked().0;
         true
+    }
+
+    /// The status and the vendor's code of what has failed of a list that will not be reported whole.
+    pub(super) fn failure(&self, list: WorkId) -> Option<(u32, u32)> {
+        self.0.get(&list)?.failure.filter(|&(status, _)| status != IBV_WC_WR_FLUSH_ERR)
     }
 }

@@ -153,6 +153,18 @@ debug_as!(CompletionQueue, this { capacity: this.capacity(), unreserved: this.un
 /// The completions of one [`poll`](CompletionQueue::poll).
 pub struct Completions<'a>(&'a mut Router);
 
+impl Completions<'_> {
+    /// Drops the next completions, as far as they are successes with this tag that hold no memory and
+    /// came with the last one that was taken. Returns how many that was.
+    ///
+    /// One signalled request ends all the unsignalled ones before it. If those were inline, this is the
+    /// cheap way past them.
+    #[inline]
+    pub fn skip_empty(&mut self, tag: u64) -> usize {
+        self.0.skip_empty(tag)
+    }
+}
+
 impl Iterator for Completions<'_> {
     type Item = Completion;
 

@@ -104,6 +104,11 @@ impl Router {
         Completion::new(entry, self.outcome, Ticket { queue: self.queue, id })
     }
 
+    #[inline]
+    pub(super) fn skip_empty(&mut self, tag: u64) -> usize {
+        if self.outcome.status == IBV_WC_SUCCESS { self.run.skip_empty(tag) } else { 0 }
+    }
+
     /// Moves every completion that has left the device into the backlog.
     pub(super) fn set_aside(&mut self) {
         while !self.run.is_empty() || (self.position < self.filled && self.route_next()) {
@@ -164,20 +169,42 @@ impl Router {
                 return true;
             }
             if route.shortcut == Shortcut::Receives && is_message(completion) {
-                let mut rest = self.batch.completions[self.position..self.filled].iter();
-                let length = |id| {
-                    let next = rest.next().filter(|next| next.wr_id == id && id != 0)?;
-                    is_message(next).then_some(next.byte_len)
-                };
-                // SAFETY: as above, of each request whose id the next completion bears.
+                let mut later =
+                    self.batch.completions[..self.filled].iter().skip(self.position + 1);
+                let next =
+                    || later.next().filter(|it| is_message(it)).map(|it| (it.wr_id, it.byte_len));
+                // SAFETY: as above, of each request whose id a completion bears.
                 unsafe {
-                    let count = route.ring.fill_receives(at, length);
+                    let count = route.ring.fill_receives((at, completion.byte_len), next);
                     self.run = route.ring.retire(at..at + count);
                     self.position += count;
                 }
                 self.outcome.reset(route.label, 0);
                 return true;
             }
+        }
+        if id.is_last_member() { self.route_list() } else { self.route_with_care() }
+    }
+
+    /// Like `route_next`, for the completion of a list's last request.
+    #[inline(never)]
+    fn route_list(&mut self) -> bool {
+        let ibv_wc { wr_id, status, .. } = self.batch.completions[self.position % BATCH];
+        if let Some(Some(route)) = self.routes.get_mut(WorkId(wr_id).index())
+            && (status, route.shortcut) == (IBV_WC_SUCCESS, Shortcut::Sends)
+            && route.lists.is_empty()
+            && let Some(at) = route.ring.find(WorkId(wr_id).unmarked())
+            && route.oldest <= at
+        {
+            self.position += 1;
+            self.outcome.reset(route.label, 0);
+            // SAFETY: as in `route_next`.
+            unsafe {
+                route.ring.return_room(route.ring.entry(at).requests() - 1);
+                self.run = route.ring.retire(route.oldest..at + 1);
+            }
+            route.oldest = (at + 1) & (route.ring.slot_count() - 1);
+            return true;
         }
         self.route_with_care()
     }
@@ -384,6 +411,7 @@ impl Router {
                     label: ring.label.unwrap_or(0),
                     ..Outcome::default()
                 };
+                let route = self.routes.get_mut(ring.first.index()).and_then(Option::take);
                 for id in ring.occupants() {
                     // SAFETY: the ring's queue is destroyed or reset, and its producer closed. The
                     // run of one is popped at once.
@@ -394,9 +422,14 @@ impl Router {
                     if let Held::Request(Operation::Receive, memory) = &mut completion.entry.held {
                         memory.mark_received(0);
                     }
+                    if let Some((status, vendor_code)) =
+                        route.as_ref().and_then(|it| it.lists.failure(id))
+                    {
+                        completion.outcome.status = status;
+                        completion.outcome.extra = Extra::Failure { vendor_code, path: None };
+                    }
                     self.backlog.push_back(completion);
                 }
-                self.routes.get_mut(ring.first.index()).map(Option::take);
             }
         }
         self.handle.registry.forget(departure);

@@ -2,6 +2,7 @@ use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
 
 use super::machine::Carrier;
+use super::wire::{HEADER_LEN, WORD};
 use crate::{Buffer, Memory, OpaqueSlice, Result, SharedBuffer};
 
 /// The longest message that is held by value.
@@ -49,16 +50,6 @@ impl Buf {
             Self::Registered(buffer) => buffer.set_view(range).expect("it lies within the view"),
             Self::Heap(bytes) => **bytes = bytes[range].to_vec(),
         }
-    }
-
-    /// The bytes from `start`, and whatever lies behind them, as one fixed copy. It changes the view.
-    #[inline(always)]
-    pub(super) fn short_at(&mut self, start: usize) -> [u8; SHORT_LEN] {
-        match self {
-            Self::Registered(buffer) => drop(buffer.set_view(..start + SHORT_LEN)),
-            Self::Heap(bytes) => bytes.resize(start + SHORT_LEN, 0),
-        }
-        *self[start..].first_chunk().expect("a frame's buffer is longer")
     }
 
     /// Returns whether they fitted.
@@ -130,6 +121,20 @@ impl Message {
             Some(&short) if len <= SHORT_LEN => Self { storage: Storage::Short { len }, short },
             _ => Self::copy_of(&source[..len], carrier),
         }
+    }
+
+    /// The message of a frame that has no other record. A short one leaves the frame to be recycled.
+    #[inline(always)]
+    pub(super) fn in_frame(mut frame: Buffer, recycle: impl FnOnce(Buffer)) -> Self {
+        const START: usize = HEADER_LEN + WORD;
+        let len = frame.len() - START;
+        // A short message takes what follows along, as one fixed copy.
+        frame.set_view(START..START + len.max(SHORT_LEN)).expect("a frame's buffer is longer");
+        let Ok(short) = frame[..].try_into() else {
+            return Self::in_buffer(Buf::Registered(frame));
+        };
+        recycle(frame);
+        Self::short(short, len)
     }
 
     /// The first `len` of these bytes.
@@ -237,6 +242,13 @@ impl Owned {
             Self::Message(message) => Some(message),
             Self::Shared(buffer) => Some(buffer),
             Self::Opaque(slice) => slice.is_empty().then_some(&[]),
+        }
+    }
+
+    pub(super) fn is_registered(&self) -> bool {
+        match self {
+            Self::Message(message) => matches!(message.storage, Storage::Long(Buf::Registered(_))),
+            Self::Shared(_) | Self::Opaque(_) => true,
         }
     }
 

@@ -128,10 +128,13 @@ impl Producer {
         WorkId(self.next)
     }
 
-    /// Counts `more` requests for the latest push, which was a list, and closes the window.
+    /// Counts `more` requests for the latest push, which was a list. The window shrinks with the room.
     #[inline]
     pub(super) fn take_room(&mut self, more: usize) {
-        (self.window_end, self.pushed) = (self.next, self.pushed.wrapping_add(more as u32));
+        let left =
+            self.window_end.wrapping_sub(self.next).saturating_sub(more as u64 * WorkId::STEP);
+        self.window_end = self.next.wrapping_add(left);
+        self.pushed = self.pushed.wrapping_add(more as u32);
     }
 
     /// Undoes the latest push, and closes the window.

@@ -238,28 +238,30 @@ impl Ring {
         unsafe { (*self.slots[position].entry.get()).assume_init_ref() }
     }
 
-    /// Marks the receives from `first` on as filled, while `lengths` gives one for the next slot's id.
-    /// Returns how many that was.
+    /// Marks the receive at `first` as filled with `len` bytes, and those after it for as long as `next`
+    /// gives their ids and lengths. Returns how many that was.
     ///
     /// # Safety
     ///
-    /// The caller must be the only consumer, and give a length only for an id that the device has
-    /// just reported.
+    /// The caller must be the only consumer, and the device have just reported `first` and those ids.
     #[inline(always)]
     pub(crate) unsafe fn fill_receives(
         &self,
-        first: usize,
-        mut lengths: impl FnMut(u64) -> Option<u32>,
+        (first, mut len): (usize, u32),
+        mut next: impl FnMut() -> Option<(u64, u32)>,
     ) -> usize {
-        let mut count = 0;
-        while let Some(slot) = self.slots.get(first + count)
-            && let Some(len) = lengths(slot.id.load(Ordering::Acquire))
-        {
+        let mut end = first;
+        loop {
             // SAFETY: the caller's contract, by which the slot is occupied and is the consumer's.
-            unsafe { (*slot.entry.get()).assume_init_mut() }.mark_received(Operation::Receive, len);
-            count += 1;
+            let entry = unsafe { (*self.slots.get_unchecked(end).entry.get()).assume_init_mut() };
+            entry.mark_received(Operation::Receive, len);
+            end += 1;
+            let is_at_end = |id| self.slots.get(end).and_then(Slot::occupant) == Some(WorkId(id));
+            match next() {
+                Some((id, next_len)) if is_at_end(id) => len = next_len,
+                _ => return end - first,
+            }
         }
-        count
     }
 
     /// Returns the room of so many requests to the producer. Only the consumer may.
@@ -335,5 +337,21 @@ impl Run {
         self.0.start = first.wrapping_add(1);
         // SAFETY: the run's slots are occupied, and its alone.
         unsafe { (*first).take() }
+    }
+
+    /// Pops the requests at the front that have this tag and no memory, and says how many there were.
+    #[inline]
+    pub(crate) fn skip_empty(&mut self, tag: u64) -> usize {
+        let mut count = 0;
+        // SAFETY: each call follows a check that the run is not empty.
+        unsafe {
+            while !self.is_empty()
+                && matches!(self.first(), Entry { held: Held::Request(_, Memory(None)), tag: its } if *its == tag)
+            {
+                mem::forget(self.pop());
+                count += 1;
+            }
+        }
+        count
     }
 }

@@ -36,6 +36,7 @@ mod forks;
 mod futures;
 mod keys;
 mod lifetimes;
+mod lists;
 mod memory;
 mod operations;
 mod processes;
@@ -74,6 +75,7 @@ fn main() -> ExitCode {
         .tests(forks::tests())
         .tests(keys::tests())
         .tests(lifetimes::tests())
+        .tests(lists::tests())
         .tests(memory::tests())
         .tests(operations::tests())
         .tests(processes::tests())

@@ -8,6 +8,7 @@ tests! {
     half_the_depth_comes_back_by_itself,
     any_room_can_be_made,
     room_beyond_the_depth_is_refused,
+    empty_completions_can_be_skipped ["completions in order": is_not_iwarp],
     a_thread_domains_member_gets_its_room needs ThreadDomains,
     #[without_connections]
     a_datagram_queue_gets_its_room needs UnreliableDatagram,
@@ -65,6 +66,26 @@ fn any_room_can_be_made(fixture: &Fixture) -> Outcome {
 fn room_beyond_the_depth_is_refused(fixture: &Fixture) -> Outcome {
     let (mut a, _b) = ends_with(fixture, &builder().send_depth(4))?;
     assert_invalid(a.pair.make_room(5, 0), &["depth 4", "5 requests", "send_depth"]);
+    Ok(())
+}
+
+fn empty_completions_can_be_skipped(fixture: &Fixture) -> Outcome {
+    let (mut a, b) = ends(fixture)?;
+    let target = b.domain.region().remote_write().allocate(8)?;
+    for tag in [1, 1, 1, 2, 1] {
+        a.pair.post(write(&target).tag(tag))?;
+    }
+    a.pair.post(Request::write(a.domain.buffer(8)?, target.remote()).tag(1))?;
+    let mut seen = Vec::new();
+    for _ in 0..3 {
+        let completion = a.next()?;
+        seen.push((
+            completion.tag(),
+            completion.into_memory().len(),
+            a.queue.poll()?.skip_empty(1),
+        ));
+    }
+    assert_eq!(seen, [(1, 0, 2), (2, 0, 1), (1, 8, 0)]);
     Ok(())
 }
 

@@ -2,9 +2,11 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::task::Poll;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdma::Access;
 use rdma::ErrorKind::*;
@@ -14,7 +16,9 @@ use rdma::transport::{
 };
 use rdma_testkit::{Fixture, Outcome, PATIENCE, Test, test};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::runtime::Builder;
 use tokio::task::{JoinSet, yield_now};
+use tokio::time::sleep;
 
 use crate::scene::{End, fails, mixed, next, pattern};
 use crate::transfers::{contents, region, reversal, reversed};
@@ -29,11 +33,14 @@ scenes![
 ];
 
 pub fn tests() -> Vec<Test> {
-    vec![test!(a_busy_driver_hears_of_a_disconnect)]
+    vec![
+        test!(a_busy_driver_hears_of_a_disconnect),
+        test!(a_busy_driver_takes_turns_and_an_idle_one_sleeps),
+    ]
 }
 
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()
+    Builder::new_current_thread().enable_all().build()
 }
 
 pub fn run(scene: impl Future<Output = Outcome>) -> Outcome {
@@ -223,7 +230,7 @@ fn a_cancelled_reconnect_leaves_its_count_to_the_next(end: &mut End) -> Outcome 
 
 /// The runtime reports a descriptor once, and here it does so between two turns of the driver.
 fn a_busy_driver_hears_of_a_disconnect(fixture: &Fixture) -> Outcome {
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let mut runtime = Builder::new_current_thread();
     let runtime = runtime.event_interval(1).enable_all().build()?;
     let (context, settings) = (fixture.context(), Settings::new().keep_alive(None));
     let mut listener = settings.listen(context, (fixture.address()?, 0))?;
@@ -249,4 +256,38 @@ fn a_busy_driver_hears_of_a_disconnect(fixture: &Fixture) -> Outcome {
         fails(ended?, ConnectionLost, "lost");
     }
     Ok(())
+}
+
+fn a_busy_driver_takes_turns_and_an_idle_one_sleeps(fixture: &Fixture) -> Outcome {
+    let (parks, mut runtime) = (Arc::new(AtomicU32::new(0)), Builder::new_current_thread());
+    let counter = parks.clone();
+    let runtime = runtime.on_thread_park(move || _ = counter.fetch_add(1, Relaxed));
+    let mut listener = Settings::new().listen(fixture.context(), (fixture.address()?, 0))?;
+    let address = listener.local_addr();
+    let echo = thread::spawn(move || -> rdma::Result<()> {
+        let mut connection = listener.accept(PATIENCE)?;
+        while let Some(message) = connection.receive(PATIENCE)? {
+            connection.send(message, PATIENCE)?;
+        }
+        Ok(())
+    });
+    runtime.enable_all().build()?.block_on(async {
+        let connection = AsyncConnection::connect(fixture.context(), address).await?;
+        let (other, deadline) =
+            (tokio::spawn(sleep(Duration::from_millis(20))), Instant::now() + PATIENCE);
+        for round in 0.. {
+            connection.send("busy").await?;
+            connection.receive().await?;
+            assert!(Instant::now() < deadline, "the other task's timer never fired");
+            if round > 200 && other.is_finished() {
+                break;
+            }
+        }
+        // A driver that polled on would never let the thread park, and one on a short timer would often.
+        parks.store(0, Relaxed);
+        sleep(Duration::from_millis(300)).await;
+        assert!((1..50).contains(&parks.load(Relaxed)), "{parks:?}");
+        connection.close().await
+    })?;
+    Ok(echo.join().unwrap()?)
 }

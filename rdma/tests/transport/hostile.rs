@@ -1,22 +1,31 @@
 //! A client that writes the wire format by hand, and gets it wrong.
 
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
 use rdma::transport::{Connection, Endpoint, Event, PeerId, Settings};
 use rdma::{
-    CompletionQueue, Context, Error, ErrorKind, Feature, QueuePair, RemoteRegion, Request, cm,
+    CompletionQueue, Context, Error, ErrorKind, Feature, Lane, Operation, QueuePair, RemoteRegion,
+    Request, cm,
 };
 use rdma_testkit::{Fixture, Outcome, PATIENCE, Test, test};
 
+use crate::faults::is_embedded;
+use crate::lanes;
 use crate::scene::{End, fails};
 
 scenes![each_violation_ends_only_its_own_connection, damaged_frames_never_harm_the_server];
 
 pub fn tests() -> Vec<Test> {
-    // iWARP has no RNR.
-    vec![test!(a_peer_that_is_not_ready_is_tried_again).needs(Feature::DirectConnect)]
+    vec![
+        // iWARP has no RNR.
+        test!(a_peer_that_is_not_ready_is_tried_again).needs(Feature::DirectConnect),
+        test!(each_violation_of_version_2_is_named),
+        test!(a_lane_full_of_lies_ends_only_its_connection)
+            .needs_that("the embedded device", is_embedded),
+    ]
 }
 
 struct Raw {
@@ -26,11 +35,13 @@ struct Raw {
 }
 
 impl Raw {
+    /// Its hello is the first release's.
     fn connect(context: &Context, to: SocketAddr) -> Outcome<Self> {
-        Self::with_receives(context, to, 16)
+        Self::new(context, to, 16, [0, 0])
     }
 
-    fn with_receives(context: &Context, to: SocketAddr, count: usize) -> Outcome<Self> {
+    /// `abilities` are the hello's latest version, and whether it has lanes.
+    fn new(context: &Context, to: SocketAddr, count: usize, abilities: [u8; 2]) -> Outcome<Self> {
         let (domain, completions) = (context.protection_domain()?, context.completion_queue(256)?);
         let mut pair = domain.queue_pair(&completions)?;
         for buffer in
@@ -40,6 +51,7 @@ impl Raw {
         }
         let mut hello = [&b"RDT\x01"[..], &words(&[1 << 20, 1 << 20, 4])].concat();
         hello.resize(52, 0);
+        hello[48..50].copy_from_slice(&abilities);
         let (pair, manager) =
             cm::Connector::new().private_data(&hello).connect(pair, to, PATIENCE)?;
         Ok(Self { pair, manager, completions })
@@ -182,12 +194,90 @@ fn damaged_frames_never_harm_the_server(end: &mut End) -> Outcome {
     Ok(innocent.close(PATIENCE)?)
 }
 
+/// Has `client` do its worst to a new server, and checks what that says of it.
+fn assert_named(
+    context: &Context,
+    address: SocketAddr,
+    words: &str,
+    client: impl FnOnce(SocketAddr) -> Outcome<Raw>,
+) -> Outcome {
+    let mut listener = Settings::new().max_message(50_000).listen(context, address)?;
+    let address = listener.local_addr();
+    let server = thread::spawn(move || -> rdma::Result<()> {
+        let mut connection = listener.next(PATIENCE)?.accept(PATIENCE)?;
+        (0..1000).try_for_each(|_| connection.receive(PATIENCE).map(drop))
+    });
+    client(address)?.await_hang_up()?;
+    fails(server.join().unwrap(), ErrorKind::Protocol, words);
+    Ok(())
+}
+
+fn each_violation_of_version_2_is_named(fixture: &Fixture) -> Outcome {
+    let begun = |len| record(0x41, &[len, 7]);
+    let violations = [
+        (0, vec![begun(8)], "unknown kind"),
+        (0, vec![record(11, &[])], "unknown kind"),
+        (2, vec![begun(3)], "empty or too long"),
+        (2, vec![begun(65_537)], "empty or too long"),
+        (2, vec![begun(50_001)], "`max_message`"),
+        (2, vec![begun(8), record(1, &[])], "before a message was whole"),
+        (2, vec![begun(8), record(7, &[])], "before a message was whole"),
+        (2, vec![begun(8), record(9, &[1, 2])], "more of a message"),
+        (2, vec![record(9, &[1])], "more of a message"),
+        (2, vec![record(10, &[4, 1])], "no payload"),
+        (2, vec![record(0x81, &[4]), record(10, &[4, 1])], "no payload"),
+        (2, vec![record(11, &[]), record(11, &[])], "a second lane"),
+        (2, vec![record(12, &[])], "not offered"),
+    ];
+    for (latest, records, words) in violations {
+        assert_named(fixture.context(), (fixture.address()?, 0).into(), words, |address| {
+            let mut raw = Raw::new(fixture.context(), address, 16, [latest, 0])?;
+            raw.send(&frame(&[record(1, &[])]))?;
+            raw.send(&frame(&records))?;
+            Ok(raw)
+        })?;
+    }
+    Ok(())
+}
+
+fn a_lane_full_of_lies_ends_only_its_connection(_: &Fixture) -> Outcome {
+    const FIRST_SLOT: usize = 32;
+    let [server, client] = [lanes::instance(2)?, lanes::instance(2)?];
+    let item = |kind: u64, len: u64, offset: u64| 1 | kind << 16 | len << 24 | offset << 40;
+    let lies = [
+        (item(9, 0, 0), "unknown kind"),
+        (item(1, 100, 0xff_ffff), "outside its lane"),
+        (item(2, 100, Lane::LEN as u64 - 99), "outside its lane"),
+        (item(1, 0xffff, 0), "too long an item"),
+        (item(2, 8, 4096), "unknown kind"),
+        (item(3, 1, 0), "more of a message"),
+    ];
+    for (lie, words) in lies {
+        assert_named(&server, "127.0.0.1:0".parse()?, words, |address| {
+            let mut raw = Raw::new(&client, address, 16, [2, 1])?;
+            let mut lane = None;
+            for _ in 0..1000 {
+                raw.send(&frame(&[]))?;
+                while raw.completions.wait(PATIENCE)?.operation() != Operation::Send {}
+                lane = raw.pair.take_lane();
+                if lane.is_some() {
+                    break;
+                }
+            }
+            lane.ok_or("no lane was offered")?.words()[FIRST_SLOT].store(lie, Ordering::Release);
+            raw.send(&frame(&[record(12, &[])]))?;
+            Ok(raw)
+        })?;
+    }
+    Ok(())
+}
+
 /// A client that offers credits and has posted no receive, and its server, which has sent it a message.
 fn send_to_the_unready(fixture: &Fixture, settings: &Settings) -> Outcome<(Raw, Connection)> {
     let mut listener = settings.listen(fixture.context(), (fixture.address()?, 0))?;
     let address = listener.local_addr();
     let server = thread::spawn(move || listener.accept(PATIENCE));
-    let mut raw = Raw::with_receives(fixture.context(), address, 0)?;
+    let mut raw = Raw::new(fixture.context(), address, 0, [0, 0])?;
     raw.send(&frame(&[]))?;
     let mut server = server.join().unwrap()?;
     server.nonblocking().try_send("in the end")?;

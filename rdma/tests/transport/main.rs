@@ -14,6 +14,7 @@ mod connections;
 mod devices;
 mod faults;
 mod hostile;
+mod lanes;
 mod leaving;
 mod memory;
 mod messages;
@@ -70,6 +71,7 @@ fn main() -> ExitCode {
         tests.extend(devices::tests());
         tests.extend(faults::tests());
         tests.extend(hostile::tests());
+        tests.extend(lanes::tests());
         tests.extend(leaving::tests());
         tests.extend(memory::tests());
         #[cfg(feature = "tokio")]

@@ -75,7 +75,7 @@ impl Qp {
             Action::Atomic { .. } => Tally::fetch(self.attributes.mtu, 0),
             _ => Tally::write(self.attributes.mtu, len),
         };
-        if let Some(ring) = peers.outgoing(peer) {
+        if let Some(ring) = peers.get_mut(peer).and_then(|peer| peer.outgoing.as_mut()) {
             ring.count(tally);
         }
     }

@@ -1,39 +1,36 @@
 //! Turns a queue pair's completions into calls of its machine.
 
 use super::carrier::tag;
-use super::{Channel, Common, Machine, Manager, Verbs};
+use super::{Channel, Common, Manager};
 use crate::transport::errors::{lost, violation};
 use crate::transport::machine::{Certainty, Probe};
 use crate::transport::message::Buf;
-use crate::{Completion, Error, Loss, Memory, Operation, PreparedList, Status};
+use crate::{
+    Buffer, Completion, Completions, Error, Loss, Memory, Operation, PreparedList, Status,
+};
 
 /// The lists that a full send queue holds, at the default depth and more.
 const SPARE_LISTS: usize = 32;
 
 impl Channel {
-    /// `on_frame` passes a frame that has come to the machine.
+    /// Returns the frame, if one has come, for the caller to pass to the machine.
     #[inline(always)]
-    pub fn complete(
-        &mut self,
-        mut completion: Completion,
-        common: &mut Common,
-        on_frame: impl FnOnce(&mut Machine, Buf, &mut Verbs<'_>),
-    ) {
+    #[must_use]
+    pub fn complete(&mut self, mut completion: Completion, common: &mut Common) -> Option<Buffer> {
         // Passing the completion on would have all of it copied, for every frame.
         let (tag, operation) = (completion.tag(), completion.operation());
         let result = completion.result();
         self.link.outstanding -= 1;
         if let Err(cause) = result {
-            return self.complete_in_error((tag, completion.status()), cause, common);
+            self.complete_in_error((tag, completion.status()), cause, common);
+            return None;
         }
-        let (machine, verbs) = &mut self.parts(common);
         match tag as u8 {
             tag::FRAME_RECEIVE if operation == Operation::Receive => {
-                if let Some(frame) = completion.into_memory().pop_buffer() {
-                    on_frame(machine, Buf::Registered(frame), verbs);
-                }
+                return completion.into_memory().pop_buffer();
             }
             kind @ (tag::UNSIGNALLED_FRAME | tag::SIGNALLED_FRAME) => {
+                let (machine, verbs) = &mut self.parts(common);
                 if let Some(frame) = completion.into_memory().pop_buffer() {
                     verbs.buffers().recycle(frame);
                 }
@@ -46,6 +43,13 @@ impl Channel {
                 None => self.complete_other((tag, operation), completion.into_memory(), common),
             },
         }
+        None
+    }
+
+    /// Passes over the inline frames that ended with this channel's last completion.
+    #[inline(always)]
+    pub fn skip_inline_frames(&mut self, completions: &mut Completions<'_>) {
+        self.link.outstanding -= completions.skip_empty(tag::UNSIGNALLED_FRAME.into());
     }
 
     #[inline(never)]

@@ -160,8 +160,9 @@ impl Connection {
         let mut pacer = self.endpoint.pacer(deadline);
         loop {
             let mut busy = false;
-            if let message @ Some(_) = self.endpoint.receive_or_poll(self.id, &mut busy)? {
-                return Ok(message);
+            match self.endpoint.receive_or_poll(self.id, &mut busy) {
+                Ok(None) => {}
+                received => return received,
             }
             if until_closed(self.endpoint.await_message(self.id, busy, &mut pacer))?.is_none() {
                 return Ok(None);

@@ -12,6 +12,7 @@ use crate::transport::Incoming;
 use crate::transport::channel::Machine;
 use crate::transport::listener::lacks_descriptors;
 use crate::transport::machine::Certainty;
+use crate::transport::message::Buf;
 use crate::{Deadline, Error, Result};
 
 /// The most clients that wait for the program to look at them. More wait in the connection manager.
@@ -96,17 +97,17 @@ impl Endpoint {
     fn take_completions(&mut self) -> Result<bool> {
         let mut any = false;
         for queue in &mut self.completions {
-            for completion in queue.poll()? {
+            let mut completions = queue.poll()?;
+            while let Some(completion) = completions.next() {
                 any = true;
-                if let Some(Some(channel)) = self.channels.get_mut(completion.label() as usize) {
-                    channel.complete(
-                        completion,
-                        &mut self.common,
-                        #[inline(always)]
-                        |machine, frame, verbs| {
-                            machine.on_frame(frame, verbs);
-                        },
-                    );
+                let label = completion.label() as usize;
+                let Some(Some(channel)) = self.channels.get_mut(label) else { continue };
+                match channel.complete(completion, &mut self.common) {
+                    Some(frame) => {
+                        let (machine, verbs) = &mut channel.parts(&mut self.common);
+                        machine.on_frame(Buf::Registered(frame), verbs);
+                    }
+                    None => channel.skip_inline_frames(&mut completions),
                 }
             }
         }

@@ -2,6 +2,7 @@
 
 use super::{Endpoint, Pacer, PeerId};
 use crate::transport::Message;
+use crate::transport::message::Buf;
 use crate::{Deadline, Result, WaitMode};
 
 /// While the peer keeps answering at once, the timers are looked at after so many polls.
@@ -41,26 +42,26 @@ impl Endpoint {
             *busy = self.poll()?;
             return Ok(None);
         };
-        let mut message = None;
+        let (mut completions, mut lone) = (queue.poll()?, None);
         // The endpoint has no other connection. What follows a message is left for the next poll.
-        for completion in queue.poll()? {
+        while let Some(completion) = completions.next() {
             *busy = true;
-            channel.complete(
-                completion,
-                common,
-                #[inline(always)]
-                |machine, frame, verbs| {
-                    message = machine.on_awaited_frame(frame, verbs);
-                },
-            );
-            if message.is_some() {
+            let Some(frame) = channel.complete(completion, common) else {
+                channel.skip_inline_frames(&mut completions);
+                continue;
+            };
+            let (machine, verbs) = &mut channel.parts(common);
+            if machine.take_lone_message(&frame, verbs) {
+                lone = Some(frame);
                 break;
             }
+            machine.on_other_frame(Buf::Registered(frame), verbs);
         }
-        if common.lanes.len() + common.urgent.len() + common.failed.len() > 0 {
+        if common.lanes.len() | common.urgent.len() | common.failed.len() != 0 {
             self.finish_receive_poll(busy);
         }
-        Ok(message)
+        let Some(frame) = lone else { return Ok(None) };
+        Ok(Some(Message::in_frame(frame, |frame| self.common.adapters[0].buffers.recycle(frame))))
     }
 
     /// A program that has more messages to take need not stop for what can wait.

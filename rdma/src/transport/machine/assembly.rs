@@ -51,7 +51,19 @@ impl<R> Machine<R> {
         self.require_version_2()?;
         let buffer = Buf::new(len as usize, carrier);
         self.assembly = Some(Assembly { purpose, buffer, filled: 0 });
-        self.take_more(first.len(), |into| Ok(into.copy_from_slice(first)), carrier)
+        self.take_more_bytes(first, carrier)
+    }
+
+    pub(super) fn take_more_bytes(
+        &mut self,
+        bytes: &[u8],
+        carrier: &mut impl Carrier,
+    ) -> Result<()> {
+        let read = |into: &mut [u8]| {
+            into.copy_from_slice(bytes);
+            Ok(())
+        };
+        self.take_more(bytes.len(), read, carrier)
     }
 
     /// `read` provides the next `len` bytes.
@@ -71,7 +83,7 @@ impl<R> Machine<R> {
         let Some(purpose) = purpose else { return self.rendezvous.take_tail(buffer) };
         self.totals.bytes_received += buffer.len() as u64;
         match purpose {
-            Purpose::Message => self.inbox.push_assembled(buffer),
+            Purpose::Message => self.inbox.push_assembled(buffer, carrier),
             _ => self.deliver_call(purpose, Message::in_buffer(buffer), carrier),
         }
         Ok(())

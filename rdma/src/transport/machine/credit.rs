@@ -4,7 +4,7 @@
 //! not the program reads, so replies and updates always get through. The *window* bounds the
 //! messages that the program has yet to take.
 
-use super::{Header, Malformed};
+use crate::transport::wire::{HEADER_LEN, Header, Malformed};
 
 /// The fewest credits with which one update does not call for another in return.
 pub const MIN_CREDITS: u16 = 4;
@@ -130,6 +130,24 @@ impl Credit {
         }
         self.offered = header.credits;
         Ok(())
+    }
+
+    /// Like [`take_header`](Self::take_header), but only for one that is right, is no filler, and finds
+    /// nothing waiting for it. Returns whether it was such.
+    #[inline(always)]
+    pub fn take_plain_header(&mut self, bytes: &[u8; HEADER_LEN]) -> bool {
+        let Ok((Header { credits, filler: false, consumed }, _)) = Header::parse(bytes) else {
+            return false;
+        };
+        let is_plain = self.filled != self.told
+            && self.available() > 1
+            && self.window_is_open()
+            && (self.available()..=MAX_OFFERED).contains(&credits.wrapping_sub(self.used))
+            && self.release(consumed);
+        if is_plain {
+            (self.filled, self.offered) = (self.filled.wrapping_add(1), credits);
+        }
+        is_plain
     }
 
     /// Takes the peer's report, unless it is older than the last or covers more than was sent.

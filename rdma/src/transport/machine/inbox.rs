@@ -1,6 +1,7 @@
 //! The messages that the program has yet to take, still in the form that they arrived in.
 
 use std::collections::VecDeque;
+use std::io::Read;
 
 use super::Carrier;
 use crate::transport::message::{Buf, Message, SHORT_LEN};
@@ -17,6 +18,8 @@ pub struct Inbox {
     payloads: VecDeque<Buf>,
     /// Likewise for the messages that are only begun there.
     assembled: VecDeque<Buf>,
+    /// The bytes of those among them that are too short to keep a buffer.
+    short: VecDeque<u8>,
     /// How many records there are.
     pub messages: usize,
 }
@@ -27,19 +30,28 @@ impl Inbox {
         self.frames.is_empty()
     }
 
+    pub fn buffers(&self) -> impl Iterator<Item = &Buf> {
+        self.frames.iter().map(|(frame, _)| frame).chain(&self.payloads).chain(&self.assembled)
+    }
+
     pub fn memory(&self) -> usize {
-        let frames = self.frames.iter().map(|(frame, _)| frame);
-        frames.chain(&self.payloads).chain(&self.assembled).map(Buf::capacity).sum()
+        self.buffers().map(Buf::capacity).sum::<usize>() + self.short.capacity()
     }
 
     /// Takes in a frame that has only messages from `start` on.
     #[inline(always)]
     pub fn push_frame(&mut self, frame: Buf, start: usize, carrier: &mut impl Carrier) {
-        if !self.is_empty() && frame.len() - start < KEEP_FROM && self.append(&frame[start..]) {
-            carrier.recycle(frame);
-        } else {
-            self.frames.push_back((frame, start));
+        if self.is_empty() || frame.len() - start >= KEEP_FROM {
+            return self.frames.push_back((frame, start));
         }
+        if !self.append(&frame[start..]) {
+            // A frame is worth keeping for the room that it has left.
+            if start < KEEP_FROM {
+                return self.frames.push_back((frame, start));
+            }
+            self.push_records(&frame[start..], carrier);
+        }
+        carrier.recycle(frame);
     }
 
     /// Takes in message records that others follow in their frame.
@@ -60,8 +72,25 @@ impl Inbox {
         self.payloads.push_back(payload);
     }
 
-    pub fn push_assembled(&mut self, message: Buf) {
-        self.assembled.push_back(message);
+    pub fn push_assembled(&mut self, message: Buf, carrier: &mut impl Carrier) {
+        if message.len() >= KEEP_FROM {
+            return self.assembled.push_back(message);
+        }
+        self.short.extend(&message[..]);
+        carrier.recycle(message);
+    }
+
+    #[inline(never)]
+    fn pop_assembled(&mut self, len: usize, carrier: &mut impl Carrier) -> Option<Buf> {
+        if len >= KEEP_FROM {
+            return self.assembled.pop_front();
+        }
+        let mut message = (!self.short.is_empty()).then(|| Buf::new(len, carrier))?;
+        self.short.read_exact(&mut message).ok()?;
+        if self.short.is_empty() {
+            self.short.shrink_to(FRAME_LEN);
+        }
+        Some(message)
     }
 
     /// Whether [`pop`](Self::pop) would give a message.
@@ -70,7 +99,9 @@ impl Inbox {
         let Some((frame, start)) = self.frames.front() else { return false };
         match Record::parse(&frame[*start..]) {
             Ok((Record::Data(_, Content::Rendezvous(_)), _)) => !self.payloads.is_empty(),
-            Ok((Record::Data(_, Content::Begun { .. }), _)) => !self.assembled.is_empty(),
+            Ok((Record::Data(_, Content::Begun { .. }), _)) => {
+                !(self.assembled.is_empty() && self.short.is_empty())
+            }
             _ => true,
         }
     }
@@ -96,9 +127,12 @@ impl Inbox {
                 Message::copy_from_front(&frame[end - bytes.len()..], bytes.len(), carrier)
             }
             Content::Rendezvous(_) => Message::in_buffer(self.payloads.pop_front()?),
-            Content::Begun { .. } => Message::in_buffer(self.assembled.pop_front()?),
+            Content::Begun { len, .. } => {
+                Message::in_buffer(self.pop_assembled(len as usize, carrier)?)
+            }
         };
-        (*start, self.messages) = (end, self.messages - 1);
+        self.messages -= 1;
+        self.frames.front_mut()?.1 = end;
         if is_last && let Some((frame, _)) = self.frames.pop_front() {
             carrier.recycle(frame);
         }

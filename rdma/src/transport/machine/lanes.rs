@@ -55,6 +55,9 @@ pub struct Lanes {
     until_offer: u32,
     /// The position of a message that was left in the lane for the program, plus 1.
     sighted: u64,
+    /// How far the program may take messages before the next poll. A writer that stays ahead would
+    /// otherwise keep it from ever running dry.
+    allowed: u64,
     /// The positions at the last keep-alive check, and at the last tick.
     sent_at_check: Option<u64>,
     taken_at_tick: u64,
@@ -218,6 +221,7 @@ impl<R> Machine<R> {
         }
         if self.lanes.offered.is_some() {
             self.queue_control(Record::OfferLane, carrier);
+            carrier.report(Event::Urgent);
         }
     }
 
@@ -250,7 +254,7 @@ impl<R> Machine<R> {
     pub(super) fn on_lane_entered(&mut self, carrier: &mut impl Carrier) -> Result<()> {
         let lane = self.lanes.offered.take();
         let lane = lane.ok_or_else(|| violation("entered a lane that it was not offered"))?;
-        (self.lanes.incoming, self.lanes.sighted) = (Some(lane), 0);
+        (self.lanes.incoming, self.lanes.sighted, self.lanes.allowed) = (Some(lane), 0, 0);
         self.write_note();
         self.watch_lanes(carrier);
         Ok(())
@@ -284,6 +288,10 @@ impl<R> Machine<R> {
             return None;
         }
         let lane = self.lanes.incoming.as_mut()?;
+        if lane.ring.position() >= self.lanes.allowed {
+            carrier.report(Event::Lane);
+            return None;
+        }
         let message = if item.len <= SHORT_LEN {
             Message::short(lane.short(), item.len)
         } else {
@@ -321,6 +329,9 @@ impl<R> Machine<R> {
             if count > 1 {
                 break;
             }
+        }
+        if let Some(lane) = &self.lanes.incoming {
+            self.lanes.allowed = lane.ring.position() + Incoming::SLOTS as u64;
         }
         if any {
             carrier.report(Event::Ready);

@@ -46,7 +46,7 @@ use self::transfers::Transfers;
 pub use self::transfers::{Job, Leg, TransferId};
 use self::transmit::Pacing;
 use super::Statistics;
-use super::wire::{FRAME_LEN, Header, Hello, Malformed};
+use super::wire::{FRAME_LEN, Hello};
 use crate::Deadline;
 
 /// This end's settings, and what it knows of its carrier.

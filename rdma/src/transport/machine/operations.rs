@@ -117,7 +117,8 @@ impl<R> Machine<R> {
         owned: Owned,
         carrier: &mut impl Carrier<Regions = R>,
     ) -> Result<u32, Refused<Memory>> {
-        if let Some(bytes) = owned.bytes().filter(|bytes| self.is_eager(bytes.len())) {
+        let is_copied = |bytes: &&[u8]| self.is_eager(bytes.len()) || !owned.is_registered();
+        if let Some(bytes) = owned.bytes().filter(is_copied) {
             let put = self.put_bytes(purpose, bytes, carrier);
             return put.map_err(|error| refuse(error, owned.into_memory()));
         }

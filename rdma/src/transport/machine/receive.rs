@@ -3,9 +3,9 @@
 use super::life::{Close, PeerClose};
 use super::{Carrier, Certainty, Event, Machine, Probe};
 use crate::transport::errors::{closed, violation};
-use crate::transport::message::{Buf, Message, SHORT_LEN};
+use crate::transport::message::{Buf, Message};
 use crate::transport::wire::{
-    Content, EAGER_LIMIT, HEADER_LEN, Header, Purpose, Record, SPLIT_LIMIT, WORD,
+    Content, EAGER_LIMIT, HEADER_LEN, Header, Purpose, Record, SPLIT_LIMIT,
 };
 use crate::{Error, Result};
 
@@ -16,6 +16,12 @@ enum Fault {
     Interrupts,
     TooLong,
     BeyondWindow,
+}
+
+/// Keeps a branch from counting as likely. After a few that do, the compiler stops inlining.
+#[cold]
+fn rarely<T>(value: T) -> T {
+    value
 }
 
 impl<R> Machine<R> {
@@ -30,41 +36,42 @@ impl<R> Machine<R> {
         self.after_completion(true, carrier);
     }
 
-    /// Like [`on_frame`](Self::on_frame) and then [`next_message`](Self::next_message), for a program
-    /// that waits. A frame of just the next message goes straight to it; any other gives `None`.
+    /// For a program that waits: if the frame is just the next message, and changes nothing else,
+    /// accounts for it as arrived and taken. Any other is for [`on_other_frame`](Self::on_other_frame).
     #[inline(always)]
-    pub fn on_awaited_frame(
+    pub fn take_lone_message(
         &mut self,
-        mut frame: Buf,
+        frame: &[u8],
         carrier: &mut impl Carrier<Regions = R>,
-    ) -> Option<Message> {
-        const START: usize = HEADER_LEN + WORD;
-        let len = frame.len().wrapping_sub(START);
-        let is_lone = frame.get(HEADER_LEN..START) == Some(&Record::message_lead(len));
-        if !(is_lone && self.inbox.is_empty() && !self.has_failed() && self.is_in_order(len)) {
-            self.on_other_frame(frame, carrier);
-            return None;
+    ) -> bool {
+        let Some((header, records)) = frame.split_first_chunk() else { return rarely(false) };
+        let Some((lead, bytes)) = records.split_first_chunk() else { return rarely(false) };
+        if !(*lead == Record::message_lead(bytes.len())
+            && self.inbox.is_empty()
+            && !self.has_failed()
+            && self.is_in_order(bytes.len())
+            && self.credit.take_plain_header(header))
+        {
+            return rarely(false);
         }
-        if let Err(error) = self.take_header(&frame, carrier) {
-            self.reject(error, carrier);
-            return None;
+        self.keep_alive.heard = true;
+        self.count_message(Content::Here(bytes));
+        self.note_frame(carrier);
+        if self.credit.peer_is_short() || self.credit.wants_refill() {
+            self.replenish(carrier);
         }
-        let content = Content::Here(&frame[START..]);
-        let cost = content.cost();
-        self.count_message(content);
-        self.after_completion(true, carrier);
-        self.note_taken(cost, carrier);
-        if len > SHORT_LEN {
-            frame.set_view(START..START + len);
-            return Some(Message::in_buffer(frame));
-        }
-        let message = Message::short(frame.short_at(START), len);
-        carrier.recycle(frame);
-        Some(message)
+        self.note_taken(Content::Here(bytes).cost(), carrier);
+        true
     }
 
     #[inline(never)]
-    fn on_other_frame(&mut self, frame: Buf, carrier: &mut impl Carrier) {
+    fn replenish(&mut self, carrier: &mut impl Carrier) {
+        self.grow_credits_if_short(carrier);
+        self.after_completion(true, carrier);
+    }
+
+    #[inline(never)]
+    pub fn on_other_frame(&mut self, frame: Buf, carrier: &mut impl Carrier) {
         self.on_frame(frame, carrier);
     }
 
@@ -149,11 +156,18 @@ impl<R> Machine<R> {
         carrier.report(Event::Ready);
         if header.filler {
             self.release_credits(carrier);
-        } else if self.credit.peer_is_short() && !self.rendezvous.expects_any() {
-            self.grow_credits(carrier);
+        } else {
+            self.grow_credits_if_short(carrier);
         }
         self.note_frame(carrier);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn grow_credits_if_short(&mut self, carrier: &mut impl Carrier) {
+        if self.credit.peer_is_short() && !self.rendezvous.expects_any() {
+            self.grow_credits(carrier);
+        }
     }
 
     /// Takes what follows a frame's header. The messages that it ends in stay in it.
@@ -249,9 +263,7 @@ impl<R> Machine<R> {
             _ => {}
         }
         match record {
-            Record::More(bytes) => {
-                self.take_more(bytes.len(), |into| Ok(into.copy_from_slice(bytes)), carrier)?;
-            }
+            Record::More(bytes) => self.take_more_bytes(bytes, carrier)?,
             Record::Tail { len, first } => self.begin_assembly(None, (len, first), carrier)?,
             Record::OfferLane => self.on_lane_offer(carrier)?,
             Record::EnterLane => self.on_lane_entered(carrier)?,

@@ -88,9 +88,14 @@ impl<R> Machine<R> {
     #[cfg(feature = "tokio")]
     pub fn posted_and_admitted(&self) -> [[u64; 2]; 2] {
         let (frames, payloads) = (self.outbox.sent, self.rendezvous.sent);
-        let wake = u64::from(self.lanes.is_unannounced());
-        let unsent = (self.outbox.frames() as u64 + wake, self.rendezvous.unsent() as u64);
+        let unsent = (self.outbox.frames() as u64, self.rendezvous.unsent() as u64);
         [[frames, payloads], [frames + unsent.0, payloads + unsent.1]]
+    }
+
+    /// Whether the peer could sleep through what has been posted to a lane.
+    #[cfg(feature = "tokio")]
+    pub fn owes_wake(&self) -> bool {
+        self.lanes.is_unannounced()
     }
 
     #[inline(always)]
@@ -189,13 +194,14 @@ impl<R> Machine<R> {
 
     #[inline(never)]
     fn post_backlog(&mut self, carrier: &mut impl Carrier<Regions = R>) -> Result<()> {
-        let sent = (self.outbox.sent, self.rendezvous.sent);
+        let progress = |it: &Self| (it.outbox.sent, it.rendezvous.sent, it.lanes.is_unannounced());
+        let before = progress(self);
         self.stage_frames(carrier)?;
         if self.transfers.running() > 0 {
             self.advance_transfers(carrier)?;
         }
         self.advance_close(carrier)?;
-        if sent != (self.outbox.sent, self.rendezvous.sent) {
+        if progress(self) != before {
             carrier.report(Event::Ready);
         }
         carrier.submit()
@@ -323,9 +329,10 @@ impl<R> Machine<R> {
     /// Spends a credit on the frame, and writes its header, and the record if there is one.
     #[inline(always)]
     fn fill_frame(&mut self, frame: &mut [u8], record: Option<Record<'_>>, filler: bool) {
-        if self.lanes.due.contains(Due::WAKE) {
-            self.lanes.due.remove(Due::WAKE);
-            self.outbox.sent += 1;
+        self.lanes.due.remove(Due::WAKE);
+        if let Some(lane) = &self.lanes.incoming {
+            // One that fell 4 GiB behind would pass for new.
+            lane.ring.set_note(self.credit.make_note());
         }
         frame[..HEADER_LEN].copy_from_slice(&self.credit.stamp(filler).to_bytes());
         if let Some(record) = record {

@@ -210,14 +210,12 @@ impl AsyncConnection {
         for (kind, topic) in
             [Topic::Frame(marks[0]), Topic::Payload(marks[1])].into_iter().enumerate()
         {
-            let has_gone =
-                |peer: &mut Peer<'_>| {
-                    let all = try_flush(peer)?;
-                    let [posted, _] = peer.machine().posted_and_admitted();
-                    Ok(all
-                        .or((posted[kind] >= marks[kind] && !peer.machine().has_failed())
-                            .then_some(())))
-                };
+            let has_gone = |peer: &mut Peer<'_>| {
+                let (all, machine) = (try_flush(peer)?, peer.machine());
+                let is_posted = machine.posted_and_admitted()[0][kind] >= marks[kind];
+                Ok(all
+                    .or((is_posted && !machine.owes_wake() && !machine.has_failed()).then_some(())))
+            };
             self.until(topic, has_gone).await?;
         }
         Ok(())

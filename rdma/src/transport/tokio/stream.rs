@@ -58,8 +58,7 @@ impl AsyncRead for AsyncStream {
         let Self { connection, reader, readable, .. } = self.get_mut();
         let read = connection.poll(readable, context, |peer| {
             let is_ready = into.remaining() == 0 || reader.fill(peer)?;
-            reader.drain(peer, into.remaining(), |bytes| into.put_slice(bytes));
-            Ok(is_ready.then_some(()))
+            Ok(is_ready.then(|| reader.drain(peer, into.remaining(), |it| into.put_slice(it))))
         });
         read.map(|read| Ok(until_closed(read).map(drop)?))
     }

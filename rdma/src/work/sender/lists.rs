@@ -2,7 +2,7 @@
 //!
 //! A list takes one slot of the ring, and the room of all its requests.
 
-use rdma_sys::{IBV_SEND_SIGNALED, ibv_send_flags};
+use rdma_sys::{IBV_SEND_INLINE, IBV_SEND_SIGNALED, ibv_send_flags, ibv_send_wr};
 
 use super::Sender;
 use crate::work::{Entry, Held, Order, WorkId, extended};
@@ -26,7 +26,7 @@ impl Sender {
         header.flags &= !IBV_SEND_SIGNALED;
         let index = list.requests.len();
         let request = list.requests.push(&payload, header, self.handle.domain.context().quirks());
-        let is_direct = self.limits.extended && self.producer.ring.order == Order::Cumulative;
+        let is_direct = self.producer.ring.order == Order::Cumulative;
         let post_alike = extended::alike(request, index == 0);
         let post_alike = post_alike.filter(|_| is_direct && header.to.is_none());
         list.post_alike = post_alike.filter(|_| index == 0 || post_alike == list.post_alike);
@@ -63,6 +63,10 @@ impl Sender {
         let Some(alike) = list.0.post_alike.filter(|_| is_plain) else {
             return self.post_list_with_care(list);
         };
+        if !self.limits.extended {
+            // SAFETY: all that has just been checked.
+            return unsafe { self.post_list_by_classic_call(list) };
+        }
         // SAFETY: a window is open, with room for the list. This sender checked the requests and
         // chose `alike` for them. The ring has their memory before the provider lets any start.
         unsafe {
@@ -70,6 +74,39 @@ impl Sender {
             alike.build(self.raw.cast(), &list.0.requests, id, flags);
             self.admit_list(list);
             self.ring_doorbell(id.unmarked())
+        }
+    }
+
+    /// The provider gets a copy. It may read a request after it has started it, and by then another
+    /// thread can have the list.
+    ///
+    /// # Safety
+    ///
+    /// A window must be open, with nothing staged. This sender must have checked the list, whose
+    /// requests have one segment each.
+    #[inline(never)]
+    unsafe fn post_list_by_classic_call(
+        &mut self,
+        list: PreparedList,
+    ) -> Result<Ticket, PostError> {
+        let ([request], &[mut segment]) =
+            (&list.0.requests.requests[..], &list.0.requests.segments[..])
+        else {
+            return self.post_list_with_care(list);
+        };
+        if request.send_flags & IBV_SEND_INLINE != 0 {
+            segment.addr += list.0.requests.inline_address();
+        }
+        let ((id, flags), single) = (self.number_list(&list), self.single.as_ptr());
+        // SAFETY: the caller's contract, and `single` is the sender's alone. The ring has the list before
+        // the provider has the request, which it cannot start before it has copied inline bytes.
+        unsafe {
+            let (wr_id, send_flags) = (id.0, request.send_flags | flags);
+            let sg_list = &raw mut (*single).segment;
+            (*single).request = ibv_send_wr { wr_id, send_flags, sg_list, ..*request };
+            *sg_list = segment;
+            self.admit_list(list);
+            self.post_single(id)
         }
     }
 

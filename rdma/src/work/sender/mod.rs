@@ -166,6 +166,18 @@ impl Sender {
             }
             (*single).segment = *segment;
             let id = fill(&mut (*single).request, self.admit(memory, &header));
+            self.post_single(id)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `single` must hold the ring's latest request, which has passed the checks.
+    #[inline(always)]
+    unsafe fn post_single(&mut self, id: WorkId) -> Result<Ticket, PostError> {
+        let single = self.single.as_ptr();
+        // SAFETY: the caller's contract.
+        unsafe {
             match (self.post_send)(self.raw, &raw mut (*single).request, &raw mut (*single).bad) {
                 0 if (*single).bad.is_null() => Ok(self.producer.ticket(id)),
                 result => Err(self.recover_single(result)),

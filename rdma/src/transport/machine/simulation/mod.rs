@@ -4,6 +4,7 @@
 //! order, a SEND needs a posted receive, and a request that gets no answer is given up.
 
 mod adapter;
+mod lanes;
 mod liveness;
 mod scale;
 mod traffic;
@@ -119,7 +120,10 @@ impl World {
         let (now, mut random) = (Instant::now(), fastrand::Rng::with_seed(seed));
         let credits = if connections == 1 { 32 } else { 4 };
         let mut connect = || {
-            let mut pair = [(); 2].map(|()| End {
+            // A peer of the first version may be at either end.
+            let mut configs = [config, Config { latest: LATEST, ..config }];
+            random.shuffle(&mut configs);
+            let mut pair = configs.map(|config| End {
                 machine: Machine::new(config, Session::default(), random.u64(..), Deadline::NEVER),
                 adapter: Adapter::new(config, now),
                 is_away: false,

@@ -5,10 +5,12 @@ use std::collections::HashMap;
 
 use super::*;
 use crate::transport::CallId;
+use crate::transport::message::Buf;
+use crate::transport::wire::{Content, FRAME_LEN, HEADER_LEN, Purpose, Record};
 use crate::{ErrorKind, Loss};
 
 /// Item `number` of a series that has all the ways of travelling in it.
-fn mixed(number: u64) -> Vec<u8> {
+pub(super) fn mixed(number: u64) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(number);
     let most = [60, 60, 600, 9000, 40_000, 100_000][random.usize(..6)];
     pattern(number, random.usize(..most))
@@ -208,5 +210,43 @@ fn a_cancel_resolves_soon_and_only_when_no_more_can_land() {
         world.run_for(seconds(1));
         assert_eq!(landed.get(), at_rest);
         assert!((1..=5 << 20).contains(&(at_rest - before)));
+    }
+}
+
+/// All of the simulation's buffers are on the heap, as a real end's are when it can register none.
+#[test]
+fn a_message_on_the_heap_can_be_sent_on_by_rendezvous() {
+    let (mut world, bytes) =
+        (World::new(5, 1, Config { latest: 1, ..config() }), pattern(5, 40_000));
+    assert!(world.end(CLIENT).send(&bytes));
+    let echo = |_, side, end: &mut End| {
+        if side == SERVER
+            && let Some(message) = end.receive().unwrap()
+        {
+            end.machine.send(message.into(), &mut end.adapter).unwrap();
+        }
+    };
+    world.run(TICK, echo, |world| world.end(CLIENT).machine.has_next_message());
+    assert!(*world.end(CLIENT).receive().unwrap().unwrap() == bytes);
+}
+
+#[test]
+fn tiny_messages_pin_a_few_windows_at_most_however_they_are_framed() {
+    const WINDOW: usize = 1 << 16;
+    let message = |content| Record::Data(Purpose::Message, content);
+    let begun = vec![message(Content::Begun { len: 1, first: &[7] })];
+    let behind_others = [vec![Record::Cancel(0); 1000], vec![message(Content::Here(&[0; 400]))]];
+    for records in [begun, behind_others.concat()] {
+        let mut world = World::new(6, 1, Config { window: WINDOW as u32, ..config() });
+        let End { machine, adapter, .. } = world.end(SERVER);
+        let mut frame = vec![0; HEADER_LEN];
+        for record in records {
+            let start = frame.len();
+            frame.resize(start + record.len(), 0);
+            record.emit(&mut frame[start..]);
+        }
+        let is_taken = |_: &usize| machine.take_records(Buf::heap(frame.clone()), adapter).is_ok();
+        assert!((1..WINDOW).contains(&(0..WINDOW).take_while(is_taken).count()));
+        assert!(machine.inbox.buffers().count() * FRAME_LEN <= 5 * WINDOW);
     }
 }

@@ -1,0 +1,103 @@
+//! Busy connections between two instances of the embedded device.
+
+use std::thread;
+
+use rdma::Context;
+use rdma::soft::{self, Faults, Limits, Link};
+use rdma::transport::{Connection, Settings};
+use rdma_testkit::{Fixture, Outcome, PATIENCE, Test, test};
+
+use crate::faults::{is_embedded, pair};
+use crate::messages::flood;
+use crate::scene::next;
+
+pub fn tests() -> Vec<Test> {
+    let tests = [
+        test!(a_busy_connection_leaves_the_verbs_if_there_is_a_lane_to_spare),
+        test!(a_lane_that_is_withdrawn_loses_nothing),
+        #[cfg(feature = "tokio")]
+        test!(a_stream_loses_nothing_that_arrives_in_the_middle_of_a_read),
+    ];
+    tests.map(|test| test.needs_that("the embedded device", is_embedded)).into()
+}
+
+pub fn instance(lanes: u32) -> Outcome<Context> {
+    let limits = Limits::default().lanes(lanes);
+    Ok(soft::open(soft::Settings::default().link(Link::Auto).limits(limits))?)
+}
+
+/// Whether the client's next hundred round trips all but spare its queue pair, after some to warm up.
+fn uses_a_lane(client: &Context, ends: &mut [Connection; 2]) -> Outcome<bool> {
+    let mut packets = Vec::new();
+    for _ in 0..4 {
+        for number in 0..100u32 {
+            for from in [1, 0] {
+                ends[from].send(&number.to_le_bytes(), PATIENCE)?;
+                ends[from].flush(PATIENCE)?;
+                assert_eq!(*next(&mut ends[1 - from])?, number.to_le_bytes());
+            }
+        }
+        packets.push(client.port_counters(1)?["sent_pkts"]);
+    }
+    Ok(packets[3] - packets[2] < 50)
+}
+
+fn a_busy_connection_leaves_the_verbs_if_there_is_a_lane_to_spare(_: &Fixture) -> Outcome {
+    for (lanes, is_used) in [(0, false), (2, true)] {
+        let contexts = [instance(lanes)?, instance(lanes)?];
+        // The second finds the lanes that the first gave back.
+        for _ in 0..2 {
+            let (_, mut ends) = pair(&Settings::new(), contexts.each_ref())?;
+            assert_eq!(uses_a_lane(&contexts[1], &mut ends)?, is_used);
+            let ends = ends.map(|end| thread::spawn(move || end.close(PATIENCE)));
+            ends.into_iter().try_for_each(|end| end.join().unwrap())?;
+        }
+    }
+    Ok(())
+}
+
+/// Faults move a connection to UDP.
+fn a_lane_that_is_withdrawn_loses_nothing(_: &Fixture) -> Outcome {
+    for seed in 0..2 {
+        let contexts = [instance(2)?, instance(2)?];
+        let (_, mut ends) = pair(&Settings::new(), contexts.each_ref())?;
+        assert!(uses_a_lane(&contexts[1], &mut ends)?);
+        (0..50u8).try_for_each(|number| ends[1].send(&[number; 300], PATIENCE))?;
+        soft::set_faults(&contexts[seed as usize], &Faults::default().loss(0.01).seed(seed))?;
+        let ends = ends.into_iter().zip([50u8, 0]).map(|(mut end, unread)| {
+            thread::spawn(move || {
+                (0..unread).for_each(|number| assert_eq!(*next(&mut end).unwrap(), [number; 300]));
+                flood(&mut end, seed, 100).unwrap();
+                end.close(PATIENCE)
+            })
+        });
+        Vec::from_iter(ends).into_iter().try_for_each(|end| end.join().unwrap())?;
+    }
+    Ok(())
+}
+
+/// A lane is read with no poll, so a second look can find what the first did not.
+#[cfg(feature = "tokio")]
+fn a_stream_loses_nothing_that_arrives_in_the_middle_of_a_read(_: &Fixture) -> Outcome {
+    use rdma::transport::AsyncStream;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let mut listener = Settings::new().listen(&instance(2)?, "127.0.0.1:0")?;
+    let address = listener.local_addr();
+    let echo = thread::spawn(move || -> rdma::Result<()> {
+        let mut connection = listener.accept(PATIENCE)?;
+        while let Some(message) = connection.receive(PATIENCE)? {
+            connection.send(message, PATIENCE)?;
+        }
+        Ok(())
+    });
+    crate::asynchronous::run(async {
+        let mut stream = AsyncStream::connect(&instance(2)?, address).await?;
+        for number in 0..5000 {
+            stream.write_u32(number).await?;
+            assert_eq!(stream.read_u32().await?, number);
+        }
+        Ok(stream.connection().close().await?)
+    })?;
+    Ok(echo.join().unwrap()?)
+}
