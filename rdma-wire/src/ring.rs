@@ -208,7 +208,19 @@ impl<W: Words> Consumer<W> {
     /// Gives the next slot back, with its bytes.
     #[inline]
     pub fn release(&mut self) {
+        self.step();
+        self.give_back();
+    }
+
+    /// Goes on to the next slot, and does not yet tell the producer.
+    #[inline]
+    pub fn step(&mut self) {
         self.consumed += 1;
+    }
+
+    /// Gives back all that has been stepped over.
+    #[inline]
+    pub fn give_back(&mut self) {
         self.words.store(CONSUMED, self.consumed, Release);
     }
 

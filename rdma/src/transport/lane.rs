@@ -100,7 +100,7 @@ pub struct Item {
 
 pub struct Incoming {
     pub ring: Consumer<Shared>,
-    /// What has been released since the producer was last looked after.
+    /// What has been released, and not yet given back.
     released: usize,
 }
 
@@ -134,15 +134,17 @@ impl Incoming {
         self.ring.words.0.read(item.offset, into)
     }
 
-    /// Gives the item's room back. Returns whether the producer must be woken for that.
+    /// Is done with the item. Returns whether the producer must be woken for its room.
     ///
-    /// One that waits has most of the ring filled, so looking at each quarter is enough.
+    /// Room goes back a quarter of the ring at a time. A producer that waits for it keeps reading the
+    /// count, so each store to that has to win the line back.
     #[inline(always)]
     pub fn release(&mut self, item: Item) -> bool {
-        self.ring.release();
+        self.ring.step();
         self.released += item.len.max(SLOT_WEIGHT);
         self.released >= QUARTER && {
             self.released = 0;
+            self.ring.give_back();
             self.ring.must_wake()
         }
     }

@@ -258,19 +258,21 @@ fn a_busy_driver_hears_of_a_disconnect(fixture: &Fixture) -> Outcome {
     Ok(())
 }
 
+pub fn echo_one(mut listener: rdma::transport::Listener) -> rdma::Result<()> {
+    let mut connection = listener.accept(PATIENCE)?;
+    while let Some(message) = connection.receive(PATIENCE)? {
+        connection.send(message, PATIENCE)?;
+    }
+    Ok(())
+}
+
 fn a_busy_driver_takes_turns_and_an_idle_one_sleeps(fixture: &Fixture) -> Outcome {
     let (parks, mut runtime) = (Arc::new(AtomicU32::new(0)), Builder::new_current_thread());
     let counter = parks.clone();
     let runtime = runtime.on_thread_park(move || _ = counter.fetch_add(1, Relaxed));
-    let mut listener = Settings::new().listen(fixture.context(), (fixture.address()?, 0))?;
+    let listener = Settings::new().listen(fixture.context(), (fixture.address()?, 0))?;
     let address = listener.local_addr();
-    let echo = thread::spawn(move || -> rdma::Result<()> {
-        let mut connection = listener.accept(PATIENCE)?;
-        while let Some(message) = connection.receive(PATIENCE)? {
-            connection.send(message, PATIENCE)?;
-        }
-        Ok(())
-    });
+    let echo = thread::spawn(move || echo_one(listener));
     runtime.enable_all().build()?.block_on(async {
         let connection = AsyncConnection::connect(fixture.context(), address).await?;
         let (other, deadline) =

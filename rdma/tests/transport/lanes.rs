@@ -82,15 +82,9 @@ fn a_stream_loses_nothing_that_arrives_in_the_middle_of_a_read(_: &Fixture) -> O
     use rdma::transport::AsyncStream;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-    let mut listener = Settings::new().listen(&instance(2)?, "127.0.0.1:0")?;
+    let listener = Settings::new().listen(&instance(2)?, "127.0.0.1:0")?;
     let address = listener.local_addr();
-    let echo = thread::spawn(move || -> rdma::Result<()> {
-        let mut connection = listener.accept(PATIENCE)?;
-        while let Some(message) = connection.receive(PATIENCE)? {
-            connection.send(message, PATIENCE)?;
-        }
-        Ok(())
-    });
+    let echo = thread::spawn(move || crate::asynchronous::echo_one(listener));
     crate::asynchronous::run(async {
         let mut stream = AsyncStream::connect(&instance(2)?, address).await?;
         for number in 0..5000 {

@@ -23,10 +23,10 @@ impl Endpoint {
         }
         let (channel, common) = self.channel_mut(id);
         if channel.machine.may_hold_messages() {
-            if common.settings.wait_mode != WaitMode::Sleep {
-                channel.machine.watch_lane(LANE_LOOKS);
-            }
             let (machine, verbs) = &mut channel.parts(common);
+            if verbs.common.settings.wait_mode != WaitMode::Sleep {
+                machine.watch_lane(LANE_LOOKS, verbs);
+            }
             if let Some(message) = machine.next_message(verbs) {
                 return Ok(Some(message));
             }

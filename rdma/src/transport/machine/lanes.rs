@@ -16,8 +16,6 @@ use crate::transport::wire::{Content, FRAME_LEN, HEADER_LEN, Purpose, Record};
 
 /// So many frames between two keep-alive checks make a connection busy.
 const BUSY_FRAMES: u32 = 64;
-/// The longest item that gains by being packed with others when the lane is full.
-const LONGEST_PACKED: usize = 512;
 
 bitflags::bitflags! {
     /// What the peer has yet to be told.
@@ -88,7 +86,7 @@ impl Lanes {
     /// Stops sending through the lane, or turns its offer down.
     pub fn leave(&mut self) {
         if self.outgoing.take().is_some() | self.joined.take().is_some() {
-            (self.due, self.room) = (self.due - Due::ENTER | Due::LEAVE, Room::Free);
+            (self.due, self.room) = ((self.due - Due::ENTER) | Due::LEAVE, Room::Free);
         }
     }
 
@@ -117,7 +115,7 @@ impl<R> Machine<R> {
             self.leave_lane();
             return carrier.report(Event::Urgent);
         }
-        self.lanes.room = if len > LONGEST_PACKED { Room::HoldsBack } else { Room::Packs };
+        self.lanes.room = if len > SHORT_LEN { Room::HoldsBack } else { Room::Packs };
         carrier.report(Event::Lane);
     }
 
@@ -309,7 +307,8 @@ impl<R> Machine<R> {
     /// Takes in what has come by the lane, and uses the room that the peer has made. Returns whether
     /// there was any of either.
     ///
-    /// A message is left where it is until the next call, as the program can then have it for one copy.
+    /// Once the program has a message to take, the rest is left until a call finds it still there. A
+    /// message that is taken straight from the lane costs one copy.
     pub fn poll_lanes(&mut self, carrier: &mut impl Carrier<Regions = R>) -> bool {
         let mut any = self.take_room();
         for _ in 0..Incoming::SLOTS {
@@ -317,7 +316,7 @@ impl<R> Machine<R> {
             let Some(item) = lane.peek() else { break };
             any = true;
             let (position, mut count) = (lane.ring.position() + 1, 1);
-            if item.kind == kind::MESSAGE && self.inbox.is_empty() {
+            if item.kind == kind::MESSAGE || self.inbox.has_next() {
                 if mem::replace(&mut self.lanes.sighted, position) != position {
                     break;
                 }
@@ -420,13 +419,17 @@ impl<R> Machine<R> {
     /// Looks at the lane up to so many times, until it holds something. It does not if the next
     /// message may need a poll.
     #[inline(always)]
-    pub fn watch_lane(&self, looks: u32) {
+    pub fn watch_lane(&self, looks: u32, carrier: &mut impl Carrier) {
         if let Some(lane) = &self.lanes.incoming
             && lane.ring.is_empty()
             && self.inbox.is_empty()
             && !self.rendezvous.expects_any()
             && !self.has_backlog()
         {
+            // The buffer for a longer message leaves its pool now, while there is nothing else to do.
+            if let Ok(frame) = carrier.allocate_frame() {
+                carrier.recycle(frame);
+            }
             (0..looks).any(|_| !lane.ring.is_empty());
         }
     }

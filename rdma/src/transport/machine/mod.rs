@@ -18,6 +18,7 @@ mod rendezvous;
 #[cfg(test)]
 mod simulation;
 mod stalls;
+mod streams;
 mod transfers;
 mod transmit;
 
