@@ -72,6 +72,14 @@ impl Meter {
         }
     }
 
+    /// Where to note when each of the next messages is posted. It is empty if nobody wants to know.
+    #[inline]
+    pub fn posted_singly(&mut self, count: u32) -> &mut [Ticks] {
+        let Some((Stamps { times, len }, _)) = &mut self.times else { return &mut [] };
+        *len += count as usize;
+        times.get_mut(*len - count as usize..*len).unwrap_or_default()
+    }
+
     #[inline]
     pub fn completed(&mut self, count: u64, now: Ticks) {
         if self.messages == 0 && self.awaiting_first.is_some() {

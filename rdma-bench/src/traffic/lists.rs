@@ -55,7 +55,10 @@ pub struct Lists {
     rest: PreparedList,
     post_list: u32,
     cq_moderation: u32,
+    /// With `--verify` each message has bytes of its own, and no list goes twice.
+    reposts: bool,
     posted: u64,
+    completed: u64,
     quota: u64,
     /// How many more messages are posted singly up to the next signalled one.
     until_signal: u32,
@@ -73,7 +76,9 @@ impl Lists {
             rest: messages.prepare(lane, quota - quota % len..quota)?,
             post_list,
             cq_moderation,
+            reposts: messages.first.is_none(),
             posted: 0,
+            completed: 0,
             quota,
             until_signal: cq_moderation,
         })
@@ -85,8 +90,16 @@ impl Lists {
     }
 
     #[inline]
+    pub fn in_flight(&self) -> u32 {
+        (self.posted - self.completed) as u32
+    }
+
+    #[inline]
     pub fn take_back(&mut self, list: PreparedList) {
-        self.idle.push(list);
+        self.completed += list.len() as u64;
+        if self.reposts {
+            self.idle.push(list);
+        }
     }
 
     /// How many messages to post next: whole posts that fit `room`, and keep the total within `limit`.
@@ -124,9 +137,14 @@ impl Lists {
         // Counting down what is left, this is the value at the next signalled message.
         let floor = if signals_last { 0 } else { i64::MIN };
         let mut signal_at = (i64::from(count) - i64::from(self.until_signal)).max(floor);
-        for left in (0..i64::from(count)).rev() {
-            let (list, signaled) = (self.idle.pop().context(NONE_IDLE)?, left == signal_at);
-            meter.posted(1, || clock.now());
+        let first = self.idle.len().checked_sub(count as usize).context(NONE_IDLE)?;
+        let (mut times, mut left) = (meter.posted_singly(count).iter_mut(), i64::from(count));
+        for list in self.idle.drain(first..).rev() {
+            left -= 1;
+            let signaled = left == signal_at;
+            if let Some(time) = times.next() {
+                *time = clock.now();
+            }
             pair.post_list(list.signaled(signaled))?;
             if signaled {
                 signal_at = (left - i64::from(self.cq_moderation)).max(floor);

@@ -157,7 +157,7 @@ impl<'a> Stream<'a> {
                 self.quota.sends
             };
             let (lane, lists) = (&mut self.rig.lanes[index], &mut self.progress[index].lists);
-            let mut room = self.tuning.tx_depth - lane.in_flight;
+            let mut room = self.tuning.tx_depth - lists.in_flight();
             let mut ends_burst = false;
             if self.pacer.is_some() {
                 // Under a rate limit the lanes take turns, or the first would use it all.
@@ -171,7 +171,6 @@ impl<'a> Stream<'a> {
                 pacer.allowance -= i64::from(count);
                 ends_burst = pacer.allowance <= 0;
             }
-            lane.in_flight += count;
             let timing = (&mut self.meter, self.clock);
             match &mut lane.pair {
                 Pair::Rc(pair) => lists.post(pair, count, ends_burst, timing),
@@ -187,40 +186,38 @@ impl<'a> Stream<'a> {
     fn reap(&mut self) -> Result<(u64, u64)> {
         let Rig { lanes, completions, shared, action, needs_credit, .. } = &mut *self.rig;
         let (mut sent, mut received, size) = (0, 0, self.size);
+        // A shared queue's receives lie in the memory of the first lane.
+        let owner_mask = if shared.is_some() { 0 } else { usize::MAX };
+        let (lanes, all_progress) = (&mut lanes[..], &mut self.progress[..]);
+        let is_plain = self.round.is_none() && !*needs_credit;
         for mut completion in completions.poll()? {
             completion.result()?;
             let index = completion.label() as usize;
-            let progress = &mut self.progress[index];
+            let progress = &mut all_progress[index];
             if let Some(list) = completion.take_list() {
-                lanes[index].in_flight -= list.len() as u32;
                 sent += list.len() as u64;
-                if self.round.is_none() {
-                    progress.lists.take_back(list);
-                }
+                progress.lists.take_back(list);
             } else if is_receive(&completion) {
-                // A shared queue's receives lie in the memory of the first lane.
-                let (owner, tag) =
-                    (&mut lanes[if shared.is_some() { 0 } else { index }], completion.tag());
-                if let Some(round) = &mut self.round {
-                    let len = completion.received_len();
-                    ensure!(len == size, "--verify: a message of {size} bytes arrived with {len}");
-                    let message = Message {
-                        from_leader: !round.leads,
-                        lane: index,
-                        number: round.first + progress.received,
-                    };
-                    if *action == Action::Send {
-                        round.checker.check(&owner.region, tag as usize, len, message)?;
+                let (owner, tag) = (&mut lanes[index & owner_mask], completion.tag());
+                (progress.received, received) = (progress.received + 1, received + 1);
+                if !is_plain {
+                    if let Some(round) = &mut self.round {
+                        let (len, number) =
+                            (completion.received_len(), round.first + progress.received - 1);
+                        ensure!(
+                            len == size,
+                            "--verify: a message of {size} bytes arrived with {len}"
+                        );
+                        let message = Message { from_leader: !round.leads, lane: index, number };
+                        if *action == Action::Send {
+                            round.checker.check(&owner.region, tag as usize, len, message)?;
+                        }
                     }
+                    let depth = u64::from(self.tuning.rx_depth);
+                    progress.owes_credit |= *needs_credit
+                        && (progress.received % depth).is_multiple_of((depth / 3).max(1));
                 }
                 owner.used.push((completion.into_memory(), tag));
-                progress.received += 1;
-                if *needs_credit {
-                    let depth = u64::from(self.tuning.rx_depth);
-                    progress.owes_credit |=
-                        (progress.received % depth).is_multiple_of((depth / 3).max(1));
-                }
-                received += 1;
             } else {
                 progress.credits_in_flight -= 1;
             }

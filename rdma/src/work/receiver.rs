@@ -216,8 +216,11 @@ impl Receiver {
             return self.post(memory, tag).map(drop);
         }
         let (mut requests, mut segments) = mem::take(&mut self.list);
-        let is_plain = (1..=self.producer.room()).contains(&list.len())
-            && list.iter().all(|(memory, _)| self.plain_segment(memory).is_some());
+        let is_plain = (1..=self.producer.room()).contains(&list.len()) && {
+            segments.resize(list.len(), ibv_sge::default());
+            let mut pairs = list.iter().zip(&mut segments);
+            pairs.all(|((memory, _), to)| self.plain_segment(memory).map(|it| *to = it).is_some())
+        };
         let posted = match is_plain {
             // SAFETY: that has just been checked.
             true => unsafe { self.post_plain(list, &mut requests, &mut segments) },
@@ -229,18 +232,17 @@ impl Receiver {
 
     /// # Safety
     ///
-    /// The list must not be empty, each receive must have a [plain segment](Self::plain_segment), and
-    /// the queue must have room for all.
+    /// The list must not be empty, `segments` must be the [plain ones](Self::plain_segment) of its
+    /// receives, and the queue must have room for all.
     #[inline(always)]
     unsafe fn post_plain(
         &mut self,
         list: &mut Vec<(Memory, u64)>,
         requests: &mut Vec<ibv_recv_wr>,
-        segments: &mut Vec<ibv_sge>,
+        segments: &mut [ibv_sge],
     ) -> Result<(), PostError> {
         let count = list.len();
         requests.resize(count, ibv_recv_wr::default());
-        segments.resize(count, ibv_sge::default());
         // SAFETY: all three are that long, and each receive is moved out once, with nothing between
         // that can panic. With room there is a window. The ring's latest entries own the memory.
         unsafe {
@@ -248,7 +250,6 @@ impl Receiver {
             for index in 0..count {
                 let (memory, tag) = list.as_ptr().add(index).read();
                 let sg_list = segments.as_mut_ptr().add(index);
-                *sg_list = memory.0.as_deref().unwrap_unchecked().room();
                 self.ensure_window();
                 let wr_id = self.producer.push(entry(memory, tag)).0;
                 *requests.get_unchecked_mut(index) =

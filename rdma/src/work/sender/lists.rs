@@ -26,7 +26,7 @@ impl Sender {
         header.flags &= !IBV_SEND_SIGNALED;
         let index = list.requests.len();
         let request = list.requests.push(&payload, header, self.handle.domain.context().quirks());
-        let is_direct = self.producer.ring.order == Order::Cumulative;
+        let is_direct = self.limits.extended && self.producer.ring.order == Order::Cumulative;
         let post_alike = extended::alike(request, index == 0);
         let post_alike = post_alike.filter(|_| is_direct && header.to.is_none());
         list.post_alike = post_alike.filter(|_| index == 0 || post_alike == list.post_alike);
@@ -60,13 +60,13 @@ impl Sender {
             && self.staging.len() == 0
             && (len == 1 || len <= self.producer.room())
             && self.ensure_window();
-        let Some(alike) = list.0.post_alike.filter(|_| is_plain) else {
+        if !is_plain {
             return self.post_list_with_care(list);
-        };
-        if !self.limits.extended {
-            // SAFETY: all that has just been checked.
-            return unsafe { self.post_list_by_classic_call(list) };
         }
+        let Some(alike) = list.0.post_alike else {
+            // SAFETY: all that has just been checked.
+            return unsafe { self.post_list_as_chain(list) };
+        };
         // SAFETY: a window is open, with room for the list. This sender checked the requests and
         // chose `alike` for them. The ring has their memory before the provider lets any start.
         unsafe {
@@ -82,13 +82,9 @@ impl Sender {
     ///
     /// # Safety
     ///
-    /// A window must be open, with nothing staged. This sender must have checked the list, whose
-    /// requests have one segment each.
+    /// A window must be open, with nothing staged. This sender must have checked the list.
     #[inline(never)]
-    unsafe fn post_list_by_classic_call(
-        &mut self,
-        list: PreparedList,
-    ) -> Result<Ticket, PostError> {
+    unsafe fn post_list_as_chain(&mut self, list: PreparedList) -> Result<Ticket, PostError> {
         let ([request], &[mut segment]) =
             (&list.0.requests.requests[..], &list.0.requests.segments[..])
         else {
