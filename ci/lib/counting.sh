@@ -11,8 +11,9 @@ build_counted() {
   # Build scripts have a libc of their own, which is not optimized.
   mapfile -t externs < <(jq -r 'select(.target.name == "rdma" or .target.name == "libc")
     | select(.profile.opt_level == "3") | "--extern=\(.target.name)=\(.filenames[0])"' <<<"$built")
-  rustc --edition 2024 -O -C lto=thin -C codegen-units=1 -C debuginfo=line-tables-only -L "$BIN/deps" \
-    "${externs[@]}" -o "$BIN/instructions" rdma/benches/instructions.rs
+  [[ -e $BIN/instructions && -z $(find "$BIN/rdma-bench" rdma/benches -newer "$BIN/instructions") ]] ||
+    rustc --edition 2024 -O -C lto=thin -C codegen-units=1 -C debuginfo=line-tables-only -L "$BIN/deps" \
+      "${externs[@]}" -o "$BIN/instructions" rdma/benches/instructions.rs
   rustc --edition 2024 -O --crate-type cdylib -o "$BIN/liblockstep.so" "$CI_DIR/lib/lockstep.rs"
 }
 

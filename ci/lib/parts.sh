@@ -69,22 +69,31 @@ run_part() {
 }
 
 # run_parts SECONDS: runs each of `parts` under that deadline, and counts its checks. One that sets
-# `in_idle_time` runs beside the others, on the processor time that they leave, and reports last.
+# `in_idle_time` runs beside the others, on the processor time that they leave, and reports last. Of one
+# that defines `prepare`, only that function does, and the part itself runs at the end.
 run_parts() {
   local part
   scratch=$(mktemp -d -t rdma-test.XXXXXX)
   trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$scratch"' EXIT
+  prepares() { ((${#parts[@]} > 1)) && grep -qx 'prepare() {' "$part"; }
   is_idle() { ((${#parts[@]} > 1)) && grep -qx in_idle_time=1 "$part"; }
 
   for part in "${parts[@]}"; do
     if is_idle; then run_part "$1" "$part" chrt --idle 0 &>"$scratch/${part##*/}.log" & fi
+    # The part meets any failure again, and reports it.
+    if prepares; then timeout "$1" chrt --idle 0 "$CI_DIR/lib/run-part" "$part" prepare &>/dev/null & fi
   done
   for part in "${parts[@]}"; do
-    is_idle && continue
+    if is_idle || prepares; then continue; fi
     run_part "$1" "$part" &
     wait $!
   done
   wait
+  for part in "${parts[@]}"; do
+    prepares || continue
+    run_part "$1" "$part" &
+    wait $!
+  done
   find "$scratch" -maxdepth 1 -name '*.log' -exec cat {} +
 
   printf '\n%-16s %6s %6s %7s\n' part passed failed seconds

@@ -7,7 +7,7 @@ use crate::support::*;
 tests! {
     a_list_is_posted_again_and_again,
     lists_and_requests_keep_their_order,
-    an_unsignalled_list_comes_back_with_the_next_completion,
+    an_unsignalled_list_comes_back_with_the_next_completion ["completions in order": is_not_iwarp],
     a_repeated_request_stays_within_its_region,
     a_list_that_cannot_be_posted_comes_back,
     a_list_reports_its_first_failure ["a device that reports failed WRITEs": is_not_iwarp],
