@@ -375,7 +375,7 @@ impl<'a> Unconnected<'a> {
             let is_stream = options.plan.test.metric() == Metric::Bandwidth;
             let Options { plan, tuning, .. } = options;
             let sends = is_stream && (choices.leads || plan.bidirectional) && !plan.test.fetches();
-            let source = (sends && !plan.verify && adapter.context.device().is_embedded())
+            let source = (sends && !plan.verify && pair.gathers_private_memory())
                 .then(|| private_copy(&domain, &region, base..base + layout.block, tuning))
                 .transpose()?;
             let idle = (0..if is_stream { 0 } else { options.tuning.tx_depth })

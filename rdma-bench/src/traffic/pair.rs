@@ -137,6 +137,15 @@ impl Pair {
         with_request!(self.post([local, order]))
     }
 
+    /// Whether it is on the embedded device's UDP link, which copies a long payload unless it is private.
+    pub fn gathers_private_memory(&self) -> bool {
+        match self {
+            Self::Rc(pair) => pair.link_name() == Some("udp"),
+            Self::Uc(pair) => pair.link_name() == Some("udp"),
+            Self::Ud(..) => false,
+        }
+    }
+
     pub fn prepare(
         &mut self,
         list: &mut PreparedList,

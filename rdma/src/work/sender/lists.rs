@@ -25,6 +25,12 @@ impl Sender {
         let list = &mut *list.0;
         header.flags &= !IBV_SEND_SIGNALED;
         let index = list.requests.len();
+        if index == 0 {
+            // Many lists have one request, and a vector would make room for four.
+            list.requests.requests.reserve_exact(1);
+            list.requests.segments.reserve_exact(1);
+            list.memory.reserve_exact(1);
+        }
         let request = list.requests.push(&payload, header, self.handle.domain.context().quirks());
         let is_direct = self.limits.extended && self.producer.ring.order == Order::Cumulative;
         let post_alike = extended::alike(request, index == 0);
