@@ -81,6 +81,6 @@ our_exchange() {
 # per_operation LOOP: the difference between two lengths of run leaves the set-up out.
 per_operation() {
   local operations
-  for operations in 64000 128000; do collected "$BIN/instructions" "$1" "$operations" "${@:2}"; done |
+  for operations in 64000 128000; do collected "$BIN/instructions" "$1" "$operations"; done |
     awk '/^collected / { count[runs++] = $2 } END { printf "%.1f\n", (count[1] - count[0]) / 64000 }'
 }

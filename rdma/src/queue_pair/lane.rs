@@ -32,7 +32,8 @@ impl Lane {
     /// The length of every lane.
     pub const LEN: usize = (1060 << 10) - 8 * FIRST_WORD;
 
-    /// A lane that only this process has, for tests.
+    /// A lane that only this process has, for the transport's simulation.
+    #[doc(hidden)]
     pub fn unshared() -> Self {
         let words = Vec::from_iter((0..ALL_WORDS).map(|_| AtomicU64::new(0)));
         Self::of(Arc::new(words)).expect("it has the length")

@@ -215,9 +215,8 @@ impl fmt::Debug for Message {
 /// - A reference to anything that is bytes, such as `&[u8]`, `&str` or `&Vec<u8>`, is copied.
 /// - A [`Buffer`], [`SharedBuffer`], [`OpaqueSlice`] or [`Message`] of more than 64 KiB is sent from
 ///   where it lies, and a shorter one may be, so one of more than 8 KiB must be registered in the
-///   connection's domain. It is dropped once the
-///   adapter is done with it, which sends a pool's buffer home. Bytes in the domain of another of
-///   the endpoint's devices are copied.
+///   connection's domain. It is dropped once the adapter is done with it, which sends a pool's buffer
+///   home. Bytes in the domain of another of the endpoint's devices are copied.
 #[derive(Debug)]
 pub struct Body<'a>(pub(super) Source<'a>);
 

@@ -55,6 +55,7 @@ impl Connection {
 
     /// Sends a message, and returns once the adapter has it, so it arrives whatever this thread does
     /// next. It waits while the peer is behind, and for more than 64 KiB until the peer makes a call.
+    /// With a peer that knows only version 1 of the frames, that limit is 8 KiB.
     ///
     /// # Errors
     ///
