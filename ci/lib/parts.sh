@@ -68,9 +68,14 @@ run_part() {
     END { printf "%-16s %6d %6d %7d\n", name, passed, failed, seconds }' "$CI_SCRATCH/tally" >>"$scratch/summary"
 }
 
+jobs_have_ended() {
+  [[ -z $(jobs -pr) ]]
+}
+
 # run_parts SECONDS: runs each of `parts` under that deadline, and counts its checks. One that sets
 # `in_idle_time` runs beside the others, on the processor time that they leave, and reports last. Of one
-# that defines `prepare`, only that function does, and the part itself runs at the end.
+# that defines `prepare`, only that function does, and the part itself runs at the end. Work in idle time
+# may get no processor for long, so its deadline counts from the end of the other parts.
 run_parts() {
   local part
   scratch=$(mktemp -d -t rdma-test.XXXXXX)
@@ -79,15 +84,19 @@ run_parts() {
   is_idle() { ((${#parts[@]} > 1)) && grep -qx in_idle_time=1 "$part"; }
 
   for part in "${parts[@]}"; do
-    if is_idle; then run_part "$1" "$part" chrt --idle 0 &>"$scratch/${part##*/}.log" & fi
-    # The part meets any failure again, and reports it.
-    if prepares; then timeout "$1" chrt --idle 0 "$CI_DIR/lib/run-part" "$part" prepare &>/dev/null & fi
+    if is_idle; then run_part 0 "$part" chrt --idle 0 &>"$scratch/${part##*/}.log" & fi
+    # The part meets any failure again, and reports it. timeout is there to pass signals on.
+    if prepares; then timeout 0 chrt --idle 0 "$CI_DIR/lib/run-part" "$part" prepare &>/dev/null & fi
   done
   for part in "${parts[@]}"; do
     if is_idle || prepares; then continue; fi
     run_part "$1" "$part" &
     wait $!
   done
+  if ! wait_until "$1" jobs_have_ended; then
+    echo 'FAILED  the work in idle time has not ended'
+    jobs -pr | xargs -r kill
+  fi
   wait
   for part in "${parts[@]}"; do
     prepares || continue
