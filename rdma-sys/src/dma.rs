@@ -2,6 +2,7 @@
 
 use core::arch::asm;
 use core::ffi::c_void;
+use core::sync::atomic::AtomicU64;
 
 type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
 
@@ -74,6 +75,18 @@ pub unsafe fn copy_byte(source: *const u8, destination: *mut u8) {
             byte = out(reg) _, from = in(reg) source, to = in(reg) destination,
             options(nostack, preserves_flags),
         );
+    }
+}
+
+/// Starts to fetch the word's cache line for writing, and does not wait for it.
+#[inline(always)]
+pub fn prefetch_for_write(word: &AtomicU64) {
+    // SAFETY: it is a hint, which reads and writes nothing. A processor without it does nothing.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetchw [{}]", in(reg) word, options(nostack, preserves_flags, readonly));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}]", in(reg) word, options(nostack, preserves_flags, readonly));
     }
 }
 

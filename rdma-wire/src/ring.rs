@@ -1,12 +1,13 @@
 //! A ring from one producer to one consumer, neither of which trusts the other.
 //!
-//! A slot is one cache line, whose first word says which lap it belongs to, so a small message
-//! moves one line and nothing else. A larger one also takes a stretch of the ring's bytes.
+//! A slot is one or two cache lines, and its first word says which lap it belongs to, so a small
+//! message moves its slot and nothing else. A larger one also takes a stretch of the ring's bytes.
 //!
 //! The embedded device's shared-memory link and the transport's lanes are both made of it.
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 
+/// The words of a slot of one line.
 pub const SLOT_WORDS: usize = 8;
 /// The bits of a slot's first word that belong to the ring.
 pub const STAMP: u64 = 0xFFFF;
@@ -30,6 +31,8 @@ pub trait Words {
     /// A power of two, below 2¹⁶.
     const SLOTS: u64;
     const BYTES: u64;
+    /// The cache lines of a slot. A stretch takes a multiple of as many.
+    const LINES: usize = 1;
 
     fn load(&self, index: usize, order: Ordering) -> u64;
     fn store(&self, index: usize, value: u64, order: Ordering);
@@ -39,7 +42,7 @@ pub trait Words {
 
 #[inline]
 fn slot_at<W: Words>(position: u64) -> (usize, u64) {
-    (FIRST_SLOT + (position % W::SLOTS) as usize * SLOT_WORDS, (position + 1) & STAMP)
+    (FIRST_SLOT + (position % W::SLOTS) as usize * W::LINES * SLOT_WORDS, (position + 1) & STAMP)
 }
 
 #[derive(Debug)]
@@ -99,7 +102,7 @@ impl<W: Words> Producer<W> {
 
     #[inline(always)]
     fn fit(&self, len: usize, spare: u64) -> Option<Room> {
-        let len = len.next_multiple_of(LINE) as u64;
+        let len = len.next_multiple_of(W::LINES * LINE) as u64;
         let wraps = self.taken % W::BYTES + len > W::BYTES;
         let start = if wraps { self.taken.next_multiple_of(W::BYTES) } else { self.taken };
         let fits = self.published - self.consumed + spare < W::SLOTS

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use rdma::transport::{Body, Connection, Stream};
 use rdma::{Deadline, SharedBuffer};
 
@@ -12,7 +12,10 @@ use crate::stats::{Measurement, Meter, Samples, Ticks};
 use crate::supervise::{Activity, Workload};
 
 /// Longer messages are sent from registered memory, with no copy.
-const LONGEST_COPIED: u32 = 8192;
+pub(super) const LONGEST_COPIED: u32 = 8192;
+
+/// Up to so many round trips are only stored, and go into the statistics while none is being timed.
+const RAW_TRIPS: usize = 1 << 20;
 
 /// What the leader sends.
 struct Source<'a> {
@@ -54,6 +57,8 @@ pub struct PingPong<'a> {
     source: Source<'a>,
     done: u64,
     taken_at: u64,
+    /// The latest round trips, which are not yet among the samples.
+    trips: Vec<Ticks>,
     samples: Samples,
 }
 
@@ -62,36 +67,46 @@ impl<'a> PingPong<'a> {
         let kept = trial.options.output.samples.and(trial.options.plan.length.iterations());
         let (source, samples) =
             (Source::new(trial, &connection)?, Samples::new(kept.map(|n| n as usize)));
-        Ok(Self { trial, connection, source, done: 0, taken_at: 0, samples })
+        // Written once, so that no round trip meets a page fault.
+        let mut trips = vec![Ticks::MAX; trial.limit().min(RAW_TRIPS as u64) as usize];
+        trips.clear();
+        Ok(Self { trial, connection, source, done: 0, taken_at: 0, trips, samples })
+    }
+
+    fn record_trips(&mut self) {
+        self.trips.drain(..).for_each(|trip| self.samples.record(trip));
     }
 }
 
 impl Workload for PingPong<'_> {
     fn advance(&mut self, until: Ticks) -> Result<bool> {
-        let Self { trial, connection, source, samples, .. } = self;
-        let (calls, limit, mut last) =
-            (trial.options.plan.test == Test::CallLat, trial.limit(), None);
-        while self.done < limit {
-            let (message, now) = (source.message(self.done), trial.clock.now());
-            let mut record =
-                || last.replace(now).inspect(|last| samples.record(now.saturating_sub(*last)));
-            let answer = if calls {
-                record();
-                connection.call(message, trial.patience)?
+        if self.trips.len() == RAW_TRIPS {
+            self.record_trips();
+        }
+        let Self { trial, connection, source, trips, .. } = self;
+        let calls = trial.options.plan.test == Test::CallLat;
+        let end = trial.limit().min(self.done + (RAW_TRIPS - trips.len()) as u64);
+        let mut start = trial.clock.now();
+        while self.done < end {
+            if calls {
+                let reply = connection.call(source.message(self.done), trial.patience)?;
+                trial.check(self.done, &reply)?;
             } else {
-                connection.send(message, trial.patience)?;
-                // This is done while the message is on its way.
-                record();
-                connection.receive(trial.patience)?.context("the peer closed too early")?
-            };
-            trial.check(self.done, &answer)?;
+                connection.send(source.message(self.done), trial.patience)?;
+                match connection.receive(trial.patience) {
+                    Ok(Some(ref answer)) => trial.check(self.done, answer)?,
+                    Ok(None) => bail!("the peer closed too early"),
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            let now = trial.clock.now();
+            trips.push(now.saturating_sub(std::mem::replace(&mut start, now)));
             self.done += 1;
             if now >= until {
                 break;
             }
         }
-        last.inspect(|last| samples.record(trial.clock.now().saturating_sub(*last)));
-        Ok(self.done == limit)
+        Ok(self.done == trial.limit())
     }
 
     fn progress(&self) -> (u64, u64) {
@@ -99,6 +114,7 @@ impl Workload for PingPong<'_> {
     }
 
     fn take(&mut self) -> Measurement {
+        self.record_trips();
         let messages = self.done - std::mem::replace(&mut self.taken_at, self.done);
         let samples = Some(std::mem::replace(&mut self.samples, Samples::new(None)));
         Measurement { messages, samples, ..Measurement::default() }

@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Read, Write};
 use anyhow::{Result, ensure};
 use rdma::transport::{Connection, Stream};
 
+use super::lead::LONGEST_COPIED;
 use super::{Trial, in_time};
 use crate::plan::Test;
 use crate::stats::{Measurement, Ticks};
@@ -56,11 +57,19 @@ impl<'a> Server<'a> {
             let body = request.take_message();
             connection.nonblocking().reply(&request, body)?;
         } else {
-            let Some(message) = in_time(connection.receive(stretch))? else { return Ok(None) };
-            let Some(message) = message else { return Ok(Some(true)) };
-            trial.check(*done, &message)?;
-            if test == Test::MsgLat {
-                connection.send(message, trial.patience)?;
+            match connection.receive(stretch) {
+                Ok(Some(message)) if test == Test::MsgLat && trial.size > LONGEST_COPIED => {
+                    trial.check(*done, &message)?;
+                    connection.send(message, trial.patience)?;
+                }
+                Ok(Some(ref message)) => {
+                    trial.check(*done, message)?;
+                    if test == Test::MsgLat {
+                        connection.send(message, trial.patience)?;
+                    }
+                }
+                Ok(None) => return Ok(Some(true)),
+                Err(error) => return in_time(Err(error)),
             }
         }
         *done += 1;

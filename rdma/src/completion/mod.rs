@@ -10,6 +10,7 @@ mod polling;
 mod queue;
 mod registry;
 mod report;
+mod route;
 mod routing;
 mod status;
 mod wait;

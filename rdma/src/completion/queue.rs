@@ -5,7 +5,7 @@ use rdma_sys::ibv_cq;
 
 use super::routing::Router;
 use super::{Completion, Handle, WaitMode};
-use crate::{Context, Result, Ticket};
+use crate::{Buffer, Context, Result, Ticket};
 
 /// Where requests end and their memory comes back. Many queue pairs can share one.
 ///
@@ -36,7 +36,7 @@ impl CompletionQueue {
     /// # Errors
     ///
     /// Fails if the device does.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Result<Completions<'_>> {
         if self.router.backlog.is_empty() {
             self.router.refill()?;
@@ -162,6 +162,15 @@ impl Completions<'_> {
     #[inline]
     pub fn skip_empty(&mut self, tag: u64) -> usize {
         self.0.skip_empty(tag)
+    }
+
+    /// A shortcut past [`next`](Self::next) for one who waits for a message: takes the next completion
+    /// and gives just its buffer, if it is a successful receive with this tag that has no more to tell.
+    ///
+    /// `None` has taken nothing, and says nothing of what `next` would give.
+    #[inline(always)]
+    pub fn next_message(&mut self, tag: u64) -> Option<Buffer> {
+        self.0.next_message(tag)
     }
 }
 

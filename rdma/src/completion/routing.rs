@@ -7,46 +7,14 @@ use std::sync::Arc;
 use rdma_sys::*;
 
 use super::backlog::Backlog;
-use super::lists::PartlyReported;
 use super::polling::{BATCH, Batch};
 use super::registry::Departure;
 use super::report::{Extra, Outcome};
+use super::route::{Route, Shortcut, is_message};
 use super::status::CANCELLED;
 use super::{Completion, Handle, Operation, Origin};
 use crate::work::{DATAGRAM_HEADER_LEN, Held, Order, Ring, Run, Slot, WorkId};
-use crate::{Gid, Result, Ticket};
-
-struct Route {
-    ring: Arc<Ring>,
-    /// In a cumulative ring, the position of the oldest request that has not completed.
-    oldest: usize,
-    label: u64,
-    shortcut: Shortcut,
-    lists: PartlyReported,
-}
-
-/// Which successful completions of a ring have so little to tell that they skip the general rules.
-#[derive(Clone, Copy, PartialEq)]
-enum Shortcut {
-    /// All that are not marked, in a cumulative ring.
-    Sends,
-    /// Messages that a connected queue pair has received.
-    Receives,
-    None,
-}
-
-impl Route {
-    fn new(ring: Arc<Ring>, timestamps: bool) -> Self {
-        let shortcut = match ring.order {
-            _ if timestamps => Shortcut::None,
-            Order::Cumulative => Shortcut::Sends,
-            _ if ring.label.is_some() && ring.headers.get().is_none() => Shortcut::Receives,
-            Order::Independent => Shortcut::None,
-        };
-        let (label, lists) = (ring.label.unwrap_or(0), PartlyReported::default());
-        Self { ring, oldest: 0, label, shortcut, lists }
-    }
-}
+use crate::{Buffer, Gid, Result, Ticket};
 
 /// The consumer of every ring of one completion queue.
 pub(super) struct Router {
@@ -109,6 +77,19 @@ impl Router {
         if self.outcome.status == IBV_WC_SUCCESS { self.run.skip_empty(tag) } else { 0 }
     }
 
+    #[inline(always)]
+    pub(super) fn next_message(&mut self, tag: u64) -> Option<Buffer> {
+        if self.position >= self.filled || !self.run.is_empty() || !self.backlog.is_empty() {
+            return None;
+        }
+        let completion = &self.batch.completions[self.position % BATCH];
+        let route = self.routes.get_mut(WorkId(completion.wr_id).index())?.as_mut()?;
+        // SAFETY: there is no run, and this is the next completion that the device has reported.
+        let buffer = unsafe { route.take_message(completion, tag) }?;
+        self.position += 1;
+        Some(buffer)
+    }
+
     /// Moves every completion that has left the device into the backlog.
     pub(super) fn set_aside(&mut self) {
         while !self.run.is_empty() || (self.position < self.filled && self.route_next()) {
@@ -151,35 +132,24 @@ impl Router {
     /// must not be.
     #[inline(never)]
     fn route_next(&mut self) -> bool {
-        let completion = &self.batch.completions[self.position % BATCH];
+        let unrouted = &self.batch.completions[self.position..self.filled];
+        let [completion, later @ ..] = unrouted else { return false };
         let id = WorkId(completion.wr_id);
         if let Some(Some(route)) = self.routes.get_mut(id.index())
             && completion.status == IBV_WC_SUCCESS
             && let Some(at) = route.ring.find(id)
         {
+            self.outcome.reset(route.label, 0);
             if route.shortcut == Shortcut::Sends && route.oldest <= at {
-                let later = self.batch.completions.get(self.position + 1..self.filled);
-                let (count, last) = successes(later.unwrap_or_default(), &route.ring, (id, at));
-                self.position += 1 + count;
-                self.outcome.reset(route.label, 0);
-                // SAFETY: this is the ring's one consumer, and its route outlasts the run. The ring
-                // holds all from `oldest` to `last`, which the device has just reported.
-                self.run = unsafe { route.ring.retire(route.oldest..last + 1) };
-                route.oldest = (last + 1) & (route.ring.slot_count() - 1);
+                // SAFETY: all that has just been checked, and a route is replaced only between runs.
+                let (run, count) = unsafe { route.retire_sends((id, at), later) };
+                (self.run, self.position) = (run, self.position + 1 + count);
                 return true;
             }
             if route.shortcut == Shortcut::Receives && is_message(completion) {
-                let mut later =
-                    self.batch.completions[..self.filled].iter().skip(self.position + 1);
-                let next =
-                    || later.next().filter(|it| is_message(it)).map(|it| (it.wr_id, it.byte_len));
-                // SAFETY: as above, of each request whose id a completion bears.
-                unsafe {
-                    let count = route.ring.fill_receives((at, completion.byte_len), next);
-                    self.run = route.ring.retire(at..at + count);
-                    self.position += count;
-                }
-                self.outcome.reset(route.label, 0);
+                // SAFETY: as above.
+                let (run, count) = unsafe { route.retire_receives(at, unrouted) };
+                (self.run, self.position) = (run, self.position + count);
                 return true;
             }
         }
@@ -198,12 +168,11 @@ impl Router {
         {
             self.position += 1;
             self.outcome.reset(route.label, 0);
-            // SAFETY: as in `route_next`.
+            // SAFETY: as in `route_next`. The ring holds all from `oldest` to the list.
             unsafe {
                 route.ring.return_room(route.ring.entry(at).requests() - 1);
-                self.run = route.ring.retire(route.oldest..at + 1);
+                self.run = route.retire(route.oldest..at + 1);
             }
-            route.oldest = (at + 1) & (route.ring.slot_count() - 1);
             return true;
         }
         self.route_with_care()
@@ -258,13 +227,12 @@ impl Router {
         } else {
             last
         };
-        route.oldest = end & (ring.slot_count() - 1);
-        // SAFETY: this is the ring's one consumer, and its route outlasts the run. The ring holds
-        // `id`, which the device has just reported, and, if it is cumulative, all since `oldest`.
-        self.run = unsafe { ring.retire(first..end) };
+        // SAFETY: the route outlasts the run. The ring holds `id`, which the device has just
+        // reported, and, if it is cumulative, all since `oldest`.
+        self.run = unsafe { route.retire(first..end) };
         if status == IBV_WC_WR_FLUSH_ERR || (status != IBV_WC_SUCCESS && !ends_before_id) {
             self.describe_failure(at);
-        } else if ring.order == Order::Independent || WorkId(wr_id).unmarked().0 != wr_id {
+        } else if route.ring.order == Order::Independent || WorkId(wr_id).unmarked().0 != wr_id {
             self.describe(at);
         }
         true
@@ -354,7 +322,7 @@ impl Router {
     }
 
     /// Polls the device, unless some of its last batch is left. Says whether anything is new.
-    #[inline]
+    #[inline(always)]
     pub(super) fn refill(&mut self) -> Result<bool> {
         if self.has_unrouted() {
             Ok(true)
@@ -416,7 +384,7 @@ impl Router {
                     // SAFETY: the ring's queue is destroyed or reset, and its producer closed. The
                     // run of one is popped at once.
                     let mut completion = unsafe {
-                        self.run = ring.retire(ring.position(id)..ring.position(id) + 1);
+                        self.run = ring.run(ring.position(id)..ring.position(id) + 1);
                         self.pop()
                     };
                     if let Held::Request(Operation::Receive, memory) = &mut completion.entry.held {
@@ -439,27 +407,6 @@ impl Router {
 #[inline]
 fn ring_of<'a>(routes: &'a [Option<Route>], completion: &ibv_wc) -> Option<&'a Ring> {
     Some(&routes.get(WorkId(completion.wr_id).index())?.as_ref()?.ring)
-}
-
-/// How many of the `later` completions are successes further along the row that `id` is in, `at` some
-/// position, and the position of the last. They all retire with it.
-#[inline(always)]
-fn successes(later: &[ibv_wc], ring: &Ring, (id, at): (WorkId, usize)) -> (usize, usize) {
-    let left = ring.slot_count() - at;
-    let is_in_row =
-        |it: &&ibv_wc| WorkId(it.wr_id).slots_after(id) < left && it.status == IBV_WC_SUCCESS;
-    let count = later.iter().take_while(is_in_row).count();
-    let last = later[..count].last().and_then(|last| ring.find(WorkId(last.wr_id)));
-    last.map_or((0, at), |last| (count, last))
-}
-
-/// Whether it is of a SEND that brought nothing but its bytes.
-#[inline(always)]
-fn is_message(completion: &ibv_wc) -> bool {
-    // rxe gives the last of these flags the meaning of the second.
-    const EXTRAS: u32 = IBV_WC_WITH_IMM | IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK;
-    (completion.status, completion.opcode) == (IBV_WC_SUCCESS, IBV_WC_RECV)
-        && completion.wc_flags & EXTRAS == 0
 }
 
 /// Returns the length of the message.

@@ -20,14 +20,12 @@ impl Buffer {
     /// The region must be private, and nothing else may lead to `range`, which must lie within it
     /// and be no longer than a message.
     pub(super) unsafe fn new(region: &Arc<Region>, range: Range<usize>) -> Self {
-        let start = region.backing.address + range.start as u64;
-        let kind = Kind::Unique { start, capacity: range.len() as u32, home: None };
-        Self(Segment::boxed(region, range, kind))
+        Self(Segment::boxed(region, range, Kind::Unique { home: None }))
     }
 
     getters! { this:
         /// The most bytes that the buffer holds.
-        capacity: usize = this.0.room().length as usize;
+        capacity: usize = this.0.room.length as usize;
         /// What a peer needs to READ the view, if the region allows that.
         remote: RemoteRegion = this.0.remote();
     }
@@ -40,7 +38,7 @@ impl Buffer {
     #[inline]
     pub fn set_view(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
         let range = within(range, self.capacity())?;
-        self.0.view.addr = self.0.room().addr + range.start as u64;
+        self.0.view.addr = self.0.room.addr + range.start as u64;
         self.0.view.length = range.len() as u32;
         Ok(())
     }
@@ -48,7 +46,7 @@ impl Buffer {
     /// Empties the view, at the start of the capacity.
     #[inline]
     pub fn clear(&mut self) {
-        self.0.view = rdma_sys::ibv_sge { length: 0, ..self.0.room() };
+        self.0.view = rdma_sys::ibv_sge { length: 0, ..self.0.room };
     }
 
     /// Shortens the view to at most `len` bytes.
@@ -77,7 +75,7 @@ impl Buffer {
 
     #[inline]
     fn spare(&self) -> usize {
-        let (room, view) = (self.0.room(), self.0.view);
+        let (room, view) = (self.0.room, self.0.view);
         (room.addr + u64::from(room.length) - view.addr - u64::from(view.length)) as usize
     }
 

@@ -1,3 +1,5 @@
+use std::ptr::{self, null_mut};
+use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::Buffer;
@@ -12,9 +14,18 @@ use crate::{Error, ProtectionDomain, RegionBuilder, Result};
 /// Made by [`RegionBuilder::pool`]. Clones share the pool. Taking and dropping lock briefly and
 /// allocate nothing; a hot loop can avoid even that by posting the buffers that it gets back.
 #[derive(Clone)]
-pub struct BufferPool(Arc<Shelf>);
+pub struct BufferPool(Arc<Keeper>);
+
+/// Keeps a shelf's `latest` in use, for as long as the pool has a handle.
+struct Keeper(Arc<Shelf>);
+
+/// What `latest` holds once the keeper has gone.
+const CLOSED: *mut Segment = ptr::dangling_mut();
 
 pub(super) struct Shelf {
+    /// A boxed segment that has come back, and still holds the shelf. One buffer that goes round thus
+    /// costs two atomic operations, where the lock and the count take six.
+    latest: AtomicPtr<Segment>,
     #[expect(clippy::vec_box, reason = "a buffer is its box, and keeps it")]
     free: Mutex<Vec<Box<Segment>>>,
     region: Arc<Region>,
@@ -22,7 +33,36 @@ pub(super) struct Shelf {
 }
 
 impl Shelf {
-    pub(super) fn put(&self, segment: Box<Segment>) {
+    /// Puts a pool's segment back on its shelf.
+    #[inline]
+    pub(super) fn take_back(mut segment: Box<Segment>) {
+        if let Kind::Unique { home: Some(shelf) } = &segment.kind
+            && shelf.latest.load(Ordering::Relaxed).is_null()
+        {
+            let (shelf, raw) = (Arc::as_ptr(shelf), Box::into_raw(segment));
+            // SAFETY: the segment keeps the shelf alive up to the exchange. Another thread may free
+            // both straight afterwards, so as in `Arc`'s drop only the atomic is borrowed.
+            let latest = unsafe { &(*shelf).latest };
+            match latest.compare_exchange(null_mut(), raw, Ordering::Release, Ordering::Relaxed) {
+                Ok(_) => return,
+                // SAFETY: the box was given to nobody.
+                Err(_) => segment = unsafe { Box::from_raw(raw) },
+            }
+        }
+        Self::shelve(segment);
+    }
+
+    /// Only a segment that is off the list may hold the shelf, or the two would keep each other alive.
+    #[inline(never)]
+    fn shelve(mut segment: Box<Segment>) {
+        if let Kind::Unique { home } = &mut segment.kind
+            && let Some(shelf) = home.take()
+        {
+            shelf.put(segment);
+        }
+    }
+
+    fn put(&self, segment: Box<Segment>) {
         match self.free.try_lock() {
             Ok(mut free) => free.push(segment),
             Err(_) => self.put_contended(segment),
@@ -35,6 +75,34 @@ impl Shelf {
         if !self.region.first.domain.context().is_inherited() {
             lock(&self.free).push(segment);
         }
+    }
+}
+
+impl Keeper {
+    /// Takes the latest segment, and leaves `mark` in its place.
+    #[inline]
+    fn replace_latest(&self, mark: *mut Segment) -> Option<Box<Segment>> {
+        let latest = self.0.latest.swap(mark, Ordering::Acquire);
+        // SAFETY: while there is a keeper it is null or a box, which the swap has made ours.
+        (!latest.is_null()).then(|| unsafe { Box::from_raw(latest) })
+    }
+
+    #[inline]
+    fn has_latest(&self) -> bool {
+        !self.0.latest.load(Ordering::Relaxed).is_null()
+    }
+
+    #[inline(never)]
+    fn take_from_list(&self) -> Option<Box<Segment>> {
+        let mut segment = lock(&self.0.free).pop()?;
+        segment.kind = Kind::Unique { home: Some(self.0.clone()) };
+        Some(segment)
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.replace_latest(CLOSED);
     }
 }
 
@@ -56,38 +124,30 @@ impl BufferPool {
         let region = builder.allocate(total)?.0;
 
         let first = region.backing.start().addr().wrapping_neg() % alignment;
-        let free = Mutex::new(Vec::with_capacity(count));
-        let pool = Self(Arc::new(Shelf { free, region, buffer_len: len }));
+        let (latest, free) = (AtomicPtr::default(), Mutex::new(Vec::with_capacity(count)));
+        let shelf = Arc::new(Shelf { latest, free, region, buffer_len: len });
         for start in (0..count).rev().map(|index| first + index * stride) {
             // SAFETY: the region is new and private, and the ranges lie apart within it.
-            drop(pool.claim(unsafe { Buffer::new(&pool.0.region, start..start + len) }.0));
+            shelf.put(unsafe { Buffer::new(&shelf.region, start..start + len) }.0.into_box());
         }
-        Ok(pool)
+        Ok(Self(Arc::new(Keeper(shelf))))
     }
 
     /// Takes a buffer, with all of it in view, unless all are in use. It holds what its last user
     /// left in it.
     #[inline]
     pub fn take(&self) -> Option<Buffer> {
-        let segment = lock(&self.0.free).pop()?;
-        Some(self.claim(Handle::new(segment)))
-    }
-
-    /// Only a buffer that is out holds the shelf, or the two would keep each other alive.
-    #[inline]
-    fn claim(&self, mut handle: Handle) -> Buffer {
-        handle.view = handle.room();
-        if let Kind::Unique { home, .. } = &mut handle.kind {
-            *home = Some(self.0.clone());
-        }
-        Buffer(handle)
+        let latest = if self.0.has_latest() { self.0.replace_latest(null_mut()) } else { None };
+        let mut segment = latest.or_else(|| self.0.take_from_list())?;
+        segment.view = segment.room;
+        Some(Buffer(Handle::new(segment)))
     }
 
     getters! { this:
         /// How many buffers can be taken now.
-        available: usize = lock(&this.0.free).len();
+        available: usize = lock(&this.0.0.free).len() + usize::from(this.0.has_latest());
         /// The capacity of each buffer.
-        buffer_len: usize = this.0.buffer_len;
+        buffer_len: usize = this.0.0.buffer_len;
     }
 
     /// Registers the pool in another domain, on any device.
@@ -96,7 +156,7 @@ impl BufferPool {
     ///
     /// Fails if that device cannot register it.
     pub fn register_in(&self, domain: &ProtectionDomain) -> Result<()> {
-        self.0.region.register_in(domain)
+        self.0.0.region.register_in(domain)
     }
 }
 

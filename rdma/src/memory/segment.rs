@@ -22,13 +22,23 @@ pub(crate) const MAX_MESSAGE_LEN: usize = 1 << 31;
 /// against its port's limit, so a post of a shorter one pays nothing for that.
 pub(crate) const PLAIN_MESSAGE_LEN: usize = 1 << 30;
 
+/// Whether a segment needs no care for its length. Some adapters take zero for 2 GiB.
+#[inline]
+pub(super) fn is_plain_len(len: usize) -> bool {
+    (1..=PLAIN_MESSAGE_LEN).contains(&len)
+}
+
 /// A range of a region, in the form that the adapter wants.
 pub(crate) struct Segment {
     /// The bytes in view.
     pub(crate) view: ibv_sge,
+    /// What a receive may fill: all of a buffer, or the view of a slice. It has the view's key.
+    pub(crate) room: ibv_sge,
     /// The domain in which `view` is all that a request needs: its key is for there, no list follows,
-    /// and its room is within [`PLAIN_MESSAGE_LEN`]. Zero if that is not known of any.
+    /// and its room has a [plain length](is_plain_len). Zero if that is not known of any.
     pub(crate) alone_in: usize,
+    /// The same if it [suits any receive](Self::suits_any_receive), and zero otherwise.
+    pub(crate) receives_alone_in: usize,
     /// The rest of a list.
     pub(crate) next: Memory,
     pub(crate) writable: bool,
@@ -39,10 +49,8 @@ pub(crate) struct Segment {
 }
 
 pub(super) enum Kind {
-    /// The only way to the `capacity` bytes from `start`.
+    /// The only way to the bytes of its room.
     Unique {
-        start: u64,
-        capacity: u32,
         home: Option<Arc<Shelf>>,
     },
     Shared(Arc<Buffer>),
@@ -55,16 +63,26 @@ impl Segment {
         let addr = region.backing.address + range.start as u64;
         let writable = region.backing.writable && !matches!(kind, Kind::Shared(_));
         let spare = if matches!(kind, Kind::Opaque) { region.spares.take() } else { None };
-        let segment = Self {
-            view: ibv_sge { addr, length: range.len() as u32, lkey: region.first.local_key },
-            alone_in: if range.len() <= PLAIN_MESSAGE_LEN { region.first.domain.id() } else { 0 },
+        let view = ibv_sge { addr, length: range.len() as u32, lkey: region.first.local_key };
+        let mut segment = Self {
+            view,
+            room: view,
+            alone_in: 0,
+            receives_alone_in: 0,
             next: Memory::default(),
             writable,
             suits_any_receive: writable && !matches!(region.backing.owner, Owner::Dmabuf { .. }),
             kind,
             region: region.clone(),
         };
+        segment.set_alone_in(if is_plain_len(range.len()) { region.first.domain.id() } else { 0 });
         Handle::new(Box::write(spare.unwrap_or_else(Box::new_uninit), segment))
+    }
+
+    #[inline]
+    pub(super) fn set_alone_in(&mut self, domain: usize) {
+        self.alone_in = domain;
+        self.receives_alone_in = if self.suits_any_receive { domain } else { 0 };
     }
 
     /// Where the view starts in its region.
@@ -88,21 +106,18 @@ impl Segment {
     pub(crate) fn use_in(&mut self, domain: &ProtectionDomain) -> Result<()> {
         if self.alone_in != domain.id() {
             self.view.lkey = self.region.in_domain(domain, |known| known.local_key)?;
-            let is_plain =
-                self.next.0.is_none() && self.room().length as usize <= PLAIN_MESSAGE_LEN;
-            self.alone_in = if is_plain { domain.id() } else { 0 };
+            self.room.lkey = self.view.lkey;
+            let is_plain = self.next.0.is_none() && is_plain_len(self.room.length as usize);
+            self.set_alone_in(if is_plain { domain.id() } else { 0 });
         }
         Ok(())
     }
 
-    /// What a receive may fill: all of a buffer, or the view of a slice.
-    #[inline]
-    pub(crate) fn room(&self) -> ibv_sge {
-        match self.kind {
-            Kind::Unique { start, capacity, .. } => {
-                ibv_sge { addr: start, length: capacity, ..self.view }
-            }
-            _ => self.view,
+    /// Makes a buffer's view the start of its room, as far as `len` bytes filled that.
+    #[inline(always)]
+    fn mark_received(&mut self, len: u32) {
+        if let Kind::Unique { .. } = self.kind {
+            (self.view.addr, self.view.length) = (self.room.addr, len.min(self.room.length));
         }
     }
 
@@ -119,6 +134,11 @@ impl Handle {
     pub(super) fn new(segment: Box<Segment>) -> Self {
         Self(ManuallyDrop::new(segment))
     }
+
+    pub(super) fn into_box(self) -> Box<Segment> {
+        // SAFETY: the handle is never dropped, so the box is not used again.
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
+    }
 }
 
 impl Drop for Handle {
@@ -133,10 +153,8 @@ impl Drop for Handle {
 fn release(mut segment: Box<Segment>) {
     // A loop, since a long list would overflow the stack.
     while segment.next.pop().is_some() {}
-    if let Kind::Unique { home, .. } = &mut segment.kind
-        && let Some(shelf) = home.take()
-    {
-        shelf.put(segment);
+    if let Kind::Unique { home: Some(_) } = segment.kind {
+        Shelf::take_back(segment);
     } else if let Kind::Opaque = segment.kind {
         let raw = Box::into_raw(segment);
         // SAFETY: the segment is moved out once, and its box then counts as uninitialized.
@@ -214,7 +232,7 @@ impl Memory {
         let mut link = self;
         while link.0.is_some() {
             let segment = link.0.as_deref_mut().expect("just checked");
-            segment.alone_in = 0;
+            segment.set_alone_in(0);
             link = &mut segment.next;
         }
         link
@@ -291,10 +309,26 @@ impl Memory {
         Some(first)
     }
 
+    #[inline(always)]
+    fn is_one_buffer(&self) -> bool {
+        matches!(
+            self.0.as_deref(),
+            Some(Segment { next: Self(None), kind: Kind::Unique { .. }, .. })
+        )
+    }
+
+    /// If this is one buffer, takes it, as filled by a message of `len` bytes.
+    #[inline(always)]
+    pub(crate) fn take_received(&mut self, len: u32) -> Option<Buffer> {
+        let mut only = if self.is_one_buffer() { self.0.take() } else { None }?;
+        only.mark_received(len);
+        Some(Buffer(only))
+    }
+
     pub(crate) fn only_buffer_mut(&mut self) -> Option<&mut [u8]> {
-        let only = self.0.as_deref().filter(|first| first.next.0.is_none())?;
+        let only = self.0.as_deref().filter(|_| self.is_one_buffer())?;
         // SAFETY: as in `Buffer::deref`; whoever can borrow the memory is not a queue.
-        matches!(only.kind, Kind::Unique { .. }).then(|| unsafe { &mut *only.bytes() })
+        Some(unsafe { &mut *only.bytes() })
     }
 
     /// If this is one opaque slice, and not empty, the segment for another range of its region, with
@@ -332,11 +366,7 @@ impl Memory {
     #[inline(always)]
     pub(crate) fn mark_received(&mut self, len: u32) {
         match self.0.as_deref_mut() {
-            Some(Segment { next: Self(None), kind, view, .. }) => {
-                if let Kind::Unique { start, capacity, .. } = *kind {
-                    (view.addr, view.length) = (start, len.min(capacity));
-                }
-            }
+            Some(only @ Segment { next: Self(None), .. }) => only.mark_received(len),
             _ => self.mark_list_received(len),
         }
     }
@@ -344,12 +374,8 @@ impl Memory {
     #[inline(never)]
     fn mark_list_received(&mut self, mut len: u32) {
         let Ok(()) = self.try_for_each::<std::convert::Infallible>(|segment| {
-            let room = segment.room();
-            let length = len.min(room.length);
-            len -= length;
-            if let Kind::Unique { .. } = segment.kind {
-                segment.view = ibv_sge { length, ..room };
-            }
+            segment.mark_received(len);
+            len = len.saturating_sub(segment.room.length);
             Ok(())
         });
     }

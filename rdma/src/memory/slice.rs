@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::private::check_buffer_len;
 use super::region::Region;
-use super::segment::{Handle, Kind, PLAIN_MESSAGE_LEN, Segment};
+use super::segment::{Handle, Kind, Segment, is_plain_len};
 use super::within;
 use crate::{Error, ProtectionDomain, RemoteRegion, Result};
 
@@ -52,12 +52,13 @@ impl OpaqueSlice {
     pub fn reslice(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
         let backing = &self.0.region.backing;
         let (start, range) = (backing.address, within(range, backing.len)?);
-        if range.len() > PLAIN_MESSAGE_LEN {
+        if !is_plain_len(range.len()) {
             check_buffer_len(range.len())?;
-            self.0.alone_in = 0;
+            self.0.set_alone_in(0);
         }
-        self.0.view.addr = start + range.start as u64;
-        self.0.view.length = range.len() as u32;
+        let (segment, place) = (&mut *self.0, (start + range.start as u64, range.len() as u32));
+        (segment.view.addr, segment.view.length) = place;
+        (segment.room.addr, segment.room.length) = place;
         Ok(())
     }
 

@@ -30,7 +30,7 @@ const ALL_WORDS: usize = FIRST_WORD + Lane::LEN / 8;
 
 impl Lane {
     /// The length of every lane.
-    pub const LEN: usize = (1060 << 10) - 8 * FIRST_WORD;
+    pub const LEN: usize = (1092 << 10) - 8 * FIRST_WORD;
 
     /// A lane that only this process has, for the transport's simulation.
     #[doc(hidden)]
@@ -74,6 +74,12 @@ impl Lane {
         let to = self.bytes(offset, bytes.len());
         // SAFETY: as in `read`.
         to.map(|to| unsafe { dma::copy(bytes.as_ptr(), to, bytes.len()) }).is_some()
+    }
+
+    /// Hints that the word with this index is about to be written.
+    #[inline(always)]
+    pub fn prefetch_for_write(&self, index: usize) {
+        self.words().get(index).inspect(|word| dma::prefetch_for_write(word));
     }
 
     #[inline]

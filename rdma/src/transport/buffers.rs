@@ -37,6 +37,11 @@ struct Pool {
 }
 
 impl Pool {
+    #[inline]
+    fn take(&mut self) -> Option<Buffer> {
+        self.buffers.take().inspect(|_| self.is_wanted = true)
+    }
+
     fn is_idle(&self) -> bool {
         self.buffers.available() == self.count
     }
@@ -55,12 +60,16 @@ impl Class {
         self.pools.iter().map(|pool| pool.count * pool.buffers.buffer_len()).sum()
     }
 
+    #[inline]
     fn take(&mut self) -> Option<Buffer> {
-        (self.cursor..self.pools.len()).chain(0..self.cursor).find_map(|index| {
-            let buffer = self.pools[index].buffers.take()?;
-            (self.cursor, self.pools[index].is_wanted) = (index, true);
-            Some(buffer)
-        })
+        self.pools.get_mut(self.cursor)?.take().or_else(|| self.seek())
+    }
+
+    #[inline(never)]
+    fn seek(&mut self) -> Option<Buffer> {
+        (self.cursor + 1..self.pools.len())
+            .chain(0..self.cursor)
+            .find_map(|index| self.pools[index].take().inspect(|_| self.cursor = index))
     }
 
     /// Adds a pool of `len`-byte buffers, and takes one.
@@ -142,6 +151,12 @@ impl Buffers {
         }
     }
 
+    /// Up to `most` buffers for frames, of those that are at hand.
+    #[inline]
+    pub fn spare_frames(&mut self, most: usize) -> impl Iterator<Item = Buffer> {
+        self.spare.drain(self.spare.len().saturating_sub(most)..)
+    }
+
     #[cold]
     fn grow_frames(&mut self) -> Result<Buffer, Shortage> {
         let frame = self.frames.grow(&self.domain, FRAME_LEN, usize::MAX).or_else(|_| {
@@ -154,7 +169,7 @@ impl Buffers {
     }
 
     /// Takes back what [`frame`](Self::frame) gave.
-    #[inline]
+    #[inline(always)]
     pub fn recycle(&mut self, frame: Buffer) {
         self.spare.push(frame);
     }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::{Error, ErrorKind, Loss};
+use crate::{Error, ErrorKind, Loss, Result};
 
 #[cold]
 pub fn invalid(message: impl Into<String>) -> Error {
@@ -33,4 +33,13 @@ pub fn lost(loss: Loss, cause: impl Display) -> Error {
 #[cold]
 pub fn violation(deed: impl Display) -> Error {
     Error::new(ErrorKind::Protocol, format!("the peer {deed}, so its connection was ended"))
+}
+
+/// Turns the error of an orderly end into `None`.
+#[inline]
+pub fn until_closed<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::Closed => Ok(None),
+        outcome => outcome.map(Some),
+    }
 }

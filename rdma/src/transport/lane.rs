@@ -1,20 +1,22 @@
 //! The two ends of the ring in a [`Lane`], as docs/transport-wire.md describes it.
 
+use std::hint;
 use std::sync::atomic::{Ordering, fence};
 
-use rdma_wire::ring::{Consumer, FIRST_SLOT, Producer, SLOT_WORDS, Words};
+use rdma_wire::ring::{Consumer, FIRST_SLOT, LINE, Producer, Words};
 
 use super::message::SHORT_LEN;
 use crate::Lane;
 
+const SLOT_LEN: usize = Shared::LINES * LINE;
 /// The bytes that a slot holds behind its first word.
-const INLINE_LEN: usize = 8 * (SLOT_WORDS - 1);
+const INLINE_LEN: usize = SLOT_LEN - 8;
 const FIRST_BYTE: usize = Lane::LEN - Shared::BYTES as usize;
 /// What a slot is of the ring, as a share of its bytes.
 const SLOT_WEIGHT: usize = (Shared::BYTES / Shared::SLOTS) as usize;
 const QUARTER: usize = Shared::BYTES as usize / 4;
 
-const _: () = assert!(8 * (FIRST_SLOT + Shared::SLOTS as usize * SLOT_WORDS) <= FIRST_BYTE);
+const _: () = assert!(8 * FIRST_SLOT + Shared::SLOTS as usize * SLOT_LEN <= FIRST_BYTE);
 const _: () = assert!(SHORT_LEN <= INLINE_LEN);
 
 /// What an item's bytes are.
@@ -33,6 +35,9 @@ impl Words for Shared {
     const SLOTS: u64 = 512;
     /// A line is taken back twice as fast once it has left the reader's own cache.
     const BYTES: u64 = 1 << 20;
+    /// Processors fetch lines in pairs. With a slot in each, a reader would take away the line that
+    /// is being written.
+    const LINES: usize = 2;
 
     #[inline(always)]
     fn load(&self, index: usize, order: Ordering) -> u64 {
@@ -55,22 +60,26 @@ impl Words for Shared {
     }
 }
 
-pub struct Outgoing(pub Producer<Shared>);
+pub struct Outgoing {
+    pub ring: Producer<Shared>,
+    /// The length of the last item, until [`prepare`](Self::prepare) has used it.
+    last_len: Option<usize>,
+}
 
 impl Outgoing {
     pub fn new(lane: Lane) -> Self {
-        Self(Producer::new(Shared(lane)))
+        Self { ring: Producer::new(Shared(lane)), last_len: None }
     }
 
     #[inline(always)]
     pub fn is_withdrawn(&self) -> bool {
-        self.0.words.0.is_withdrawn()
+        self.ring.words.0.is_withdrawn()
     }
 
     /// Publishes an item of these two parts, if there is room.
     #[inline(always)]
     pub fn put(&mut self, kind: u8, head: &[u8], body: &[u8]) -> bool {
-        let (ring, len) = (&mut self.0, head.len() + body.len());
+        let (ring, len) = (&mut self.ring, head.len() + body.len());
         let Some(room) = ring.reserve(if len <= INLINE_LEN { 0 } else { len }, 0) else {
             return false;
         };
@@ -81,12 +90,38 @@ impl Outgoing {
             (head.is_empty() || lane.write(at, head)) && lane.write(at + head.len(), body);
         debug_assert!(is_written, "the ring lies within the lane");
         ring.publish_head(room, u64::from(kind) << 16 | (len as u64) << 24 | (at as u64) << 40);
+        self.last_len = Some(len);
         true
+    }
+
+    /// For an end that waits: takes the lines that another item like the last would need from the
+    /// reader's cache, but not the one that the reader watches. Returns whether that is all it needs.
+    #[inline(always)]
+    pub fn prepare(&mut self) -> bool {
+        let Some(len) = self.last_len.take() else { return false };
+        if len <= LINE - 8 {
+            return true;
+        }
+        if len <= INLINE_LEN {
+            self.ring.words.0.prefetch_for_write(self.ring.next_slot() + LINE / 8);
+        } else if let Some(room) = self.ring.reserve(len, 0) {
+            // Most of so many hints would be dropped.
+            for at in (room.offset..room.offset + len).step_by(LINE) {
+                self.ring.words.store((FIRST_BYTE + at) / 8, 0, Ordering::Relaxed);
+            }
+        }
+        false
+    }
+
+    /// Sends for the line that the reader watches. It is of use only just before an item is put.
+    #[inline(always)]
+    pub fn prefetch_slot(&self) {
+        self.ring.words.0.prefetch_for_write(self.ring.next_slot());
     }
 
     /// Whether a ring that was full is worth another try.
     pub fn has_reopened(&mut self) -> bool {
-        self.0.reserve(QUARTER, Shared::SLOTS / 4).is_some()
+        self.ring.reserve(QUARTER, Shared::SLOTS / 4).is_some()
     }
 }
 
@@ -109,6 +144,21 @@ impl Incoming {
 
     pub fn new(lane: Lane) -> Self {
         Self { ring: Consumer::new(Shared(lane)), released: 0 }
+    }
+
+    /// Looks up to so many times for an item, and says whether there is one.
+    #[inline(always)]
+    pub fn watch(&self, looks: u32) -> bool {
+        for _ in 0..looks {
+            if !self.ring.is_empty() {
+                // The slot's second line is on its way while the first is being checked.
+                self.ring.words.load(self.ring.next_slot() + LINE / 8, Ordering::Relaxed);
+                return true;
+            }
+            // Without a pause the loads keep taking the line from the writer.
+            hint::spin_loop();
+        }
+        false
     }
 
     #[inline(always)]

@@ -67,6 +67,14 @@ impl Header {
         (u64::from(credits) | u64::from(filler) << 16 | u64::from(consumed) << 32).to_le_bytes()
     }
 
+    /// One that has no flag set.
+    #[inline(always)]
+    pub fn plain(bytes: &[u8; HEADER_LEN]) -> Option<Self> {
+        let word = u64::from_le_bytes(*bytes);
+        let header = Self { credits: word as u16, filler: false, consumed: (word >> 32) as u32 };
+        (bytes[2..4] == [0; 2]).then_some(header)
+    }
+
     /// The header, and the records behind it.
     #[inline]
     pub fn parse(frame: &[u8]) -> Result<(Self, &[u8]), Malformed> {

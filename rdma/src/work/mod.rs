@@ -10,6 +10,7 @@ mod receiver;
 mod request;
 mod ring;
 mod sender;
+mod single;
 mod staging;
 
 pub use error::PostError;

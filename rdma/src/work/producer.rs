@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::{Entry, Order, Ring, Slot, WorkId};
+use super::{Entry, Ring, Slot, WorkId};
 use crate::{Error, ErrorKind, Ticket};
 
 /// The posting end of a ring.
@@ -72,16 +72,16 @@ impl Producer {
         if room == 0 {
             return false;
         }
-        let len = match ring.order {
-            // The room proves that these slots' last run is over: see `Ring::slots`.
-            Order::Cumulative => room.min(ring.slots_from(start).len()),
-            Order::Independent => {
-                while !ring.slots_from(start)[0].is_vacant() {
-                    start = start.with_sequence_of(start.0.wrapping_add(WorkId::STEP));
-                }
-                ring.slots_from(start).iter().take(room).take_while(|slot| slot.is_vacant()).count()
+        let len = if ring.has_gaps() {
+            while !ring.slots_from(start)[0].is_vacant() {
+                start = start.with_sequence_of(start.0.wrapping_add(WorkId::STEP));
             }
+            ring.slots_from(start).iter().take(room).take_while(|slot| slot.is_vacant()).count()
+        } else {
+            // The room proves that these slots' last run is over: see `Ring::slots`.
+            room.min(ring.slots_from(start).len())
         };
+        debug_assert!(ring.slots_from(start)[..len].iter().all(Slot::is_vacant));
         self.origin = ring.slots_from(start).as_ptr().wrapping_byte_sub(start.0 as usize);
         self.restart_at(start, self.pushed());
         self.window_end = start.0.wrapping_add(len as u64 * WorkId::STEP);

@@ -8,6 +8,7 @@ use std::{mem, slice};
 use rdma_sys::*;
 
 use super::error::{READ_ONLY, UNCERTAIN, check_segment_count};
+use super::single::{Parts, Post, Single, unsupported};
 use super::staging::no_segment;
 use super::{Entry, Producer, WorkId};
 use crate::os::errno_of;
@@ -34,6 +35,18 @@ impl ReceiveTarget {
         }
     }
 
+    /// The function that posts, and its first argument.
+    fn entry_point(&self) -> (Post<ibv_recv_wr>, *mut ibv_qp) {
+        match self {
+            Self::QueuePair(handle) => {
+                // SAFETY: the context is open.
+                let post = unsafe { (*handle.domain.context().as_raw()).ops.post_recv };
+                (post.unwrap_or(unsupported), handle.as_raw())
+            }
+            Self::Shared(handle) => (post_shared, Arc::as_ptr(handle).cast_mut().cast()),
+        }
+    }
+
     fn copies_receives(&self) -> &OnceLock<bool> {
         match self {
             Self::QueuePair(handle) => &handle.copies_receives,
@@ -51,9 +64,9 @@ impl ReceiveTarget {
 
 pub(crate) struct Receiver {
     pub(crate) producer: Producer,
-    /// The target's C object. It is used only while the producer has a window, which it never has once
-    /// the queue pair is destroyed.
-    raw: *mut (),
+    /// Used only while the producer has a window, which it never has once the queue pair is destroyed.
+    entry_point: (Post<ibv_recv_wr>, *mut ibv_qp),
+    single: Single<ibv_recv_wr>,
     segments: Vec<ibv_sge>,
     /// The requests of a list, and all their segments. They mean nothing between posts.
     list: (Vec<ibv_recv_wr>, Vec<ibv_sge>),
@@ -79,7 +92,7 @@ impl Receiver {
         max_segments: u32,
         datagrams: bool,
     ) -> Result<Self> {
-        let (raw, domain) = (target.as_raw(), target.domain().clone());
+        let domain = target.domain().clone();
         let mut header = None;
         if datagrams {
             let headers = domain
@@ -93,7 +106,12 @@ impl Receiver {
         let segments = Vec::with_capacity(max_segments as usize + 1);
         Ok(Self {
             producer,
-            raw,
+            entry_point: target.entry_point(),
+            single: Single::new(|sg_list| ibv_recv_wr {
+                sg_list,
+                num_sge: 1,
+                ..Default::default()
+            }),
             segments,
             list: Default::default(),
             header,
@@ -110,29 +128,41 @@ impl Receiver {
 
     #[inline(always)]
     pub(crate) fn post(&mut self, memory: Memory, tag: u64) -> Result<Ticket, PostError> {
-        let Some(mut segment) = self.plain_segment(&memory).filter(|_| self.ensure_window()) else {
-            return self.post_with_care(memory, tag);
-        };
-        // SAFETY: a window is open. The ring takes the memory, which is writable and of this domain.
+        let plain = self.ensure_window().then(|| self.plain_segment(&memory));
+        let Some(Some(&segment)) = plain else { return self.post_with_care(memory, tag) };
+        // SAFETY: a window is open, and `single` is the receiver's alone. The ring takes the memory,
+        // which is writable and of this domain.
         unsafe {
+            let single = self.single.as_ptr();
+            (*single).segment = segment;
             let id = self.producer.push(entry(memory, tag));
-            self.submit_one(id, &mut segment, 1)
+            (*single).request.wr_id = id.0;
+            match Parts::post(single, self.entry_point) {
+                Ok(()) => Ok(self.producer.ticket(id)),
+                Err(result) => Err(self.recover_single(result)),
+            }
         }
     }
 
     /// The segment of a receive that has just one, if [`describe`](Self::describe) would leave it so.
     #[inline(always)]
-    fn plain_segment(&self, memory: &Memory) -> Option<ibv_sge> {
+    fn plain_segment<'a>(&self, memory: &'a Memory) -> Option<&'a ibv_sge> {
         let only = memory.0.as_deref()?;
-        let plain = only.alone_in == self.domain_unless_datagrams && only.suits_any_receive;
-        Some(only.room()).filter(|room| plain && room.length != 0)
+        (only.receives_alone_in == self.domain_unless_datagrams).then_some(&only.room)
     }
 
     #[inline(always)]
     fn ensure_window(&mut self) -> bool {
-        self.producer.has_window() || self.producer.open_window(usize::MAX)
+        self.producer.has_window() || self.open_window()
     }
 
+    #[cold]
+    #[inline(never)]
+    fn open_window(&mut self) -> bool {
+        self.producer.open_window(usize::MAX)
+    }
+
+    #[cold]
     #[inline(never)]
     fn post_with_care(&mut self, mut memory: Memory, tag: u64) -> Result<Ticket, PostError> {
         let described = self.describe(&mut memory);
@@ -173,7 +203,7 @@ impl Receiver {
             }
             segment.use_in(&self.domain)?;
             // Some adapters take a length of zero for 2 GiB.
-            self.segments.extend(Some(segment.room()).filter(|room| room.length != 0));
+            self.segments.extend(Some(segment.room).filter(|room| room.length != 0));
             count += 1;
             Ok(())
         })?;
@@ -189,23 +219,9 @@ impl Receiver {
         let id = unsafe { self.admit(entry) };
         let num_sge = self.segments.len() as i32;
         let sg_list = if num_sge == 0 { no_segment() } else { self.segments.as_mut_ptr() };
+        let request = ibv_recv_wr { wr_id: id.0, next: null_mut(), sg_list, num_sge };
         // SAFETY: the ring owns the memory, and this is its latest entry.
-        unsafe { self.submit_one(id, sg_list, num_sge) }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`submit`](Self::submit), of the request that these make.
-    #[inline(always)]
-    unsafe fn submit_one(
-        &mut self,
-        id: WorkId,
-        sg_list: *mut ibv_sge,
-        num_sge: c_int,
-    ) -> Result<Ticket, PostError> {
-        let mut request = ibv_recv_wr { wr_id: id.0, next: null_mut(), sg_list, num_sge };
-        // SAFETY: the caller's contract.
-        unsafe { self.submit(slice::from_mut(&mut request)) }.map(|()| self.producer.ticket(id))
+        unsafe { self.submit(&mut [request]) }.map(|()| self.producer.ticket(id))
     }
 
     /// Posts the whole list with one call, or nothing if any of it fails the checks.
@@ -216,11 +232,8 @@ impl Receiver {
             return self.post(memory, tag).map(drop);
         }
         let (mut requests, mut segments) = mem::take(&mut self.list);
-        let is_plain = (1..=self.producer.room()).contains(&list.len()) && {
-            segments.resize(list.len(), ibv_sge::default());
-            let mut pairs = list.iter().zip(&mut segments);
-            pairs.all(|((memory, _), to)| self.plain_segment(memory).map(|it| *to = it).is_some())
-        };
+        let is_plain = (1..=self.producer.room()).contains(&list.len())
+            && list.iter().all(|(memory, _)| self.plain_segment(memory).is_some());
         let posted = match is_plain {
             // SAFETY: that has just been checked.
             true => unsafe { self.post_plain(list, &mut requests, &mut segments) },
@@ -232,28 +245,29 @@ impl Receiver {
 
     /// # Safety
     ///
-    /// The list must not be empty, `segments` must be the [plain ones](Self::plain_segment) of its
-    /// receives, and the queue must have room for all.
+    /// The list must not be empty, each receive must have a [plain segment](Self::plain_segment), and
+    /// the queue must have room for all.
     #[inline(always)]
     unsafe fn post_plain(
         &mut self,
         list: &mut Vec<(Memory, u64)>,
         requests: &mut Vec<ibv_recv_wr>,
-        segments: &mut [ibv_sge],
+        segments: &mut Vec<ibv_sge>,
     ) -> Result<(), PostError> {
         let count = list.len();
         requests.resize(count, ibv_recv_wr::default());
+        segments.resize(count, ibv_sge::default());
+        let (from, to, segments) = (list.as_ptr(), requests.as_mut_ptr(), segments.as_mut_ptr());
         // SAFETY: all three are that long, and each receive is moved out once, with nothing between
         // that can panic. With room there is a window. The ring's latest entries own the memory.
         unsafe {
             list.set_len(0);
             for index in 0..count {
-                let (memory, tag) = list.as_ptr().add(index).read();
-                let sg_list = segments.as_mut_ptr().add(index);
+                let ((memory, tag), sg_list) = (from.add(index).read(), segments.add(index));
+                *sg_list = memory.0.as_deref().unwrap_unchecked().room;
                 self.ensure_window();
                 let wr_id = self.producer.push(entry(memory, tag)).0;
-                *requests.get_unchecked_mut(index) =
-                    ibv_recv_wr { wr_id, next: null_mut(), sg_list, num_sge: 1 };
+                *to.add(index) = ibv_recv_wr { wr_id, next: null_mut(), sg_list, num_sge: 1 };
             }
             self.submit(requests)
         }
@@ -325,10 +339,7 @@ impl Receiver {
         // owns the memory and the headers' region.
         let result = unsafe {
             (1..requests.len()).for_each(|index| (*first.add(index - 1)).next = first.add(index));
-            match &self.target {
-                ReceiveTarget::QueuePair(_) => ibv_post_recv(self.raw.cast(), first, &mut bad),
-                ReceiveTarget::Shared(shared) => shared.post(first, &mut bad),
-            }
+            (self.entry_point.0)(self.entry_point.1, first, &mut bad)
         };
         if result == 0 && bad.is_null() {
             return Ok(());
@@ -350,6 +361,12 @@ impl Receiver {
             .rev()
             .map(|request| unsafe { self.producer.take_back(WorkId(request.wr_id)) });
         entries.collect::<Vec<_>>().into_iter().rev()
+    }
+
+    #[cold]
+    fn recover_single(&mut self, result: c_int) -> PostError {
+        let blamed = self.single.take_blame();
+        self.recover(result, blamed.as_ref().map(slice::from_ref))
     }
 
     /// Unless the provider named requests as refused it may have taken them, so the ring keeps them.
@@ -376,6 +393,18 @@ impl Receiver {
 #[inline(always)]
 fn entry(memory: Memory, tag: u64) -> Entry {
     Entry::new(Operation::Receive, memory, tag)
+}
+
+/// # Safety
+///
+/// `queue` must lead to a [`SharedHandle`], and the rest be valid for `ibv_post_srq_recv`.
+unsafe extern "C" fn post_shared(
+    queue: *mut ibv_qp,
+    first: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe { (*queue.cast::<SharedHandle>()).post(first, bad) }
 }
 
 /// A dmabuf's address is the caller's choice, so a copy to it could land anywhere in the process.

@@ -10,7 +10,7 @@ use std::cell::UnsafeCell;
 use std::mem::{self, MaybeUninit};
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use crossbeam_utils::CachePadded;
@@ -19,9 +19,10 @@ use super::WorkId;
 use crate::completion::Path;
 use crate::memory::QueuedBind;
 use crate::os::lock;
-use crate::{Memory, OpaqueRegion, Operation, PreparedList};
+use crate::{Buffer, Memory, OpaqueRegion, Operation, PreparedList};
 
-const VACANT: u64 = 0;
+/// No request has this id, and unlike zero it is not what a provider leaves in a field.
+const VACANT: u64 = 1;
 
 /// What is kept of a request, or of a list of them, until it completes.
 pub(crate) struct Entry {
@@ -55,10 +56,10 @@ impl Entry {
         }
     }
 
-    /// If this is a receive, makes it one that a SEND or a WRITE of `len` bytes has used up.
+    /// Makes this receive one that a SEND or a WRITE of `len` bytes has used up.
     #[inline(always)]
     pub(crate) fn mark_received(&mut self, operation: Operation, len: u32) {
-        if let Held::Request(Operation::Receive, memory) = &mut self.held {
+        if let Held::Request(_, memory) = &mut self.held {
             memory.mark_received(if operation == Operation::Receive { len } else { 0 });
             let received = Held::Received(operation, len, mem::take(memory));
             mem::forget(mem::replace(&mut self.held, received));
@@ -109,6 +110,11 @@ impl Slot {
         Some(self.id.load(Ordering::Acquire)).filter(|&id| id != VACANT).map(WorkId)
     }
 
+    #[inline(always)]
+    fn holds(&self, id: WorkId) -> bool {
+        self.id.load(Ordering::Acquire) == id.0
+    }
+
     /// # Safety
     ///
     /// The slot must be vacant, and the caller its only producer.
@@ -156,6 +162,8 @@ pub(crate) struct Ring {
     slots: Box<[Slot]>,
     /// How many requests the consumer has seen complete. It wraps.
     retired: CachePadded<AtomicU32>,
+    /// Set, before their room is returned, once requests have completed out of order.
+    has_gaps: AtomicBool,
     pub(crate) first: WorkId,
     pub(crate) depth: u32,
     pub(crate) order: Order,
@@ -172,8 +180,8 @@ pub(crate) struct Ring {
 impl Ring {
     pub(crate) fn new(first: WorkId, depth: u32, order: Order, label: Option<u64>) -> Self {
         let slots = (0..(2 * depth).next_power_of_two()).map(|_| Slot::vacant()).collect();
-        let (retired, headers, path, binds) = Default::default();
-        Self { slots, retired, first, depth, order, label, headers, path, binds }
+        let (retired, has_gaps, headers, path, binds) = Default::default();
+        Self { slots, retired, has_gaps, first, depth, order, label, headers, path, binds }
     }
 
     /// Keeps a bind's hold on its window until the request `id`, which is yet to be pushed, is over.
@@ -218,13 +226,40 @@ impl Ring {
         self.retired.load(Ordering::Acquire)
     }
 
+    /// Whether the requests in flight may be other than one row. Ask after [`retired`](Self::retired).
+    #[inline]
+    pub(super) fn has_gaps(&self) -> bool {
+        self.has_gaps.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn note_gap(&self) {
+        self.has_gaps.store(true, Ordering::Relaxed);
+    }
+
     /// Where `id` is, if the ring holds it.
     #[inline]
     pub(crate) fn find(&self, id: WorkId) -> Option<usize> {
         let position = self.position(id);
         // SAFETY: the number of slots is a power of two, and the position is masked by it.
-        (unsafe { self.slots.get_unchecked(position) }.id.load(Ordering::Acquire) == id.0)
-            .then_some(position)
+        unsafe { self.slots.get_unchecked(position) }.holds(id).then_some(position)
+    }
+
+    /// Vacates the slot of the receive `id`, if that has this tag and one buffer. Returns the buffer,
+    /// with `len` bytes in view. The room is still to be returned.
+    ///
+    /// # Safety
+    ///
+    /// The caller must be the only consumer, and the device have just reported `id` as a success.
+    #[inline(always)]
+    pub(crate) unsafe fn take_message(&self, id: WorkId, tag: u64, len: u32) -> Option<Buffer> {
+        let slot = self.slots_from(id).first().filter(|slot| slot.holds(id))?;
+        // SAFETY: the caller's contract, by which the slot is the consumer's.
+        let entry = unsafe { (*slot.entry.get()).assume_init_mut() };
+        let Held::Request(_, memory) = &mut entry.held else { return None };
+        let buffer = if entry.tag == tag { memory.take_received(len) } else { None }?;
+        slot.id.store(VACANT, Ordering::Release);
+        Some(buffer)
     }
 
     /// The entry at `position`.
@@ -238,30 +273,31 @@ impl Ring {
         unsafe { (*self.slots[position].entry.get()).assume_init_ref() }
     }
 
-    /// Marks the receive at `first` as filled with `len` bytes, and those after it for as long as `next`
-    /// gives their ids and lengths. Returns how many that was.
+    /// Marks the receives from `first` on as filled, for as long as `message` finds the next one's id
+    /// and length in the next completion. Returns how many that was.
     ///
     /// # Safety
     ///
-    /// The caller must be the only consumer, and the device have just reported `first` and those ids.
+    /// The caller must be the only consumer, and the device have just reported those ids.
     #[inline(always)]
-    pub(crate) unsafe fn fill_receives(
+    pub(crate) unsafe fn fill_receives<C>(
         &self,
-        (first, mut len): (usize, u32),
-        mut next: impl FnMut() -> Option<(u64, u32)>,
+        first: usize,
+        completions: &[C],
+        message: impl Fn(&C) -> Option<(WorkId, u32)>,
     ) -> usize {
-        let mut end = first;
-        loop {
-            // SAFETY: the caller's contract, by which the slot is occupied and is the consumer's.
-            let entry = unsafe { (*self.slots.get_unchecked(end).entry.get()).assume_init_mut() };
-            entry.mark_received(Operation::Receive, len);
-            end += 1;
-            let is_at_end = |id| self.slots.get(end).and_then(Slot::occupant) == Some(WorkId(id));
-            match next() {
-                Some((id, next_len)) if is_at_end(id) => len = next_len,
-                _ => return end - first,
-            }
+        let mut count = 0;
+        for (slot, completion) in
+            self.slots.get(first..).unwrap_or_default().iter().zip(completions)
+        {
+            let Some((_, len)) = message(completion).filter(|&(id, _)| slot.holds(id)) else {
+                break;
+            };
+            // SAFETY: the caller's contract, by which the slot is the consumer's.
+            unsafe { (*slot.entry.get()).assume_init_mut() }.mark_received(Operation::Receive, len);
+            count += 1;
         }
+        count
     }
 
     /// Returns the room of so many requests to the producer. Only the consumer may.
@@ -280,16 +316,14 @@ impl Ring {
         ids
     }
 
-    /// Returns the room of the requests at `positions` to the producer, and their entries to the
-    /// caller.
+    /// The requests at `positions`, to be taken out of their slots.
     ///
     /// # Safety
     ///
     /// The caller must be the only consumer, with its last run used up. The slots must be occupied,
     /// by requests that the adapter is done with, and the ring must outlive the run.
     #[inline]
-    pub(crate) unsafe fn retire(&self, positions: Range<usize>) -> Run {
-        self.return_room(positions.end - positions.start);
+    pub(crate) unsafe fn run(&self, positions: Range<usize>) -> Run {
         // SAFETY: the caller's contract.
         unsafe { Run::of(self.slots.get_unchecked(positions)) }
     }

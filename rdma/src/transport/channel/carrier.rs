@@ -260,9 +260,10 @@ impl Carrier for Verbs<'_> {
         let Common { adapters, receives, .. } = &mut *self.common;
         let Some(pair) = &mut self.link.pair else { return Ok((0, None)) };
         let buffers = &mut adapters[self.link.adapter].buffers;
-        let shortage = (0..count).try_for_each(|_| {
-            buffers.frame().map(|frame| receives.push((frame.into(), tag::FRAME_RECEIVE.into())))
-        });
+        let receive = |frame: Buffer| (frame.into(), tag::FRAME_RECEIVE.into());
+        receives.extend(buffers.spare_frames(count.into()).map(receive));
+        let shortage = (receives.len()..count.into())
+            .try_for_each(|_| buffers.frame().map(|frame| receives.push(receive(frame))));
         let posted = receives.len();
         self.link.outstanding += posted;
         pair.post_receives(receives).map_err(|error| self.take_back(error))?;
@@ -273,6 +274,7 @@ impl Carrier for Verbs<'_> {
     fn post_inline(&mut self, frame: &[u8], signalled: bool) -> Result<()> {
         let Some(pair) = &mut self.link.pair else { return Ok(()) };
         self.link.outstanding += 1;
+        // Not by `on_pair`, whose closure the compiler would call rather than inline.
         match pair.post(frame_request(frame, signalled)) {
             Ok(_) => Ok(()),
             Err(error) => Err(self.take_back(error)),

@@ -46,6 +46,33 @@ impl Channel {
         None
     }
 
+    /// The next completion's frame, by the shortcut. The completions must all be this channel's.
+    #[inline(always)]
+    pub fn next_frame(&mut self, completions: &mut Completions<'_>) -> Option<Buffer> {
+        let frame = completions.next_message(tag::FRAME_RECEIVE.into())?;
+        self.link.outstanding -= 1;
+        Some(frame)
+    }
+
+    /// Handles completions, which must all be this channel's, up to the first that brings a frame.
+    /// Also says whether there were any.
+    #[inline(never)]
+    pub fn seek_frame(
+        &mut self,
+        completions: &mut Completions<'_>,
+        common: &mut Common,
+    ) -> (Option<Buffer>, bool) {
+        let mut any = false;
+        while let Some(completion) = completions.next() {
+            any = true;
+            match self.complete(completion, common) {
+                None => self.skip_inline_frames(completions),
+                frame => return (frame, true),
+            }
+        }
+        (None, any)
+    }
+
     /// Passes over the inline frames that ended with this channel's last completion.
     #[inline(always)]
     pub fn skip_inline_frames(&mut self, completions: &mut Completions<'_>) {

@@ -2,7 +2,8 @@
 
 use super::super::errors::invalid;
 use super::super::{Body, CallId, Message, Request};
-use super::{Connection, until_closed};
+use super::Connection;
+use crate::transport::errors::until_closed;
 use crate::{Deadline, Result};
 
 impl Connection {

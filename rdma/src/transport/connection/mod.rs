@@ -21,15 +21,6 @@ pub struct Connection {
     pub(super) id: PeerId,
 }
 
-/// Turns the error of an orderly end into `None`.
-#[inline]
-pub(super) fn until_closed<T>(outcome: Result<T>) -> Result<Option<T>> {
-    match outcome {
-        Err(error) if error.kind() == ErrorKind::Closed => Ok(None),
-        outcome => outcome.map(Some),
-    }
-}
-
 impl Connection {
     #[inline(always)]
     pub(super) fn wait<T>(
@@ -158,17 +149,7 @@ impl Connection {
     /// Fails at the deadline, and after the last message that arrived on a connection that was lost.
     #[inline(always)]
     pub fn receive(&mut self, deadline: impl Into<Deadline>) -> Result<Option<Message>> {
-        let mut pacer = self.endpoint.pacer(deadline);
-        loop {
-            let mut busy = false;
-            match self.endpoint.receive_or_poll(self.id, &mut busy) {
-                Ok(None) => {}
-                received => return received,
-            }
-            if until_closed(self.endpoint.await_message(self.id, busy, &mut pacer))?.is_none() {
-                return Ok(None);
-            }
-        }
+        self.endpoint.receive(self.id, deadline)
     }
 
     /// Tells the peer that no more messages follow, and flushes. Its messages, and calls, go on.

@@ -26,7 +26,7 @@ pub struct Peer<'a> {
     id: PeerId,
 }
 
-const PRESENT: &str = "a connection keeps its place until it is removed";
+pub(super) const PRESENT: &str = "a connection keeps its place until it is removed";
 
 impl<'a> Peer<'a> {
     /// `id` must be a connection that has not been removed.

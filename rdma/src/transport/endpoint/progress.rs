@@ -28,7 +28,14 @@ impl Endpoint {
     #[inline]
     pub fn progress(&mut self) -> Result<bool> {
         self.catch_up();
-        // A system call for each poll would be too dear, and so would the fine clock.
+        self.check_clock()?;
+        self.poll()
+    }
+
+    /// Looks at descriptors and timers, once for each tick of the coarse clock. A system call for each
+    /// poll would be too dear, and so would the fine clock.
+    #[inline(never)]
+    pub(super) fn check_clock(&mut self) -> Result<()> {
         let tick = Some(clock_gettime(ClockId::MonotonicCoarse));
         if tick != self.tick {
             self.tick = tick;
@@ -37,7 +44,7 @@ impl Endpoint {
             // A poll should cost nothing for an idle connection.
             self.park_lanes(|machine| !machine.has_used_lane());
         }
-        self.poll()
+        Ok(())
     }
 
     #[inline]

@@ -1,67 +1,64 @@
 //! A blocking connection's wait for a message, which is most of what a round trip costs.
 
+use super::peer::PRESENT;
 use super::{Endpoint, Pacer, PeerId};
 use crate::transport::Message;
+use crate::transport::channel::{Channel, Common};
+use crate::transport::errors::until_closed;
 use crate::transport::message::Buf;
-use crate::{Deadline, Result, WaitMode};
+use crate::{Buffer, CompletionQueue, Deadline, Result, WaitMode};
 
-/// While the peer keeps answering at once, the timers are looked at after so many polls.
+/// While the peer keeps answering at once, the clock is looked at after so many polls.
 const GLANCES: u8 = 32;
 /// About a microsecond's worth of looks at a lane, after which the device gets a poll.
-const LANE_LOOKS: u32 = 1024;
+const LANE_LOOKS: u32 = 64;
 
 impl Endpoint {
-    /// Takes the next message, and polls once if it has to. `busy` is set if that finds anything.
+    /// Waits for the next message of the endpoint's only connection. `None` follows the last.
     #[inline(never)]
-    pub(in crate::transport) fn receive_or_poll(
+    pub(in crate::transport) fn receive(
         &mut self,
         id: PeerId,
-        busy: &mut bool,
+        deadline: impl Into<Deadline>,
     ) -> Result<Option<Message>> {
-        if !self.common.deferred.is_empty() {
-            self.catch_up_on_receive(id);
-        }
-        let (channel, common) = self.channel_mut(id);
-        if channel.machine.may_hold_messages() {
-            let (machine, verbs) = &mut channel.parts(common);
-            if verbs.common.settings.wait_mode != WaitMode::Sleep {
-                machine.watch_lane(LANE_LOOKS, verbs);
+        let mut pacer = self.pacer(deadline);
+        loop {
+            if !self.common.deferred.is_empty() {
+                self.catch_up_on_receive(id);
             }
-            if let Some(message) = machine.next_message(verbs) {
-                return Ok(Some(message));
+            let Self { channels, completions, common, glances, tick, .. } = self;
+            let channel = channels[id.index].as_deref_mut().expect(PRESENT);
+            if channel.machine.may_hold_messages() {
+                let (machine, verbs) = &mut channel.parts(common);
+                if verbs.common.settings.wait_mode != WaitMode::Sleep {
+                    machine.watch_lane(LANE_LOOKS, verbs);
+                }
+                if let Some(message) = machine.next_message(verbs) {
+                    return Ok(Some(message));
+                }
             }
-        }
-        self.glances = self.glances.wrapping_add(1);
-        if self.glances.is_multiple_of(GLANCES) || self.tick.is_none() {
-            *busy = self.progress()?;
-            return Ok(None);
-        }
-        let Self { channels, completions, common, .. } = self;
-        let (Some(Some(channel)), [queue]) = (channels.get_mut(id.index), &mut completions[..])
-        else {
-            *busy = self.poll()?;
-            return Ok(None);
-        };
-        let (mut completions, mut lone) = (queue.poll()?, None);
-        // The endpoint has no other connection. What follows a message is left for the next poll.
-        while let Some(completion) = completions.next() {
-            *busy = true;
-            let Some(frame) = channel.complete(completion, common) else {
-                channel.skip_inline_frames(&mut completions);
+            *glances = glances.wrapping_add(1);
+            if glances.is_multiple_of(GLANCES) || tick.is_none() {
+                self.check_clock()?;
                 continue;
-            };
-            let (machine, verbs) = &mut channel.parts(common);
-            if machine.take_lone_message(&frame, verbs) {
-                lone = Some(frame);
-                break;
             }
-            machine.on_other_frame(Buf::Registered(frame), verbs);
+            let busy = if let [queue] = &mut completions[..] {
+                let (lone, mut busy) = poll_for_lone_message(queue, channel, common)?;
+                if common.lanes.len() | common.urgent.len() | common.failed.len() != 0 {
+                    busy = self.finish_receive_poll(busy);
+                }
+                if let Some(frame) = lone {
+                    let recycle = |frame| self.common.adapters[0].buffers.recycle(frame);
+                    return Ok(Some(Message::in_frame(frame, recycle)));
+                }
+                busy
+            } else {
+                self.poll()?
+            };
+            if until_closed(self.await_message(id, busy, &mut pacer))?.is_none() {
+                return Ok(None);
+            }
         }
-        if common.lanes.len() | common.urgent.len() | common.failed.len() != 0 {
-            self.finish_receive_poll(busy);
-        }
-        let Some(frame) = lone else { return Ok(None) };
-        Ok(Some(Message::in_frame(frame, |frame| self.common.adapters[0].buffers.recycle(frame))))
     }
 
     /// A program that has more messages to take need not stop for what can wait.
@@ -73,15 +70,15 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn finish_receive_poll(&mut self, busy: &mut bool) {
+    fn finish_receive_poll(&mut self, busy: bool) -> bool {
         // A message must not be lost to the device's failure, which the next poll meets again.
-        *busy = self.finish_poll(*busy).unwrap_or(true);
+        self.finish_poll(busy).unwrap_or(true)
     }
 
-    /// Passes the time after [`receive_or_poll`](Self::receive_or_poll) has given nothing. Fails at
-    /// the deadline, and at the end of the messages.
+    /// Passes the time after a poll that gave no message. Fails at the deadline, and at the end of
+    /// the messages.
     #[inline(never)]
-    pub(in crate::transport) fn await_message(
+    fn await_message(
         &mut self,
         id: PeerId,
         busy: bool,
@@ -96,5 +93,31 @@ impl Endpoint {
             self.sleep(pacer.deadline)?;
         }
         Ok(())
+    }
+}
+
+/// Polls a queue that only this channel reports to. Gives the first frame that is just the next message,
+/// and leaves what follows it for the next poll. Also says whether there was any completion.
+#[inline(always)]
+fn poll_for_lone_message(
+    queue: &mut CompletionQueue,
+    channel: &mut Channel,
+    common: &mut Common,
+) -> Result<(Option<Buffer>, bool)> {
+    let (mut completions, mut busy) = (queue.poll()?, false);
+    loop {
+        let frame = match channel.next_frame(&mut completions) {
+            Some(frame) => frame,
+            None => match channel.seek_frame(&mut completions, common) {
+                (Some(frame), _) => frame,
+                (None, any) => return Ok((None, busy | any)),
+            },
+        };
+        let (machine, verbs) = &mut channel.parts(common);
+        if machine.take_lone_message(&frame, verbs) {
+            return Ok((Some(frame), true));
+        }
+        machine.on_other_frame(Buf::Registered(frame), verbs);
+        busy = true;
     }
 }

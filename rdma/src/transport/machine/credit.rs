@@ -4,7 +4,7 @@
 //! not the program reads, so replies and updates always get through. The *window* bounds the
 //! messages that the program has yet to take.
 
-use crate::transport::wire::{HEADER_LEN, Header, Malformed};
+use crate::transport::wire::{Header, Malformed};
 
 /// The fewest credits with which one update does not call for another in return.
 pub const MIN_CREDITS: u16 = 4;
@@ -116,38 +116,26 @@ impl Credit {
         (self.offered, self.window) = (offered.into(), window);
     }
 
-    #[inline]
+    /// A header that is refused changes nothing.
+    #[inline(always)]
     pub fn take_header(&mut self, header: Header) -> Result<(), Malformed> {
         if self.filled == self.told {
             return Err("sent a frame that it had no credit for");
         }
-        self.filled = self.filled.wrapping_add(1);
         if !(self.available()..=MAX_OFFERED).contains(&header.credits.wrapping_sub(self.used)) {
             return Err("gave an impossible number of credits");
         }
         if !self.release(header.consumed) && !self.has_notes {
             return Err("claimed to have read more than was sent");
         }
-        self.offered = header.credits;
+        (self.filled, self.offered) = (self.filled.wrapping_add(1), header.credits);
         Ok(())
     }
 
-    /// Like [`take_header`](Self::take_header), but only for one that is right, is no filler, and finds
-    /// nothing waiting for it. Returns whether it was such.
+    /// Whether nothing can be waiting for the peer's next header.
     #[inline(always)]
-    pub fn take_plain_header(&mut self, bytes: &[u8; HEADER_LEN]) -> bool {
-        let Ok((Header { credits, filler: false, consumed }, _)) = Header::parse(bytes) else {
-            return false;
-        };
-        let is_plain = self.filled != self.told
-            && self.available() > 1
-            && self.window_is_open()
-            && (self.available()..=MAX_OFFERED).contains(&credits.wrapping_sub(self.used))
-            && self.release(consumed);
-        if is_plain {
-            (self.filled, self.offered) = (self.filled.wrapping_add(1), credits);
-        }
-        is_plain
+    pub fn is_ample(&self) -> bool {
+        self.available() > 1 && self.window_is_open()
     }
 
     /// Takes the peer's report, unless it is older than the last or covers more than was sent.

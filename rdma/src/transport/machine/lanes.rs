@@ -121,7 +121,7 @@ impl<R> Machine<R> {
 
     pub(super) fn leave_lane(&mut self) {
         if let Some(lane) = &self.lanes.outgoing {
-            self.credit.take_note(lane.0.note());
+            self.credit.take_note(lane.ring.note());
         }
         self.lanes.leave();
     }
@@ -150,7 +150,7 @@ impl<R> Machine<R> {
         let Lanes { due, outgoing, .. } = &mut self.lanes;
         if due.contains(Due::ANNOUNCEMENT) {
             due.remove(Due::ANNOUNCEMENT);
-            if outgoing.as_ref().is_some_and(|lane| lane.0.must_wake()) {
+            if outgoing.as_ref().is_some_and(|lane| lane.ring.must_wake()) {
                 due.insert(Due::WAKE);
             }
         }
@@ -231,7 +231,7 @@ impl<R> Machine<R> {
         if are_lent && lanes.offered.is_none() && lanes.incoming.is_none() {
             lanes.until_offer = BUSY_FRAMES;
         }
-        let sent = lanes.outgoing.as_ref().map(|lane| lane.0.position());
+        let sent = lanes.outgoing.as_ref().map(|lane| lane.ring.position());
         if sent.is_some() && mem::replace(&mut lanes.sent_at_check, sent) == sent {
             self.leave_lane();
         }
@@ -349,7 +349,7 @@ impl<R> Machine<R> {
         }
         let is_stalled = !self.credit.window_is_open();
         if is_stalled {
-            self.credit.take_note(lane.0.note());
+            self.credit.take_note(lane.ring.note());
         }
         if lane.is_withdrawn() {
             self.leave_lane();
@@ -406,7 +406,7 @@ impl<R> Machine<R> {
         if let Some(lane) = &self.lanes.outgoing
             && (self.lanes.is_full() || !self.credit.window_is_open())
         {
-            lane.0.doze();
+            lane.ring.doze();
             if self.take_room() {
                 carrier.report(Event::Ready);
                 carrier.report(Event::Urgent);
@@ -419,7 +419,7 @@ impl<R> Machine<R> {
     /// Looks at the lane up to so many times, until it holds something. It does not if the next
     /// message may need a poll.
     #[inline(always)]
-    pub fn watch_lane(&self, looks: u32, carrier: &mut impl Carrier) {
+    pub fn watch_lane(&mut self, looks: u32, carrier: &mut impl Carrier) {
         if let Some(lane) = &self.lanes.incoming
             && lane.ring.is_empty()
             && self.inbox.is_empty()
@@ -430,7 +430,14 @@ impl<R> Machine<R> {
             if let Ok(frame) = carrier.allocate_frame() {
                 carrier.recycle(frame);
             }
-            (0..looks).any(|_| !lane.ring.is_empty());
+            let mut outgoing = self.lanes.outgoing.as_mut();
+            outgoing.take_if(|lane| !lane.prepare());
+            // An end that waits for an answer is likely to follow it up.
+            if lane.watch(looks)
+                && let Some(lane) = outgoing
+            {
+                lane.prefetch_slot();
+            }
         }
     }
 }

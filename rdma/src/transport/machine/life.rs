@@ -258,14 +258,21 @@ impl<R> Machine<R> {
         carrier.report(Event::Failed);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_post(&mut self, posted: Result<()>, carrier: &mut impl Carrier) {
         match posted {
             Ok(()) => {}
-            Err(error) if error.kind() == ErrorKind::QueuePairFailed => {
+            Err(error) => self.fail_post(error, carrier),
+        }
+    }
+
+    #[cold]
+    fn fail_post(&mut self, error: Error, carrier: &mut impl Carrier) {
+        match error.kind() {
+            ErrorKind::QueuePairFailed => {
                 self.fail(lost(Loss::Peer, error), Certainty::Symptom, carrier);
             }
-            Err(error) => self.fail(lost(Loss::Other, error), Certainty::Cause, carrier),
+            _ => self.fail(lost(Loss::Other, error), Certainty::Cause, carrier),
         }
     }
 

@@ -122,7 +122,7 @@ impl<R> Machine<R> {
             serial,
             credit: Credit::new(MIN_CREDITS),
             outbox: Outbox::default(),
-            pacing: Pacing::default(),
+            pacing: Pacing::new(config.depth),
             inbox: Inbox::default(),
             assembly: None,
             rendezvous: Rendezvous::default(),

@@ -215,7 +215,7 @@ impl<R> Machine<R> {
     #[cold]
     fn stall_for_window(&mut self, carrier: &mut impl Carrier) {
         if let Some(lane) = &self.lanes.outgoing {
-            self.credit.take_note(lane.0.note());
+            self.credit.take_note(lane.ring.note());
         }
         if !self.credit.window_is_open() {
             self.stall_for_credit("the peer's program has a window of messages unread", carrier);

@@ -50,7 +50,8 @@ impl<R> Machine<R> {
             && self.inbox.is_empty()
             && !self.has_failed()
             && self.is_in_order(bytes.len())
-            && self.credit.take_plain_header(header))
+            && self.credit.is_ample()
+            && Header::plain(header).is_some_and(|it| self.credit.take_header(it).is_ok()))
         {
             return rarely(false);
         }

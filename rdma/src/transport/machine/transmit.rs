@@ -12,15 +12,14 @@ const INLINE_LEN: usize = 64;
 /// So many records go out one by one before a sender can count as ahead.
 const BURST: u8 = 2;
 /// The most unsignalled frames in a row. One that holds a buffer meanwhile counts as several.
-const SIGNAL_INTERVAL: usize = 16;
-const BUFFER_WEIGHT: usize = 4;
+const SIGNAL_INTERVAL: usize = 32;
+const BUFFER_WEIGHT: usize = 8;
 /// While records are being batched, the adapter is asked after so many bytes whether it has caught
 /// up. Each record counts for some, however short.
 const BYTES_PER_POLL: usize = 56 << 10;
 const RECORD_WEIGHT: usize = BYTES_PER_POLL / 32;
 
 /// What decides when frames leave, and which are signalled.
-#[derive(Default)]
 pub struct Pacing {
     /// Records sent since the program last let the endpoint make progress, up to 255.
     burst: u8,
@@ -29,8 +28,23 @@ pub struct Pacing {
     /// Signalled frames in flight, and unsignalled ones since the last.
     pub unconfirmed: u32,
     unsignalled: usize,
+    signal_interval: usize,
     /// Whether to use up the peer's surplus credits.
     pub shedding: bool,
+}
+
+impl Pacing {
+    pub fn new(depth: usize) -> Self {
+        let signal_interval = SIGNAL_INTERVAL.min(depth / 4);
+        Self {
+            burst: 0,
+            unpolled: 0,
+            unconfirmed: 0,
+            unsignalled: 0,
+            signal_interval,
+            shedding: false,
+        }
+    }
 }
 
 /// Where a frame of at most one record is built.
@@ -346,7 +360,7 @@ impl<R> Machine<R> {
     fn signal(&mut self, wanted: bool, weight: usize) -> bool {
         let pacing = &mut self.pacing;
         pacing.unsignalled += weight;
-        let signalled = wanted || pacing.unsignalled >= SIGNAL_INTERVAL.min(self.config.depth / 4);
+        let signalled = wanted || pacing.unsignalled >= pacing.signal_interval;
         if signalled {
             (pacing.unsignalled, pacing.unconfirmed) = (0, pacing.unconfirmed + 1);
         }

@@ -5,7 +5,7 @@ use std::net::ToSocketAddrs;
 use std::time::Duration;
 
 pub use self::split::{ReadHalf, WriteHalf};
-use super::connection::until_closed;
+use super::errors::until_closed;
 use super::{Connection, Message, Peer, Statistics};
 use crate::{Context, Deadline, Result};
 

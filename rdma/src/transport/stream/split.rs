@@ -13,8 +13,8 @@ use std::{fmt, thread};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{Reader, Stream};
-use crate::transport::connection::until_closed;
 use crate::transport::endpoint::{readable, sleep_on};
+use crate::transport::errors::until_closed;
 use crate::transport::{Connection, Creator, Peer, lock};
 use crate::{Error, Refused, Result};
 

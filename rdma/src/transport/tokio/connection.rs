@@ -12,7 +12,7 @@ use ::tokio::sync::oneshot;
 use super::driver::{Handle, State, runtime_ended};
 use super::waiters::{Place, Topic, Waiters};
 use super::{AsyncEndpoint, AsyncTransfer};
-use crate::transport::connection::until_closed;
+use crate::transport::errors::until_closed;
 use crate::transport::{
     Body, Endpoint, Incoming, Message, Peer, PeerId, Request, Settings, Statistics, Transfer,
 };

@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use ::tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use ::tokio::net::ToSocketAddrs;
 
-use super::super::connection::until_closed;
+use super::super::errors::until_closed;
 use super::super::stream::Reader;
 use super::AsyncConnection;
 use super::connection::try_flush;

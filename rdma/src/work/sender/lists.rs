@@ -77,7 +77,7 @@ impl Sender {
         // chose `alike` for them. The ring has their memory before the provider lets any start.
         unsafe {
             let (id, flags) = self.number_list(&list);
-            alike.build(self.raw.cast(), &list.0.requests, id, flags);
+            alike.build(self.raw().cast(), &list.0.requests, id, flags);
             self.admit_list(list);
             self.ring_doorbell(id.unmarked())
         }
@@ -108,7 +108,7 @@ impl Sender {
             (*single).request = ibv_send_wr { wr_id, send_flags, sg_list, ..*request };
             *sg_list = segment;
             self.admit_list(list);
-            self.post_single(id)
+            self.post_single(single, id)
         }
     }
 

@@ -5,15 +5,16 @@ mod rules;
 
 use std::ffi::c_int;
 use std::hint::black_box;
-use std::mem;
-use std::ptr::{self, NonNull, null_mut};
+use std::ptr::{self, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::{mem, slice};
 
 use rdma_sys::*;
 
 use super::error::UNCERTAIN;
 use super::request::{FETCH_ADD, Features, HINTS, Header, bit};
+use super::single::{Parts, Post, Single, unsupported};
 use super::staging::{Staging, no_segment};
 use super::{Entry, Order, Producer, WorkId, extended};
 use crate::memory::{PLAIN_MESSAGE_LEN, QueuedBind};
@@ -23,8 +24,6 @@ use crate::{
     AddressHandle, ErrorKind, Feature, Memory, Operation, Payload, PostError, RemoteRegion,
     Request, Result, Ticket,
 };
-
-type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
 
 /// What a send queue was created with.
 #[derive(Clone, Copy)]
@@ -40,24 +39,14 @@ pub(crate) struct SendLimits {
     pub(crate) windows: bool,
 }
 
-/// A request of one segment, for the classic call. Each post writes only the fields that it needs.
-#[derive(Default)]
-struct Single {
-    request: ibv_send_wr,
-    segment: ibv_sge,
-    /// Null between posts.
-    bad: *mut ibv_send_wr,
-}
-
 pub(crate) struct Sender {
     pub(crate) producer: Producer,
     /// Used only while the producer has a window, which it never has once the queue pair is destroyed.
-    raw: *mut ibv_qp,
-    post_send: PostSend,
+    entry_point: (Post<ibv_send_wr>, *mut ibv_qp),
     /// No other sender ever has the same, and none has 0.
     serial: u64,
-    /// A box, but one that points into itself.
-    single: NonNull<Single>,
+    /// For the classic call.
+    single: Single<ibv_send_wr>,
     staging: Staging,
     /// The latest request that was signalled.
     last_signaled: WorkId,
@@ -96,22 +85,19 @@ impl Sender {
         let hints = if context.quirks().signaled_only { HINTS } else { 0 };
         // SAFETY: the context is open.
         let classic = unsafe { (*context.as_raw()).ops.post_send };
-        let single = NonNull::from(Box::leak(Box::<Single>::default()));
-        // SAFETY: the allocation is new, and freed only by `drop`.
-        unsafe {
-            let single = single.as_ptr();
-            ((*single).request.sg_list, (*single).request.num_sge) =
-                (&raw mut (*single).segment, 1);
-        }
+        let post_send = match limits.extended {
+            true if context.quirks().partial_extended_post => extended::post_send_on_rxe,
+            true => extended::post_send,
+            false => classic.unwrap_or(unsupported),
+        };
         Self {
-            raw: handle.as_raw(),
-            post_send: match limits.extended {
-                true if context.quirks().partial_extended_post => extended::post_send_on_rxe,
-                true => extended::post_send,
-                false => classic.unwrap_or(unsupported),
-            },
+            entry_point: (post_send, handle.as_raw()),
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
-            single,
+            single: Single::new(|sg_list| ibv_send_wr {
+                sg_list,
+                num_sge: 1,
+                ..Default::default()
+            }),
             staging: Staging::default(),
             last_signaled: ring.first.before(1),
             // This leaves the room that `send_room` promises: half the depth, and no less than 2.
@@ -152,7 +138,7 @@ impl Sender {
             (request.wr_id, request.send_flags) = (id.0, flags);
             id
         };
-        let (header, single) = (Header { flags, ..header }, self.single.as_ptr());
+        let header = Header { flags, ..header };
         // SAFETY: a window is open, and `single` is the sender's alone. The ring takes the memory,
         // which is registered in this domain and is writable if the request fills it. The provider
         // copies an inline slice before it returns.
@@ -161,28 +147,35 @@ impl Sender {
                 let (segment, mut request) = (*segment, ibv_send_wr::default());
                 let id = fill(&mut request, self.admit(memory, &header));
                 let kind = (!inline.is_empty(), header.to.is_some());
-                extended::build_single(self.raw.cast(), &request, segment, kind);
+                extended::build_single(self.raw().cast(), &request, segment, kind);
                 return self.ring_doorbell(id);
             }
+            let single = self.single.as_ptr();
             (*single).segment = *segment;
             let id = fill(&mut (*single).request, self.admit(memory, &header));
-            self.post_single(id)
+            self.post_single(single, id)
         }
     }
 
     /// # Safety
     ///
-    /// `single` must hold the ring's latest request, which has passed the checks.
+    /// `single` must be the sender's, and hold the ring's latest request, which has passed the checks.
     #[inline(always)]
-    unsafe fn post_single(&mut self, id: WorkId) -> Result<Ticket, PostError> {
-        let single = self.single.as_ptr();
+    unsafe fn post_single(
+        &mut self,
+        single: *mut Parts<ibv_send_wr>,
+        id: WorkId,
+    ) -> Result<Ticket, PostError> {
         // SAFETY: the caller's contract.
-        unsafe {
-            match (self.post_send)(self.raw, &raw mut (*single).request, &raw mut (*single).bad) {
-                0 if (*single).bad.is_null() => Ok(self.producer.ticket(id)),
-                result => Err(self.recover_single(result)),
-            }
+        match unsafe { Parts::post(single, self.entry_point) } {
+            Ok(()) => Ok(self.producer.ticket(id)),
+            Err(result) => Err(self.recover_single(result)),
         }
+    }
+
+    #[inline(always)]
+    fn raw(&self) -> *mut ibv_qp {
+        self.entry_point.1
     }
 
     /// # Safety
@@ -191,7 +184,7 @@ impl Sender {
     #[inline(always)]
     unsafe fn ring_doorbell(&mut self, id: WorkId) -> Result<Ticket, PostError> {
         // SAFETY: the caller's contract.
-        match unsafe { ibv_wr_complete(self.raw.cast()) } {
+        match unsafe { ibv_wr_complete(self.raw().cast()) } {
             0 => Ok(self.producer.ticket(id)),
             result => Err(self.recover(result, None)),
         }
@@ -313,10 +306,11 @@ impl Sender {
         let mut bad = null_mut();
         // SAFETY: each request passed `check`, and the ring owns its memory. Nothing stays staged
         // when the queue pair is destroyed.
-        let outcome = match unsafe { (self.post_send)(self.raw, self.staging.link(), &mut bad) } {
-            0 if bad.is_null() => Ok(()),
-            result => Err(self.recover_staged(result, bad)),
-        };
+        let outcome =
+            match unsafe { (self.entry_point.0)(self.raw(), self.staging.link(), &mut bad) } {
+                0 if bad.is_null() => Ok(()),
+                result => Err(self.recover_staged(result, bad)),
+            };
         self.staging.clear();
         self.domain_unless_staged = self.domain;
         outcome
@@ -389,7 +383,7 @@ impl Sender {
         }
         let mut bad = null_mut();
         // SAFETY: the caller's contract.
-        match unsafe { ibv_post_send(self.raw, &raw mut request, &mut bad) } {
+        match unsafe { ibv_post_send(self.raw(), &raw mut request, &mut bad) } {
             0 if bad.is_null() => Ok(self.producer.ticket(id)),
             result => Err(self.recover(result, (bad == &raw mut request).then_some(&[id])).into()),
         }
@@ -419,10 +413,8 @@ impl Sender {
 
     #[cold]
     fn recover_single(&mut self, result: c_int) -> PostError {
-        // SAFETY: `single` is the sender's alone.
-        let Single { request, bad, .. } = unsafe { &mut *self.single.as_ptr() };
-        let blamed = mem::replace(bad, null_mut()) == ptr::from_mut(request);
-        self.recover(result, blamed.then_some(&[WorkId(request.wr_id)]))
+        let blamed = self.single.take_blame().map(|request| WorkId(request.wr_id));
+        self.recover(result, blamed.as_ref().map(slice::from_ref))
     }
 
     #[cold]
@@ -467,12 +459,6 @@ impl Sender {
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        // SAFETY: `new` leaked this box, and it is not used again.
-        drop(unsafe { Box::from_raw(self.single.as_ptr()) });
         self.handle.keep_destinations(mem::take(&mut self.destinations).into_iter().flatten());
     }
-}
-
-extern "C" fn unsupported(_: *mut ibv_qp, _: *mut ibv_send_wr, _: *mut *mut ibv_send_wr) -> c_int {
-    libc::EOPNOTSUPP
 }

@@ -1,0 +1,137 @@
+//! The consuming end of one ring, and its shortcuts for successes.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rdma_sys::*;
+
+use super::lists::PartlyReported;
+use crate::Buffer;
+use crate::work::{Order, Ring, Run, WorkId};
+
+pub(super) struct Route {
+    pub(super) ring: Arc<Ring>,
+    /// The position behind the last run. Unless the ring has gaps, the oldest request is there.
+    pub(super) oldest: usize,
+    pub(super) label: u64,
+    pub(super) shortcut: Shortcut,
+    pub(super) lists: PartlyReported,
+}
+
+/// Which successful completions of a ring have so little to tell that they skip the general rules.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Shortcut {
+    /// All that are not marked, in a cumulative ring.
+    Sends,
+    /// Messages that a connected queue pair has received.
+    Receives,
+    None,
+}
+
+impl Route {
+    pub(super) fn new(ring: Arc<Ring>, timestamps: bool) -> Self {
+        let shortcut = match ring.order {
+            _ if timestamps => Shortcut::None,
+            Order::Cumulative => Shortcut::Sends,
+            _ if ring.label.is_some() && ring.headers.get().is_none() => Shortcut::Receives,
+            Order::Independent => Shortcut::None,
+        };
+        let (label, lists) = (ring.label.unwrap_or(0), PartlyReported::default());
+        Self { ring, oldest: 0, label, shortcut, lists }
+    }
+
+    /// Returns the room of the requests at `positions` to the producer, and their entries to the caller.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Ring::run`]. The route is the ring's consumer.
+    #[inline(always)]
+    pub(super) unsafe fn retire(&mut self, positions: Range<usize>) -> Run {
+        self.advance(positions.clone());
+        // SAFETY: the caller's contract.
+        unsafe { self.ring.run(positions) }
+    }
+
+    /// Returns the room of the requests at `positions` to the producer.
+    #[inline(always)]
+    fn advance(&mut self, positions: Range<usize>) {
+        if positions.start != self.oldest {
+            self.ring.note_gap();
+        }
+        self.oldest = positions.end & (self.ring.slot_count() - 1);
+        self.ring.return_room(positions.end - positions.start);
+    }
+
+    /// Retires the send at `at`, those before it, and those whose successes follow in `later`. Returns
+    /// the run, and how many of those completions it took.
+    ///
+    /// # Safety
+    ///
+    /// The ring must be cumulative, with its last run used up. The device must have just reported `id`,
+    /// which is at `at` and not before `oldest`, as a success, and then `later`.
+    #[inline(always)]
+    pub(super) unsafe fn retire_sends(
+        &mut self,
+        (id, at): (WorkId, usize),
+        later: &[ibv_wc],
+    ) -> (Run, usize) {
+        let left = self.ring.slot_count() - at;
+        let is_in_row =
+            |it: &&ibv_wc| WorkId(it.wr_id).slots_after(id) < left && it.status == IBV_WC_SUCCESS;
+        let count = later.iter().take_while(is_in_row).count();
+        let last = later[..count].last().and_then(|last| self.ring.find(WorkId(last.wr_id)));
+        let (count, last) = last.map_or((0, at), |last| (count, last));
+        // SAFETY: the ring holds all from `oldest` to `last`, which the device has just reported.
+        (unsafe { self.retire(self.oldest..last + 1) }, count)
+    }
+
+    /// Retires the receives from `at` on that the first of `completions` bring messages for. Returns
+    /// the run, and its length.
+    ///
+    /// # Safety
+    ///
+    /// The last run must be used up, and the device have just reported the completions.
+    #[inline(always)]
+    pub(super) unsafe fn retire_receives(
+        &mut self,
+        at: usize,
+        completions: &[ibv_wc],
+    ) -> (Run, usize) {
+        let message = |it: &ibv_wc| is_message(it).then_some((WorkId(it.wr_id), it.byte_len));
+        // SAFETY: the caller's contract.
+        unsafe {
+            let count = self.ring.fill_receives(at, completions, message);
+            (self.retire(at..at + count), count)
+        }
+    }
+
+    /// Retires the completion's request, if that is a receive with this tag, into one buffer, of a
+    /// [message](is_message).
+    ///
+    /// # Safety
+    ///
+    /// As for [`retire_receives`](Self::retire_receives).
+    #[inline(always)]
+    pub(super) unsafe fn take_message(&mut self, completion: &ibv_wc, tag: u64) -> Option<Buffer> {
+        if self.shortcut != Shortcut::Receives || !is_message(completion) {
+            return None;
+        }
+        let id = WorkId(completion.wr_id);
+        let at = self.ring.position(id);
+        // SAFETY: the caller's contract.
+        let buffer = unsafe { self.ring.take_message(id, tag, completion.byte_len) }?;
+        self.advance(at..at + 1);
+        Some(buffer)
+    }
+}
+
+/// Whether it is of a SEND that brought nothing but its bytes.
+#[inline(always)]
+pub(super) fn is_message(completion: &ibv_wc) -> bool {
+    // rxe gives the last of these flags the meaning of the second.
+    const EXTRAS: u32 = IBV_WC_WITH_IMM | IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK;
+    // The two lie side by side, and so take one comparison.
+    let both = |status, opcode| u64::from(status) | u64::from(opcode) << 32;
+    both(completion.status, completion.opcode) == both(IBV_WC_SUCCESS, IBV_WC_RECV)
+        && completion.wc_flags & EXTRAS == 0
+}
