@@ -14,8 +14,8 @@ use crate::supervise::{Activity, Workload};
 /// Longer messages are sent from registered memory, with no copy.
 pub(super) const LONGEST_COPIED: u32 = 8192;
 
-/// Up to so many round trips are only stored, and go into the statistics while none is being timed.
-const RAW_TRIPS: usize = 1 << 20;
+/// The longest counted run whose round trips are only stored until it is over, as perftest does.
+const MOST_STORED: u64 = 1 << 20;
 
 /// What the leader sends.
 struct Source<'a> {
@@ -50,6 +50,38 @@ fn stride(size: u32) -> u64 {
     (65_536 / u64::from(size)).clamp(1, 256)
 }
 
+/// The times of round trips.
+struct Trips {
+    /// Those that are not yet among the samples. It never grows.
+    stored: Vec<Ticks>,
+    samples: Samples,
+}
+
+impl Trips {
+    fn new(trial: Trial<'_>) -> Self {
+        let count = trial.options.plan.length.iterations();
+        // Written once, so that no round trip meets a page fault.
+        let mut stored =
+            vec![Ticks::MAX; count.filter(|&n| n <= MOST_STORED).unwrap_or(0) as usize];
+        stored.clear();
+        let kept = trial.options.output.samples.and(count);
+        Self { stored, samples: Samples::new(kept.map(|n| n as usize)) }
+    }
+
+    #[inline(always)]
+    fn record(&mut self, trip: Ticks) {
+        match self.stored.len() < self.stored.capacity() {
+            true => self.stored.push(trip),
+            false => self.samples.record(trip),
+        }
+    }
+
+    fn take(&mut self) -> Samples {
+        self.stored.drain(..).for_each(|trip| self.samples.record(trip));
+        std::mem::replace(&mut self.samples, Samples::new(None))
+    }
+}
+
 /// `msg-lat` and `call-lat`.
 pub struct PingPong<'a> {
     trial: Trial<'a>,
@@ -57,56 +89,45 @@ pub struct PingPong<'a> {
     source: Source<'a>,
     done: u64,
     taken_at: u64,
-    /// The latest round trips, which are not yet among the samples.
-    trips: Vec<Ticks>,
-    samples: Samples,
+    trips: Trips,
 }
 
 impl<'a> PingPong<'a> {
     pub(super) fn new(trial: Trial<'a>, connection: Connection) -> Result<Self> {
-        let kept = trial.options.output.samples.and(trial.options.plan.length.iterations());
-        let (source, samples) =
-            (Source::new(trial, &connection)?, Samples::new(kept.map(|n| n as usize)));
-        // Written once, so that no round trip meets a page fault.
-        let mut trips = vec![Ticks::MAX; trial.limit().min(RAW_TRIPS as u64) as usize];
-        trips.clear();
-        Ok(Self { trial, connection, source, done: 0, taken_at: 0, trips, samples })
-    }
-
-    fn record_trips(&mut self) {
-        self.trips.drain(..).for_each(|trip| self.samples.record(trip));
+        let (source, trips) = (Source::new(trial, &connection)?, Trips::new(trial));
+        Ok(Self { trial, connection, source, done: 0, taken_at: 0, trips })
     }
 }
 
 impl Workload for PingPong<'_> {
     fn advance(&mut self, until: Ticks) -> Result<bool> {
-        if self.trips.len() == RAW_TRIPS {
-            self.record_trips();
-        }
         let Self { trial, connection, source, trips, .. } = self;
-        let calls = trial.options.plan.test == Test::CallLat;
-        let end = trial.limit().min(self.done + (RAW_TRIPS - trips.len()) as u64);
-        let mut start = trial.clock.now();
-        while self.done < end {
+        let (calls, limit, mut last) =
+            (trial.options.plan.test == Test::CallLat, trial.limit(), None);
+        while self.done < limit {
+            let now = trial.clock.now();
+            let trip = last.replace(now).map(|last| now.saturating_sub(last));
             if calls {
+                trip.inspect(|&trip| trips.record(trip));
                 let reply = connection.call(source.message(self.done), trial.patience)?;
                 trial.check(self.done, &reply)?;
             } else {
                 connection.send(source.message(self.done), trial.patience)?;
+                // This is done while the message is on its way.
+                trip.inspect(|&trip| trips.record(trip));
                 match connection.receive(trial.patience) {
                     Ok(Some(ref answer)) => trial.check(self.done, answer)?,
                     Ok(None) => bail!("the peer closed too early"),
                     Err(error) => return Err(error.into()),
                 }
             }
-            let now = trial.clock.now();
-            trips.push(now.saturating_sub(std::mem::replace(&mut start, now)));
             self.done += 1;
             if now >= until {
                 break;
             }
         }
-        Ok(self.done == trial.limit())
+        last.inspect(|last| trips.record(trial.clock.now().saturating_sub(*last)));
+        Ok(self.done == limit)
     }
 
     fn progress(&self) -> (u64, u64) {
@@ -114,10 +135,8 @@ impl Workload for PingPong<'_> {
     }
 
     fn take(&mut self) -> Measurement {
-        self.record_trips();
         let messages = self.done - std::mem::replace(&mut self.taken_at, self.done);
-        let samples = Some(std::mem::replace(&mut self.samples, Samples::new(None)));
-        Measurement { messages, samples, ..Measurement::default() }
+        Measurement { messages, samples: Some(self.trips.take()), ..Measurement::default() }
     }
 
     fn activity(&self) -> Activity {

@@ -66,12 +66,15 @@ fn try_send(producer: &mut Producer<Shared>, message: u64) -> bool {
     true
 }
 
-fn try_receive(consumer: &mut Consumer<Shared>) -> Option<u64> {
+fn read(consumer: &Consumer<Shared>) -> Option<u64> {
     let [_, line, .., message] = consumer.peek()?;
     // SAFETY: loom checks that nothing can be writing the cell.
     assert_eq!(consumer.words.bytes[line as usize].with(|bytes| unsafe { *bytes }), message);
-    consumer.release();
     Some(message)
+}
+
+fn try_receive(consumer: &mut Consumer<Shared>) -> Option<u64> {
+    read(consumer).inspect(|_| consumer.release())
 }
 
 #[test]
@@ -123,6 +126,29 @@ fn a_slot_that_is_written_in_place_is_seen_whole() {
             consumer.release();
         }
         sender.join().unwrap();
+    });
+}
+
+/// As a lane does: its reader gives room back late, and its writer touches room before it needs it.
+#[test]
+fn room_that_goes_back_in_batches_is_not_touched_before_then() {
+    loom::model(|| {
+        let (mut producer, mut consumer) = ring();
+        assert!(try_send(&mut producer, 1) && try_send(&mut producer, 2));
+        let sender = thread::spawn(move || {
+            if let Some(room) = producer.reserve(1, 0) {
+                // SAFETY: loom checks that nothing else can be using the cell.
+                producer.words.bytes[room.offset / LINE].with_mut(|bytes| unsafe { *bytes = 0 });
+            }
+            try_send(&mut producer, 3)
+        });
+        for message in 1..=2 {
+            assert_eq!(read(&consumer), Some(message));
+            consumer.step();
+        }
+        consumer.give_back();
+        let is_sent = sender.join().unwrap();
+        assert_eq!(read(&consumer), is_sent.then_some(3));
     });
 }
 

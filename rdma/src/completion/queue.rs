@@ -167,7 +167,9 @@ impl Completions<'_> {
     /// A shortcut past [`next`](Self::next) for one who waits for a message: takes the next completion
     /// and gives just its buffer, if it is a successful receive with this tag that has no more to tell.
     ///
-    /// `None` has taken nothing, and says nothing of what `next` would give.
+    /// The label is lost, so tell queue pairs apart by their tags. `None` has taken nothing, and says
+    /// nothing of what `next` would give. It is always the answer for a shared receive queue, for
+    /// datagrams, and with timestamps.
     #[inline(always)]
     pub fn next_message(&mut self, tag: u64) -> Option<Buffer> {
         self.0.next_message(tag)

@@ -11,7 +11,7 @@ use crate::{Error, ProtectionDomain, RegionBuilder, Result};
 
 /// Buffers of one size, in one region. A buffer that is dropped, on any thread, comes back.
 ///
-/// Made by [`RegionBuilder::pool`]. Clones share the pool. Taking and dropping lock briefly and
+/// Made by [`RegionBuilder::pool`]. Clones share the pool. Taking and dropping may lock briefly, and
 /// allocate nothing; a hot loop can avoid even that by posting the buffers that it gets back.
 #[derive(Clone)]
 pub struct BufferPool(Arc<Keeper>);

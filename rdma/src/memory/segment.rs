@@ -173,7 +173,7 @@ pub(super) struct Spares(Mutex<Vec<Spare>>);
 type Spare = Box<MaybeUninit<Segment>>;
 
 impl Spares {
-    /// More than the requests in flight of most programs, and some 300 KiB.
+    /// More than the requests in flight of most programs, and some 400 KiB.
     const MOST: usize = 4096;
 
     fn take(&self) -> Option<Spare> {

@@ -35,7 +35,7 @@ impl Words for Shared {
     const SLOTS: u64 = 512;
     /// A line is taken back twice as fast once it has left the reader's own cache.
     const BYTES: u64 = 1 << 20;
-    /// Processors fetch lines in pairs. With a slot in each, a reader would take away the line that
+    /// Processors fetch lines in pairs. With a slot in each line, a reader would take away the line that
     /// is being written.
     const LINES: usize = 2;
 
@@ -94,8 +94,8 @@ impl Outgoing {
         true
     }
 
-    /// For an end that waits: takes the lines that another item like the last would need from the
-    /// reader's cache, but not the one that the reader watches. Returns whether that is all it needs.
+    /// For an end that waits: fetches the lines that another item like the last would be written to,
+    /// except the one that the reader watches. Returns true if such an item needs only that one.
     #[inline(always)]
     pub fn prepare(&mut self) -> bool {
         let Some(len) = self.last_len.take() else { return false };
@@ -105,7 +105,7 @@ impl Outgoing {
         if len <= INLINE_LEN {
             self.ring.words.0.prefetch_for_write(self.ring.next_slot() + LINE / 8);
         } else if let Some(room) = self.ring.reserve(len, 0) {
-            // Most of so many hints would be dropped.
+            // The processor drops most of so many hints, so these are stores, into free room.
             for at in (room.offset..room.offset + len).step_by(LINE) {
                 self.ring.words.store((FIRST_BYTE + at) / 8, 0, Ordering::Relaxed);
             }

@@ -78,7 +78,8 @@ impl Producer {
             }
             ring.slots_from(start).iter().take(room).take_while(|slot| slot.is_vacant()).count()
         } else {
-            // The room proves that these slots' last run is over: see `Ring::slots`.
+            // The requests in flight are one row, so the room proves that these slots' last run is
+            // over: see `Ring::slots`.
             room.min(ring.slots_from(start).len())
         };
         debug_assert!(ring.slots_from(start)[..len].iter().all(Slot::is_vacant));

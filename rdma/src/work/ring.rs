@@ -21,8 +21,9 @@ use crate::memory::QueuedBind;
 use crate::os::lock;
 use crate::{Buffer, Memory, OpaqueRegion, Operation, PreparedList};
 
-/// No request has this id, and unlike zero it is not what a provider leaves in a field.
-const VACANT: u64 = 1;
+/// The id of no ring, since index 0 is never used. Nor is it one that a provider leaves in a field or a
+/// C program would choose, so a completion's id can be compared with a slot's as it is.
+const VACANT: u64 = 0x0b5e_7a9f;
 
 /// What is kept of a request, or of a list of them, until it completes.
 pub(crate) struct Entry {
@@ -162,7 +163,7 @@ pub(crate) struct Ring {
     slots: Box<[Slot]>,
     /// How many requests the consumer has seen complete. It wraps.
     retired: CachePadded<AtomicU32>,
-    /// Set, before their room is returned, once requests have completed out of order.
+    /// Whether requests have ever completed out of order. It is set before their slots count as retired.
     has_gaps: AtomicBool,
     pub(crate) first: WorkId,
     pub(crate) depth: u32,
@@ -250,7 +251,7 @@ impl Ring {
     ///
     /// # Safety
     ///
-    /// The caller must be the only consumer, and the device have just reported `id` as a success.
+    /// The caller must be the only consumer, and the device have just reported `id` as a receive.
     #[inline(always)]
     pub(crate) unsafe fn take_message(&self, id: WorkId, tag: u64, len: u32) -> Option<Buffer> {
         let slot = self.slots_from(id).first().filter(|slot| slot.holds(id))?;
@@ -278,7 +279,7 @@ impl Ring {
     ///
     /// # Safety
     ///
-    /// The caller must be the only consumer, and the device have just reported those ids.
+    /// The caller must be the only consumer, and the device have just reported those ids as receives.
     #[inline(always)]
     pub(crate) unsafe fn fill_receives<C>(
         &self,

@@ -13,3 +13,4 @@ mod paths;
 mod quirks;
 mod routes;
 mod sequences;
+mod shortcuts;

@@ -26,6 +26,8 @@ enum Action {
     Finish(Index, bool),
     Answer(Answer),
     Poll(usize),
+    /// `next_message`, with the tag of each buffer that is out.
+    NextMessage,
     /// A wait for one request, which gives up at once.
     CancelledWait(Index),
     ForgetCompletion,
@@ -60,6 +62,7 @@ fn actions() -> impl Strategy<Value = Vec<Action>> {
         25 => (any::<Index>(), prop::bool::weighted(0.05)).prop_map(|(which, fails)| Action::Finish(which, fails)),
         2 => answer.prop_map(|(takes, names_the_rest, result)| Action::Answer(Answer { takes, names_the_rest, result })),
         12 => (0..6usize).prop_map(Action::Poll),
+        6 => Just(Action::NextMessage),
         4 => any::<Index>().prop_map(Action::CancelledWait),
         1 => Just(Action::ForgetCompletion),
     ];
@@ -173,6 +176,14 @@ impl Program {
             Action::Answer(answer) => fake(|it| it.answer = Some(answer)),
             Action::Poll(count) => {
                 queue.poll()?.take(count).for_each(|it| drop(ledger.complete(it)))
+            }
+            Action::NextMessage => {
+                let mut completions = queue.poll()?;
+                let take = |&tag| Some((tag, completions.next_message(tag)?));
+                if let Some((tag, buffer)) = ledger.out.keys().find_map(take) {
+                    assert_eq!(*buffer, [0xd0; 8]);
+                    ledger.take_back(tag, buffer.into());
+                }
             }
             Action::CancelledWait(which) => {
                 let recent = &ledger.tickets[ledger.tickets.len().saturating_sub(8)..];

@@ -10,7 +10,7 @@ use crate::{Buffer, CompletionQueue, Deadline, Result, WaitMode};
 
 /// While the peer keeps answering at once, the clock is looked at after so many polls.
 const GLANCES: u8 = 32;
-/// About a microsecond's worth of looks at a lane, after which the device gets a poll.
+/// A microsecond's worth of looks, or a few, at a lane, after which the device gets a poll.
 const LANE_LOOKS: u32 = 64;
 
 impl Endpoint {

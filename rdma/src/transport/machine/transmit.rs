@@ -11,9 +11,9 @@ use crate::transport::wire::{HEADER_LEN, Record};
 const INLINE_LEN: usize = 64;
 /// So many records go out one by one before a sender can count as ahead.
 const BURST: u8 = 2;
-/// The most unsignalled frames in a row. One that holds a buffer meanwhile counts as several.
+/// The most unsignalled frames in a row, and the most of them that may hold a buffer meanwhile.
 const SIGNAL_INTERVAL: usize = 32;
-const BUFFER_WEIGHT: usize = 8;
+const UNSIGNALLED_BUFFERS: usize = 4;
 /// While records are being batched, the adapter is asked after so many bytes whether it has caught
 /// up. Each record counts for some, however short.
 const BYTES_PER_POLL: usize = 56 << 10;
@@ -370,7 +370,8 @@ impl<R> Machine<R> {
     /// Likewise for a frame in a buffer, which only a connection that borrows memory may hold on to.
     #[inline]
     fn signal_buffer(&mut self, wanted: bool) -> bool {
-        self.signal(wanted || self.credit.target == MIN_CREDITS, BUFFER_WEIGHT)
+        let weight = self.pacing.signal_interval.div_ceil(UNSIGNALLED_BUFFERS);
+        self.signal(wanted || self.credit.target == MIN_CREDITS, weight)
     }
 
     pub(super) fn stage_probe(&mut self, probe: Probe, carrier: &mut impl Carrier) -> Result<()> {

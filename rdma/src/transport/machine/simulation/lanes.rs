@@ -66,6 +66,6 @@ fn a_note_is_never_older_than_a_frame() {
     let mut world = in_a_lane();
     let [client, server] = &mut world.pairs[0];
     assert!(server.send(b"a frame"));
-    let note = client.machine.lanes.outgoing.as_ref().unwrap().0.note();
+    let note = client.machine.lanes.outgoing.as_ref().unwrap().ring.note();
     assert_eq!(u64::from(note as u32), 8 * server.machine.session.taken);
 }
