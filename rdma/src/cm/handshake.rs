@@ -10,7 +10,7 @@ use super::nudge::{self, Nudger};
 use super::{Connection, Connector, ece};
 use crate::os::block_on;
 use crate::queue_pair::Core;
-use crate::{Deadline, Error, QueuePair, Result};
+use crate::{Deadline, Error, Failed, QueuePair, Rc, Result};
 
 /// A connection being made. Call [`progress`](Self::progress) whenever its descriptor is readable.
 ///
@@ -187,6 +187,14 @@ impl Handshake {
             }
             _ => Err(Error::invalid("the handshake has already ended")),
         }
+    }
+
+    /// Gives up as a drop does, but only stops the queue pair, if there still is one. A client can send
+    /// before the server's handshake has ended, and most adapters forget the completions of a queue
+    /// pair that is dropped.
+    pub fn give_up(mut self) -> Option<QueuePair<Rc, Failed>> {
+        self.role = None;
+        QueuePair::<Rc>::from_core(self.core.take()?).fail().ok()
     }
 
     /// Blocks until the connection stands.

@@ -315,6 +315,7 @@ impl Id {
     pub(super) fn establish(&self) -> Result<()> {
         // SAFETY: the identifier is alive.
         self.call("confirm the connection", |cm, id| unsafe { (cm.rdma_establish)(id) })
+            .map_err(blame_peer)
     }
 
     pub(super) fn disconnect(&self) -> Result<()> {

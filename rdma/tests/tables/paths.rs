@@ -97,3 +97,13 @@ fn a_path_that_does_not_fit_is_refused() -> Result<()> {
     assert_invalid(changed(54, 0x86), &["MTU code 6"]);
     Ok(())
 }
+
+#[test]
+fn a_server_that_leaves_before_the_confirmation_is_no_fault_of_the_caller() -> Result<()> {
+    let (domain, queue) = setup(Pose::roce_v2());
+    let pair = domain.queue_pair(&queue)?;
+    fake(|it| it.peer_leaves_the_handshake = true);
+    let connected = cm::connect(pair, "127.0.0.1:1", Deadline::NEVER);
+    assert_fails(connected, ErrorKind::ConnectionLost, &["the peer has left the handshake"]);
+    Ok(())
+}

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use rustix::event::epoll;
 
-use super::{Common, Link};
+use super::{Common, Link, Manager};
 use crate::transport::buffers::Buffers;
 use crate::transport::errors::{invalid, lost};
 use crate::transport::machine::{Carrier, Event, Payload, Pieces, Probe, Receive, Shortage};
@@ -88,6 +88,11 @@ impl Verbs<'_> {
         if let Some(fd) = manager.fd() {
             let _never_added = epoll::delete(&self.common.epoll, fd);
         }
+        // It is stopped now, or it could confirm a message after the last poll.
+        let (pair, manager) = match manager {
+            Manager::Shaking(handshake) => (handshake.give_up(), Manager::Absent),
+            manager => (pair.and_then(|pair| pair.fail().ok()), manager),
+        };
         self.common.failed.push((self.link.id.index, pair, manager));
     }
 

@@ -14,7 +14,7 @@ pub use self::carrier::{Regions, Verbs};
 pub use self::handshake::{Dial, Manager};
 use super::adapter::Adapter;
 use super::{PeerId, Settings};
-use crate::{Memory, PreparedList, QueuePair};
+use crate::{Failed, Memory, PreparedList, QueuePair, Rc};
 
 pub type Machine = super::machine::Machine<Regions>;
 
@@ -43,7 +43,7 @@ pub struct Common {
     /// Connections whose lanes are looked at with every poll.
     pub lanes: Vec<usize>,
     /// The remains of failed connections, kept until what they had received is polled.
-    pub failed: Vec<(usize, Option<QueuePair>, Manager)>,
+    pub failed: Vec<(usize, Option<QueuePair<Rc, Failed>>, Manager)>,
 }
 
 pub struct Channel {

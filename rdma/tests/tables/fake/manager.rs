@@ -39,7 +39,7 @@ pub fn fill(table: &mut Table) {
     (table.rdma_get_cm_event, table.rdma_ack_cm_event) = (get_event, destroy);
     (table.rdma_resolve_addr, table.rdma_resolve_route) = (resolve_address, resolve_route);
     (table.rdma_connect, table.rdma_init_qp_attr) = (connect, attributes);
-    (table.rdma_establish, table.rdma_disconnect) = (succeed, succeed);
+    (table.rdma_establish, table.rdma_disconnect) = (establish, succeed);
     (table.rdma_bind_addr, table.rdma_listen) = (bind, listen);
     (table.rdma_migrate_id, table.rdma_accept) = (migrate, accept);
     (table.ibv_query_ece, table.ibv_set_ece) = (query_ece, set_ece);
@@ -119,6 +119,11 @@ unsafe extern "C" fn connect(id: *mut rdma_cm_id, parameters: *mut rdma_conn_par
             RDMA_CM_EVENT_CONNECT_RESPONSE
         },
     )
+}
+
+unsafe extern "C" fn establish(_: *mut rdma_cm_id) -> c_int {
+    *libc::__errno_location() = libc::EINVAL;
+    -c_int::from(fake(|it| it.peer_leaves_the_handshake))
 }
 
 unsafe extern "C" fn attributes(

@@ -66,6 +66,8 @@ pub struct Fake {
     pub registrations: Vec<u32>,
     pub connections: Vec<rdma_conn_param>,
     pub ece: Ece,
+    /// Just after it has accepted.
+    pub peer_leaves_the_handshake: bool,
     pub doorbells: usize,
     /// How many objects are alive.
     pub objects: usize,
