@@ -166,9 +166,13 @@ impl Director<'_> {
             .map(|(kind, _)| ["blocking", "tokio"].map(|it| format!("{kind}/{it}")))
             // A short run has too few sessions for both styles of every kind.
             .filter(|styles| is_long || styles.iter().all(is_missing));
-        let others = ["verbs/shm", "verbs/udp", "lasting", "kills", "stops", "broken"];
+        let of_device = match self.options.adapter {
+            true => vec!["verbs/adapter"],
+            false => ["verbs/shm", "verbs/udp"].into_iter().chain(COUNTERS).collect(),
+        };
+        let others = ["lasting", "kills", "stops", "broken"];
         let events = EVENTS.into_iter().filter(|_| is_long);
-        let others = others.into_iter().chain(COUNTERS).chain(events).map(String::from);
+        let others = others.into_iter().chain(of_device).chain(events).map(String::from);
         styles.flatten().chain(others).find(is_missing)
     }
 
@@ -247,8 +251,10 @@ impl Director<'_> {
             let faults = if self.random.u8(..3) == 0 { self.faults() } else { "faults".into() };
             self.residents[2].order(&faults);
         }
+        // The last three are faults.
+        let choices = if self.options.adapter { 7 } else { 10 };
         let (index, choice, faults) =
-            (self.random.usize(..VICTIMS), self.random.u8(..10), self.faults());
+            (self.random.usize(..VICTIMS), self.random.u8(..choices), self.faults());
         let victim = &mut self.victims[index];
         if victim.stopped_until.is_some() {
             return if choice == 0 { self.kill(index) } else { Ok(()) };

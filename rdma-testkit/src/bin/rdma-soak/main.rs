@@ -5,6 +5,7 @@
 
 mod cancels;
 mod data;
+mod device;
 mod director;
 mod holdings;
 mod node;
@@ -28,7 +29,7 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 #[global_allocator]
 static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
-/// Mixed traffic on the embedded device, with faults, and with peers killed and stopped
+/// Mixed traffic, with faults, and with peers killed and stopped
 #[derive(Clone, Debug, Parser)]
 #[command(name = "ci/soak")]
 struct Options {
@@ -44,6 +45,9 @@ struct Options {
     /// After how many seconds without progress something counts as hung, or as leaked
     #[arg(long, default_value_t = 180)]
     patience: u64,
+    /// Run on the device that RDMA_DEVICE names, at RDMA_TEST_ADDR, or on a model. It gets no faults
+    #[arg(long)]
+    adapter: bool,
     /// Put in a defect, to see the soak fail
     #[arg(long)]
     sabotage: Option<Sabotage>,

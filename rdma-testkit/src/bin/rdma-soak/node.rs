@@ -17,7 +17,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::sessions::{Doors, Host, Temper};
 use crate::watch::{Pace, TICK, Watch};
-use crate::{HEAP, Options, Sabotage, data};
+use crate::{HEAP, Options, Sabotage, data, device};
 
 /// The device's counters that show which routes and recoveries were exercised.
 pub const COUNTERS: [&str; 4] =
@@ -36,7 +36,7 @@ pub fn run(name: &str, options: &Options) -> Outcome {
         process::exit(1);
     }));
     let link = if name.contains("udp") { Link::Udp } else { Link::Auto };
-    let context = soft::open(soft::Settings::default().link(link))?;
+    let context = device::open(options.adapter, link)?;
     let (trusting, first) = Host::listen(&context, &WATCH, Temper::Trusting)?;
     let (wary, second) = Host::listen(&context, &WATCH, Temper::Wary)?;
     let doors = [first, second].map(|it| format!("{},{},{}", it.verbs, it.listener, it.endpoint));
@@ -69,6 +69,7 @@ pub fn run(name: &str, options: &Options) -> Outcome {
             ("rest", _) => WATCH.set_pace(Pace::Rest),
             ("residents", list) => PEERS.lock().unwrap()[0] = parse_peers(list)?,
             ("victims", list) => PEERS.lock().unwrap()[1] = parse_peers(list)?,
+            ("faults", _) if options.adapter => {}
             ("faults", text) => soft::set_faults(&context, &text.parse::<Faults>()?)?,
             ("stay", peer) => {
                 let (host, doors, mut random) =
@@ -100,8 +101,10 @@ fn report(context: &Context, patience: Duration) {
         thread::sleep(TICK);
         longest_stall = longest_stall.max(start.elapsed());
         let (mut tally, heap) = (WATCH.tick(patience), HEAP.stats());
-        let counters = context.port_counters(1).expect("the port's counters");
-        tally.extend(COUNTERS.map(|name| (name.into(), counters[name])));
+        if context.device().is_embedded() {
+            let counters = context.port_counters(1).expect("the port's counters");
+            tally.extend(COUNTERS.map(|name| (name.into(), counters[name])));
+        }
         let heap = heap.bytes_allocated.saturating_sub(heap.bytes_deallocated);
         tally.insert("heap_kib".into(), heap as u64 >> 10);
         tally.insert("stall_ms".into(), longest_stall.as_millis() as u64);

@@ -258,7 +258,7 @@ impl Rails {
 }
 
 fn serve(wire: &mut Wire, mut endpoints: Vec<Endpoint>, end: &mut End<'_>) -> Result<()> {
-    let any_port = (wire.domain().context().gids(1)?[0].gid().to_ip(), 0);
+    let any_port = (crate::device::facts().address, 0);
     for endpoint in &mut endpoints {
         wire.send(endpoint.listen(any_port)?.to_string().as_bytes(), false)?;
     }

@@ -1,6 +1,6 @@
 //! Starting sessions, accepting them, and judging how they end.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::thread;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use rdma::{
 use crate::transport::{self, End, KINDS};
 use crate::watch::{Session, Watch};
 use crate::wire::{RUNTIME, Wire, within};
-use crate::{reconnects, verbs};
+use crate::{device, reconnects, verbs};
 
 /// In place of a kind of traffic: the connection lasts as long as its nodes.
 const LASTING: u8 = u8::MAX;
@@ -78,8 +78,7 @@ impl Host {
         watch: &'static Watch,
         temper: Temper,
     ) -> Result<(Self, Doors)> {
-        // The device's own address is random, so a dead node's port is nobody else's.
-        let any_port: (IpAddr, u16) = (context.gids(1)?[0].gid().to_ip(), 0);
+        let any_port = (device::facts().address, 0);
         let mut raw = cm::Listener::bind(context, any_port)?;
         let mut listener = temper.settings().listen(context, any_port)?;
         let mut endpoint = temper.settings().endpoint(context, 128)?;

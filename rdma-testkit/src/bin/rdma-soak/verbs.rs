@@ -10,10 +10,10 @@ use rdma::{
     ProtectionDomain, QueuePair, Rc, RemoteRegion, Request, Result, Ticket, cm,
 };
 
-use crate::data;
 use crate::sessions::Temper;
 use crate::transport::{End, contents};
 use crate::wire::{RUNTIME, within};
+use crate::{data, device};
 
 const BITS: u32 = 17;
 const REGION_LEN: usize = 2 << BITS;
@@ -36,7 +36,7 @@ fn step(random: &mut Rng, model: &mut [u8]) -> (Step, Vec<u8>) {
     let (word_at, operand) = (at & !7, random.u64(..));
     let word: &mut [u8; 8] = model[word_at..].first_chunk_mut().unwrap();
     let old = u64::from_ne_bytes(*word);
-    match random.u8(..6) {
+    match random.u8(if device::facts().has_atomics { 0..6 } else { 2..6 }) {
         0 => {
             *word = old.wrapping_add(operand).to_ne_bytes();
             (Step::Add { at: word_at, add: operand }, old.to_ne_bytes().into())
@@ -71,7 +71,8 @@ fn prepare(
     temper: Temper,
 ) -> Result<(QueuePair<Rc, Init>, Completions)> {
     let completions = domain.context().completion_queue(256)?;
-    let interface = if fastrand::bool() { Interface::Classic } else { Interface::Extended };
+    let is_extended = device::facts().has_extended_post && fastrand::bool();
+    let interface = if is_extended { Interface::Extended } else { Interface::Classic };
     let pair = temper.queue_pairs().interface(interface).build(domain, &completions)?.init()?;
     if fastrand::bool() {
         return Ok((pair, Completions::Blocking(completions)));
@@ -124,7 +125,7 @@ pub fn visit(
     }?;
     let remote = RemoteRegion::from_bytes(&connection.private_data()[..RemoteRegion::LEN])?;
     let (mut link, mut model) = (Link { pair, completions, temper }, vec![0; REGION_LEN]);
-    let link_name = link.pair.link_name().expect("the embedded device names its links");
+    let link_name = link.pair.link_name().unwrap_or("adapter");
 
     for _ in end.rounds() {
         end.session.pause();
@@ -173,8 +174,9 @@ pub fn serve(
     temper: Temper,
     end: &mut End<'_>,
 ) -> Result<()> {
-    let region =
-        domain.region().remote_read().remote_write().remote_atomic().allocate(REGION_LEN)?;
+    let region = domain.region().remote_read().remote_write();
+    let region = if device::facts().has_atomics { region.remote_atomic() } else { region };
+    let region = region.allocate(REGION_LEN)?;
     let (mut pair, completions) = prepare(domain, temper)?;
     let mut received = pair.post_receive(domain.buffer(1 << BITS)?, 0)?;
     let remote = region.remote().to_bytes();

@@ -1,0 +1,38 @@
+//! The device that a node runs on.
+
+use std::net::IpAddr;
+use std::sync::OnceLock;
+
+use rdma::soft::{self, Link};
+use rdma::{Context, Feature};
+use rdma_testkit::{Fixture, Outcome};
+
+/// What sessions need to know of it. Every node's device has the same features.
+pub struct Facts {
+    pub address: IpAddr,
+    pub has_atomics: bool,
+    pub has_extended_post: bool,
+}
+
+static FACTS: OnceLock<Facts> = OnceLock::new();
+
+pub fn facts() -> &'static Facts {
+    FACTS.get().expect("the device is open")
+}
+
+/// Opens the device under test, or else an embedded one of the node's own with this link.
+pub fn open(is_adapter: bool, link: Link) -> Outcome<Context> {
+    let (context, address) = if is_adapter {
+        let fixture = Fixture::open()?;
+        (fixture.context().clone(), fixture.address()?)
+    } else {
+        let context = soft::open(soft::Settings::default().link(link))?;
+        // Its own address is random, so a dead node's port is nobody else's.
+        let address = context.gids(1)?[0].gid().to_ip();
+        (context, address)
+    };
+    let [has_atomics, has_extended_post] =
+        [Feature::Atomics, Feature::ExtendedPost].map(|feature| context.supports(feature));
+    FACTS.get_or_init(|| Facts { address, has_atomics, has_extended_post });
+    Ok(context)
+}
