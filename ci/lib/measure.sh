@@ -89,19 +89,22 @@ compare() {
   done | print_comparison
 }
 
+# It also sorts the values.
+AWK_MEDIAN='
+  function median(values, count,    i, j, value) {
+    for (i = 2; i <= count; i++) {
+      value = values[i]
+      for (j = i; j > 1 && values[j - 1] + 0 > value + 0; j--) values[j] = values[j - 1]
+      values[j] = value
+    }
+    return (values[int((count + 1) / 2)] + values[int(count / 2) + 1]) / 2
+  }'
+
 # Reads lines of a label and its samples, ours first. The spread is their range over their median.
 # The ratio is the median of the ratios in each round.
 print_comparison() {
-  awk -F '\t' '
+  awk -F '\t' "$AWK_MEDIAN"'
     function figure(x) { return sprintf(x >= 1000 ? "%.0f" : "%.4g", x) }
-    function median(values, count,    i, j, value) {
-      for (i = 2; i <= count; i++) {
-        value = values[i]
-        for (j = i; j > 1 && values[j - 1] + 0 > value + 0; j--) values[j] = values[j - 1]
-        values[j] = value
-      }
-      return (values[int((count + 1) / 2)] + values[int(count / 2) + 1]) / 2
-    }
     BEGIN { row = "  %-28s %10s %10s %10s %7s %12s\n"; printf row, "", "median", "least", "most", "spread", "ours / this" }
     {
       count = split($2, these, " ")

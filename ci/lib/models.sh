@@ -102,6 +102,7 @@ check_models() {
   mapfile -t programs < <(device_tests)
   ((${#programs[@]} > 1)) || die 'the suites did not build'
   for model in mlx5-ib bnxt; do check_model "$model" "${programs[@]}"; done &
+  local others=$!
   for model in mlx5-roce irdma efa; do check_model "$model" "${programs[@]}"; done
-  wait $!
+  wait "$others"
 }
