@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use rustix::event::epoll;
 
-use super::{Common, Link, Manager};
+use super::{Common, Link, Manager, Remains};
 use crate::transport::buffers::Buffers;
 use crate::transport::errors::{invalid, lost};
 use crate::transport::machine::{Carrier, Event, Payload, Pieces, Probe, Receive, Shortage};
@@ -93,7 +93,11 @@ impl Verbs<'_> {
             Manager::Shaking(handshake) => (handshake.give_up(), Manager::Absent),
             manager => (pair.and_then(|pair| pair.fail().ok()), manager),
         };
-        self.common.failed.push((self.link.id.index, pair, manager));
+        self.common.failed.push(Remains {
+            index: self.link.id.index,
+            _pair: pair,
+            _manager: manager,
+        });
     }
 
     /// Copies bytes that lie in the domain of another of the endpoint's devices, such as a message

@@ -42,8 +42,14 @@ pub struct Common {
     pub deferred: Vec<usize>,
     /// Connections whose lanes are looked at with every poll.
     pub lanes: Vec<usize>,
-    /// The remains of failed connections, kept until what they had received is polled.
-    pub failed: Vec<(usize, Option<QueuePair<Rc, Failed>>, Manager)>,
+    pub failed: Vec<Remains>,
+}
+
+/// What is kept of a failed connection until all that it had received is polled.
+pub struct Remains {
+    pub index: usize,
+    _pair: Option<QueuePair<Rc, Failed>>,
+    _manager: Manager,
 }
 
 pub struct Channel {

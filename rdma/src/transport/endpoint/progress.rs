@@ -135,7 +135,7 @@ impl Endpoint {
         // Some adapters discard a destroyed queue pair's completions, good messages among them.
         let failed = mem::take(&mut self.common.failed);
         self.drain()?;
-        let indexes: Vec<usize> = failed.into_iter().map(|(index, ..)| index).collect();
+        let indexes: Vec<usize> = failed.into_iter().map(|remains| remains.index).collect();
         self.drain()?;
         for index in indexes {
             let Some(channel) = &mut self.channels[index] else { continue };
