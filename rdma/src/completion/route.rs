@@ -85,8 +85,8 @@ impl Route {
         (unsafe { self.retire(self.oldest..last + 1) }, count)
     }
 
-    /// Retires the receives from `at` on that the first of `completions` bring messages for. Returns
-    /// the run, and its length.
+    /// Retires the receive at `at` and those behind it, for as long as the next of `completions` is a
+    /// [message](is_message) for the next receive. Returns the run, and its length.
     ///
     /// # Safety
     ///
@@ -105,8 +105,8 @@ impl Route {
         }
     }
 
-    /// Retires the completion's request, if that is a receive with this tag, into one buffer, of a
-    /// [message](is_message).
+    /// If the completion is a [message](is_message), and its receive has this tag and one buffer,
+    /// retires that receive and returns the buffer.
     ///
     /// # Safety
     ///

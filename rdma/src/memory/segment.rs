@@ -22,7 +22,8 @@ pub(crate) const MAX_MESSAGE_LEN: usize = 1 << 31;
 /// against its port's limit, so a post of a shorter one pays nothing for that.
 pub(crate) const PLAIN_MESSAGE_LEN: usize = 1 << 30;
 
-/// Whether a segment needs no care for its length. Some adapters take zero for 2 GiB.
+/// Whether a segment of this length can be posted unchecked. A longer one may exceed the port's limit,
+/// and some adapters take a length of zero for 2 GiB.
 #[inline]
 pub(super) fn is_plain_len(len: usize) -> bool {
     (1..=PLAIN_MESSAGE_LEN).contains(&len)

@@ -113,7 +113,7 @@ impl Outgoing {
         false
     }
 
-    /// Sends for the line that the reader watches. It is of use only just before an item is put.
+    /// Prefetches the next slot's first line, which the reader polls. That helps only just before a put.
     #[inline(always)]
     pub fn prefetch_slot(&self) {
         self.ring.words.0.prefetch_for_write(self.ring.next_slot());

@@ -67,7 +67,7 @@ impl Header {
         (u64::from(credits) | u64::from(filler) << 16 | u64::from(consumed) << 32).to_le_bytes()
     }
 
-    /// One that has no flag set.
+    /// What [`parse`](Self::parse) gives for a header with no flag set, in fewer instructions.
     #[inline(always)]
     pub fn plain(bytes: &[u8; HEADER_LEN]) -> Option<Self> {
         let word = u64::from_le_bytes(*bytes);

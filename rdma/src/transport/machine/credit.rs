@@ -132,7 +132,7 @@ impl Credit {
         Ok(())
     }
 
-    /// Whether nothing can be waiting for the peer's next header.
+    /// Whether there are credits and window to spare, so that no send is waiting for the peer's update.
     #[inline(always)]
     pub fn is_ample(&self) -> bool {
         self.available() > 1 && self.window_is_open()
