@@ -75,7 +75,7 @@ efa_has_no_connections() {
   fails_for_efa "$BIN/rdma-bench" msg-lat --loopback
   fails_for_efa "$BIN/rdma-nvme" discover --traddr 127.0.0.1
   fails_for_efa "$BIN/hello" connect 127.0.0.1:7471
-  "$BIN/rdma-bench" doctor --interval 0.1 | tee /dev/stderr | grep -A 2 'is an EFA' | grep -e '-c UD'
+  "$BIN/rdma-bench" doctor --interval 0.1 | tee /dev/stderr | grep -A 2 'is an EFA' | grep -e '-c SRD'
 }
 
 check_model() {

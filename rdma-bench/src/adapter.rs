@@ -8,7 +8,7 @@ use rdma::{Context, Device, Feature, GidEntry, GidKind, LinkLayer, Port, PortSta
 use crate::control;
 use crate::host::affinity;
 use crate::options::{Meeting, Options, Peer, Place};
-use crate::plan::{Connection, Metric, Verb};
+use crate::plan::{Connection, Metric, Plan, Verb};
 use crate::terminal::note;
 
 /// Makers whose adapters send small messages faster inline: Mellanox, Bull, Chelsio, Broadcom, Intel,
@@ -119,7 +119,7 @@ impl Adapter {
     pub fn check(&self, options: &Options) -> Result<()> {
         let Options { plan, tuning, .. } = options;
         let name = self.name();
-        let is_connected = plan.connection != Connection::Ud;
+        let is_connected = matches!(plan.connection, Connection::Rc | Connection::Uc);
         ensure!(
             !is_efa(&self.context) || !is_connected && !options.meeting.over_rdma,
             "{name} is an EFA adapter, which has no RC, UC or connection manager; {ON_EFA}"
@@ -128,6 +128,19 @@ impl Adapter {
             plan.managed || !self.context.device().is_iwarp(),
             "{name} is an iWARP device, which connects only through the connection manager; add -R"
         );
+        if plan.connection == Connection::Srd {
+            self.context.ensure(Feature::ScalableReliableDatagram)?;
+            match plan.test.verb() {
+                Verb::Read => self.context.ensure(Feature::DatagramRead)?,
+                Verb::Write => self.context.ensure(Feature::DatagramWrite)?,
+                Verb::Send | Verb::Atomic => {}
+            }
+            let longest = self.longest_on_srd(plan);
+            ensure!(
+                !options.names_size || plan.sizes.largest() <= longest,
+                "Max message size in SRD cannot be greater than {longest}; lower -s"
+            );
+        }
         for (needed, feature) in [
             (plan.connection == Connection::Uc, Feature::UnreliableConnection),
             (plan.connection == Connection::Ud, Feature::UnreliableDatagram),
@@ -140,12 +153,18 @@ impl Adapter {
         }
         let longest = self.port.max_message_len();
         ensure!(
-            plan.connection == Connection::Ud
-                || longest == 0
-                || plan.sizes.largest() as usize <= longest,
+            !is_connected || longest == 0 || plan.sizes.largest() as usize <= longest,
             "{name} carries messages of up to {longest} bytes; lower -s"
         );
         self.gid(tuning.ipv6_gid, None).map(drop)
+    }
+
+    /// The longest message of this test on SRD.
+    pub fn longest_on_srd(&self, plan: &Plan) -> u32 {
+        match plan.test.verb() {
+            Verb::Send => self.port.max_message_len() as u32,
+            _ => self.context.max_datagram_rdma_len() as u32,
+        }
     }
 
     /// The options, with the receive queue of UC or UD cut to the device's limit. Its default depth
@@ -158,7 +177,7 @@ impl Adapter {
         } else {
             device.max_queue_depth()
         };
-        if plan.connection != Connection::Rc
+        if !plan.connection.is_reliable()
             && tuning.rx_depth > most
             && most >= tuning.receive_post_list
         {
@@ -259,7 +278,7 @@ impl Adapter {
         let helps = plan.test.metric() == Metric::Latency
             && INLINING_VENDORS.contains(&self.context.attributes().vendor_id());
         match plan.test.verb() {
-            Verb::Write if helps => 220,
+            Verb::Write if helps && plan.connection != Connection::Srd => 220,
             Verb::Send if helps && plan.connection == Connection::Ud => 188,
             Verb::Send if helps => 236,
             _ => 0,
@@ -268,7 +287,8 @@ impl Adapter {
 }
 
 /// What can be run on EFA.
-pub const ON_EFA: &str = "run `send-bw -c UD` or `send-lat -c UD`, without -R or -z";
+pub const ON_EFA: &str =
+    "run a send, read or write test with -c SRD, or a send test with -c UD, without -R or -z";
 
 /// EFA is the one adapter with no reliable connections.
 pub fn is_efa(context: &Context) -> bool {

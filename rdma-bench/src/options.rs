@@ -14,6 +14,8 @@ use crate::plan::{Plan, Tuning};
 pub struct Options {
     pub plan: Plan,
     pub tuning: Tuning,
+    /// `-s` was given, so a size that SRD cannot carry is refused rather than cut.
+    pub names_size: bool,
     pub place: Place,
     pub meeting: Meeting,
     pub output: Output,

@@ -132,6 +132,14 @@ pub enum Connection {
     Rc,
     Uc,
     Ud,
+    Srd,
+}
+
+impl Connection {
+    /// Whether every message arrives.
+    pub fn is_reliable(self) -> bool {
+        matches!(self, Self::Rc | Self::Srd)
+    }
 }
 
 impl fmt::Display for Connection {
@@ -140,6 +148,7 @@ impl fmt::Display for Connection {
             Self::Rc => "RC",
             Self::Uc => "UC",
             Self::Ud => "UD",
+            Self::Srd => "SRD",
         })
     }
 }
@@ -256,6 +265,7 @@ impl Plan {
             Connection::Rc => true,
             Connection::Uc => matches!(verb, Verb::Write | Verb::Send),
             Connection::Ud => verb == Verb::Send,
+            Connection::Srd => verb != Verb::Atomic,
         };
         ensure!(
             carried,
@@ -265,6 +275,10 @@ impl Plan {
         ensure!(
             !(self.managed && self.connection == Connection::Uc),
             "the connection manager has no UC; leave out -R, or use -z"
+        );
+        ensure!(
+            !(self.managed && self.connection == Connection::Srd),
+            "SRD does not support RDMA_CM; leave out -R"
         );
         ensure!(
             (1..=MAX_SIZE).contains(&self.sizes.largest()),
@@ -473,6 +487,13 @@ impl Tuning {
             ensure!(
                 rate.is_finite() && rate >= 0.01,
                 "--rate_limit must allow a message every 100 seconds"
+            );
+        }
+        if plan.connection == Connection::Srd && plan.test.verb() != Verb::Send {
+            ensure!(!self.classic_post, "on SRD, --use_old_post_send can only SEND");
+            ensure!(
+                self.inline_size.unwrap_or(0) == 0,
+                "on SRD only a SEND goes inline; leave out -I"
             );
         }
         ensure!(

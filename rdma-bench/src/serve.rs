@@ -145,6 +145,7 @@ impl Server<'_> {
         let options = Options {
             plan,
             tuning,
+            names_size: false,
             place: Place { any_partition, ..self.place.clone() },
             meeting: self.meeting.clone(),
             output,

@@ -34,7 +34,11 @@ pub fn run(
     // Calibrating it takes a while, which must not fall within the peer's measurement.
     let clock = Clock::new();
     let mut terms = control.settle(adapter.mtu(options))?;
-    let longest = if plan.connection == Connection::Ud { terms.mtu } else { u32::MAX };
+    let longest = match plan.connection {
+        Connection::Ud => terms.mtu,
+        Connection::Srd => adapter.longest_on_srd(plan),
+        Connection::Rc | Connection::Uc => u32::MAX,
+    };
     if matches!(plan.sizes, Sizes::Bytes(size) if size > longest) && !options.output.quiet {
         note(format_args!("a datagram holds one MTU, so the size is {longest} bytes"));
     }

@@ -1,4 +1,4 @@
-//! The entries of libefa that tell who sent a datagram, as `efadv.h` declares them.
+//! The entries of libefa for SRD and for who sent a datagram, as `efadv.h` declares them.
 
 use std::ffi::c_int;
 use std::mem;
@@ -7,11 +7,35 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use crate::{Senders, ibv_ah, ibv_context, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_gid, set_errno};
+use crate::*;
 
 pub(crate) const SENDERS: Senders = Senders { create_cq, read_gid, handle_number };
+pub(crate) const SRD: SrdCalls = SrdCalls { query, create_qp };
 
 const EFADV_WC_EX_WITH_SGID: u64 = 1;
+const EFADV_QP_DRIVER_TYPE_SRD: u32 = 0;
+const EFADV_DEVICE_ATTR_CAPS_RDMA_READ: u32 = 1 << 0;
+const EFADV_DEVICE_ATTR_CAPS_RNR_RETRY: u32 = 1 << 1;
+const EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE: u32 = 1 << 3;
+
+#[repr(C)]
+#[derive(Default)]
+struct DeviceAttributes {
+    comp_mask: u64,
+    queue_limits: [u32; 4],
+    device_caps: u32,
+    max_rdma_size: u32,
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct PairOptions {
+    comp_mask: u64,
+    driver_qp_type: u32,
+    flags: u16,
+    sl: u8,
+    reserved: u8,
+}
 
 #[repr(C)]
 struct QueueOptions {
@@ -40,12 +64,22 @@ type CreateQueue = unsafe extern "C" fn(
     u32,
 ) -> *mut ibv_cq_ex;
 
-/// Older versions of the library lack the first two.
+type CreatePair = unsafe extern "C" fn(
+    *mut ibv_context,
+    *mut ibv_qp_init_attr_ex,
+    *mut PairOptions,
+    u32,
+) -> *mut ibv_qp;
+
+/// Older versions of the library lack some.
 #[derive(Default)]
 struct Entries {
     create_cq: Option<CreateQueue>,
     own_queue: Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> *mut Queue>,
     query_ah: Option<unsafe extern "C" fn(*mut ibv_ah, *mut HandleAttributes, u32) -> c_int>,
+    query_device:
+        Option<unsafe extern "C" fn(*mut ibv_context, *mut DeviceAttributes, u32) -> c_int>,
+    create_qp: Option<CreatePair>,
 }
 
 fn entries() -> &'static Entries {
@@ -58,6 +92,8 @@ fn entries() -> &'static Entries {
             create_cq: library.get(b"efadv_create_cq").ok().map(|entry| *entry),
             own_queue: library.get(b"efadv_cq_from_ibv_cq_ex").ok().map(|entry| *entry),
             query_ah: library.get(b"efadv_query_ah").ok().map(|entry| *entry),
+            query_device: library.get(b"efadv_query_device").ok().map(|entry| *entry),
+            create_qp: library.get(b"efadv_create_qp_ex").ok().map(|entry| *entry),
         };
         mem::forget(library);
         entries
@@ -91,4 +127,31 @@ unsafe fn handle_number(handle: *mut ibv_ah) -> Option<u16> {
     // SAFETY: the entry's contract, and the size is that of the attributes.
     (unsafe { entries().query_ah?(handle, &mut attributes, size as u32) } == 0)
         .then_some(attributes.number)
+}
+
+unsafe fn query(context: *mut ibv_context) -> Option<SrdAttributes> {
+    let (mut device, size) = (DeviceAttributes::default(), size_of::<DeviceAttributes>());
+    let query = entries().create_qp.and(entries().query_device)?;
+    // SAFETY: the entry's contract, and the size is that of the attributes.
+    (unsafe { query(context, &mut device, size as u32) } == 0).then_some(SrdAttributes {
+        reads: device.device_caps & EFADV_DEVICE_ATTR_CAPS_RDMA_READ != 0,
+        writes: device.device_caps & EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE != 0,
+        has_rnr_retry: device.device_caps & EFADV_DEVICE_ATTR_CAPS_RNR_RETRY != 0,
+        max_rdma_len: device.max_rdma_size,
+    })
+}
+
+unsafe fn create_qp(
+    context: *mut ibv_context,
+    attributes: *mut ibv_qp_init_attr_ex,
+    sl: u8,
+) -> *mut ibv_qp {
+    let Some(create) = entries().create_qp else {
+        set_errno(libc::EOPNOTSUPP);
+        return null_mut();
+    };
+    let mut options =
+        PairOptions { driver_qp_type: EFADV_QP_DRIVER_TYPE_SRD, sl, ..PairOptions::default() };
+    // SAFETY: the entry's contract, and the size is that of the options.
+    unsafe { create(context, attributes, &mut options, size_of::<PairOptions>() as u32) }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 
 use crate::{
     ibv_ah, ibv_context, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_device, ibv_mr, ibv_qp,
-    rdma_event_channel,
+    ibv_qp_init_attr_ex, rdma_event_channel,
 };
 
 /// Where a device sits in the machine.
@@ -64,6 +64,28 @@ pub struct Senders {
     pub handle_number: unsafe fn(*mut ibv_ah) -> Option<u16>,
 }
 
+/// EFA's scalable reliable datagrams.
+#[derive(Clone, Copy, Debug)]
+pub struct SrdCalls {
+    /// What SRD can do on this adapter, with this provider.
+    pub query: unsafe fn(*mut ibv_context) -> Option<SrdAttributes>,
+    /// Like `ibv_create_qp_ex`, for a queue pair of `IBV_QPT_DRIVER` with that service level.
+    pub create_qp: unsafe fn(*mut ibv_context, *mut ibv_qp_init_attr_ex, u8) -> *mut ibv_qp,
+}
+
+/// What SRD can do beyond SEND.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SrdAttributes {
+    /// It has READ.
+    pub reads: bool,
+    /// It has WRITE, with and without immediate data.
+    pub writes: bool,
+    /// It takes `IBV_QP_RNR_RETRY`.
+    pub has_rnr_retry: bool,
+    /// The longest READ or WRITE.
+    pub max_rdma_len: u32,
+}
+
 /// Counters by name.
 type Counters = Vec<(String, u64)>;
 
@@ -94,6 +116,8 @@ pub struct Extensions {
     pub declare_private: Option<unsafe fn(*mut ibv_mr)>,
     /// Who sent a datagram. It is for contexts of the `efa` driver alone.
     pub senders: Option<Senders>,
+    /// SRD. It is for contexts of the `efa` driver alone.
+    pub srd: Option<SrdCalls>,
 }
 
 impl Extensions {
@@ -110,5 +134,6 @@ impl Extensions {
         lanes: None,
         declare_private: None,
         senders: None,
+        srd: None,
     };
 }

@@ -24,7 +24,7 @@ mod umad;
 
 pub use bindings::types::*;
 #[doc(hidden)]
-pub use extensions::{Extensions, Lanes, Location, RegionMemory, Senders, SharedWords};
+pub use extensions::*;
 pub use inline::*;
 pub use loader::{LoadError, system};
 pub use table::Table;

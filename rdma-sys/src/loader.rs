@@ -45,6 +45,7 @@ pub fn system() -> Result<&'static Table, LoadError> {
         table.extensions.driver = Some(driver);
         table.extensions.release = Some(release);
         table.extensions.senders = Some(efa::SENDERS);
+        table.extensions.srd = Some(efa::SRD);
         table.extensions.port_counters = Some(sysfs::port_counters);
         load(&mut table, "libibverbs.so.1", |name| !name.starts_with("rdma_")).map_err(
             |cause| {

@@ -57,6 +57,14 @@ twins! {
         { rc.post(read)?; }
         but_not { uc.post(read)?; }
 
+    reading_by_unreliable_datagram(srd: QueuePair<Srd>, ud: QueuePair<Ud>, read: Request<op::DatagramRead>) "E0308"
+        { srd.post(read)?; }
+        but_not { ud.post(read)?; }
+
+    reading_from_nobody(srd: QueuePair<Srd>, peer: AddressHandle, read: Request<op::Read>) "E0277"
+        { srd.post(read.to(&peer))?; }
+        but_not { srd.post(read)?; }
+
     receiving_into_a_shared_buffer(pair: QueuePair, buffer: Buffer) "E0277"
         { pair.post_receive(buffer, 0)?; }
         but_not { pair.post_receive(buffer.freeze(), 0)?; }

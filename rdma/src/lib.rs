@@ -81,10 +81,10 @@ pub use memory::{
     OpaqueSlice, RegionBuilder, RemoteRegion, SharedBuffer, Target,
 };
 pub use queue_pair::{
-    Address, AddressHandle, Borrowed, CanReceive, Carries, Connected, Failed, Init, Interface,
-    Lane, Member, MemberMut, Pending, QueuePair, QueuePairAttributes, QueuePairBuilder,
+    Address, AddressHandle, Borrowed, CanReceive, Carries, Connected, Connectionless, Failed, Init,
+    Interface, Lane, Member, MemberMut, Pending, QueuePair, QueuePairAttributes, QueuePairBuilder,
     QueuePairState, Rc, ReceiveQueue, Reset, Rtr, Rts, Scope, SendQueue, SharedReceiveQueue,
-    SharedReceiveQueueBuilder, ThreadDomain, Transport, Uc, Ud,
+    SharedReceiveQueueBuilder, Srd, ThreadDomain, Transport, Uc, Ud,
 };
 pub use work::{Payload, PostError, PreparedList, Request, Ticket, op};
 

@@ -124,7 +124,7 @@ pub struct TrafficFlags {
     /// Fill and drain the send queue once before measuring one-sided bandwidth
     #[arg(long = "perform_warm_up")]
     pub warm_up: bool,
-    /// The type of queue pair
+    /// The type of queue pair. SRD is EFA's
     #[arg(short, long, value_name = "TYPE", default_value = "RC", ignore_case = true)]
     pub connection: Connection,
     /// The number of queue pairs

@@ -38,7 +38,8 @@ impl TestFlags {
         let meeting = self.meeting.resolve(peer, self.network.rdma_cm || self.network.comm_rdma_cm);
         let place =
             Place { any_partition: self.network.pkey_index.is_none(), ..self.place.resolve() };
-        Ok(Options { plan, tuning, place, meeting, output })
+        let names_size = self.traffic.size.is_some() && !self.traffic.all;
+        Ok(Options { plan, tuning, names_size, place, meeting, output })
     }
 
     fn check_flags_apply(&self, test: Test) -> Result<()> {
@@ -141,9 +142,7 @@ impl TestFlags {
             _ if !plan.consumes_receives() => 1,
             (Some(depth), _) => depth,
             // Nothing holds back an unreliable sender, so its receiver wants room for everything.
-            (None, Some(count)) if plan.connection != Connection::Rc && bandwidth => {
-                count.min(16_000)
-            }
+            (None, Some(count)) if !plan.connection.is_reliable() && bandwidth => count.min(16_000),
             (None, _) => 512,
         };
         // A shared queue serves every queue pair's iterations.
@@ -154,6 +153,8 @@ impl TestFlags {
             && !queues.events
             && plan.connection != Connection::Ud;
         let cq_moderation = match queues.cq_mod {
+            // As in perftest: EFA signals every request.
+            _ if plan.connection == Connection::Srd => 1,
             Some(moderation) => moderation,
             None if queues.post_list > 1 => queues.post_list,
             None if large => 1,

@@ -57,6 +57,7 @@ impl Block {
                 Connection::Rc => 0,
                 Connection::Uc => 1,
                 Connection::Ud => 2,
+                Connection::Srd => 6,
             },
             match plan.test.verb() {
                 Verb::Send => 0,

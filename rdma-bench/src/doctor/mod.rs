@@ -65,9 +65,12 @@ pub fn run(flags: &DoctorFlags) -> Result<()> {
     }
     for context in real().filter(|context| is_efa(context)) {
         chart.warning(
-            format_args!("{} is an EFA adapter: only unreliable datagrams (UD) work", context.device().name()),
+            format_args!(
+                "{} is an EFA adapter: only datagrams (UD and SRD) work",
+                context.device().name()
+            ),
             &[
-                "It has no RC, UC or connection manager, and so no `rdma::transport` or NVMe. SRD is not supported.",
+                "It has no RC, UC or connection manager, and so no `rdma::transport` or NVMe.",
                 &format!("To measure it, {ON_EFA}."),
             ],
         )?;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use rdma::{
     Address, CompletionQueue, Gid, GidEntry, Init, Interface, LinkLayer, Memory, Mtu, OpaqueRegion,
     ProtectionDomain, QueuePair, QueuePairBuilder, Rc, RemoteRegion, SharedBuffer,
-    SharedReceiveQueue, Transport, Uc, Ud,
+    SharedReceiveQueue, Srd, Transport, Uc, Ud,
 };
 
 use super::layout::Layout;
@@ -77,6 +77,7 @@ pub(super) enum Fresh {
     Rc(QueuePair<Rc, Init>),
     Uc(QueuePair<Uc, Init>),
     Ud(QueuePair<Ud>),
+    Srd(QueuePair<Srd>),
     /// The connection manager has connected it.
     Joined(Pair),
 }
@@ -276,6 +277,13 @@ impl<'a> Unconnected<'a> {
                     pairs.into_iter().map(|pair| Ok((pair.address(), Fresh::Ud(pair.activate()?))));
                 (pairs.collect::<rdma::Result<_>>()?, shared.map(Shared::Ud), inline_size)
             }
+            Connection::Srd => {
+                let (pairs, _, inline_size) = mould.make::<Srd>(&completions)?;
+                let pairs = pairs
+                    .into_iter()
+                    .map(|pair| Ok((pair.address(), Fresh::Srd(pair.activate_srd()?))));
+                (pairs.collect::<rdma::Result<_>>()?, None, inline_size)
+            }
         };
         let keys = pairs.iter().zip(&memory).map(|((address, _), (region, base))| Keys {
             lid: address.lid(),
@@ -318,6 +326,7 @@ impl<'a> Unconnected<'a> {
             Fresh::Rc(pair) => pair.interface(),
             Fresh::Uc(pair) => pair.interface(),
             Fresh::Ud(pair) => pair.interface(),
+            Fresh::Srd(pair) => pair.interface(),
             Fresh::Joined(_) => Interface::Classic,
         };
         interface == Interface::Extended
@@ -358,6 +367,10 @@ impl<'a> Unconnected<'a> {
                 Fresh::Ud(pair) => {
                     let handle = pair.address_handle(&peer)?;
                     Pair::Ud(pair, handle)
+                }
+                Fresh::Srd(pair) => {
+                    let handle = pair.address_handle(&peer)?;
+                    Pair::Srd(pair, handle)
                 }
                 Fresh::Joined(pair) => pair,
             };

@@ -28,7 +28,9 @@ impl Messages {
         for number in numbers {
             let offset = self.cycle.offset(number);
             let (start, remote) = (lane.base + offset, lane.remote.slice(offset..)?);
-            let mut order = Order { action, remote, tag: 0, signaled: true, operands: (0, 0) };
+            let place = self.first.map(|_| number as u32);
+            let mut order =
+                Order { action, remote, tag: 0, signaled: true, operands: (0, 0), place };
             if let Some(first) = self.first {
                 lane.region.read(start, &mut bytes)?;
                 if action.is_atomic() {

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use rdma::{
     AddressHandle, Memory, OpaqueSlice, Payload, PreparedList, QueuePair, Rc, RemoteRegion,
-    Request, SharedBuffer, SharedReceiveQueue, Uc, Ud,
+    Request, SharedBuffer, SharedReceiveQueue, Srd, Uc, Ud,
 };
 
 use crate::plan::{Atomic, Plan, Verb};
@@ -67,12 +67,15 @@ pub struct Order {
     pub signaled: bool,
     /// What a compare-and-swap expects, and what it stores.
     pub operands: (u64, u64),
+    /// With `--verify`, the message's place in its round. A SEND on SRD bears it, as it may overtake others.
+    pub place: Option<u32>,
 }
 
 pub enum Pair {
     Rc(QueuePair<Rc>),
     Uc(QueuePair<Uc>),
     Ud(QueuePair<Ud>, AddressHandle),
+    Srd(QueuePair<Srd>, AddressHandle),
 }
 
 pub enum Shared {
@@ -96,7 +99,7 @@ impl Shared {
 /// Makes the request that an order stands for, and hands it to a method of the typed queue pair.
 macro_rules! with_request {
     ($this:ident.$method:ident($($list:ident,)? [$local:ident, $order:ident])) => {{
-        let Order { action, remote, tag, signaled, operands: (expected, new) } = $order;
+        let Order { action, remote, tag, signaled, operands: (expected, new), place } = $order;
         macro_rules! hand {
             ($pair:ident, $request:expr) => {
                 $pair.$method($($list,)? $request.tag(tag).signaled(signaled)).map(drop)
@@ -125,6 +128,19 @@ macro_rules! with_request {
             (Self::Ud(pair, peer), Action::Send, local) => {
                 hand!(pair, Request::send(local).to(peer))
             }
+            (Self::Srd(pair, peer), Action::Send, local) => match place {
+                Some(place) => hand!(pair, Request::send(local).to(peer).immediate(place)),
+                None => hand!(pair, Request::send(local).to(peer)),
+            },
+            (Self::Srd(pair, peer), Action::Write, local) => {
+                hand!(pair, Request::write(local, remote).to(peer))
+            }
+            (Self::Srd(pair, peer), Action::WriteWithImmediate, local) => {
+                hand!(pair, Request::write(local, remote).to(peer).immediate(0))
+            }
+            (Self::Srd(pair, peer), Action::Read, Local::Registered(into)) => {
+                hand!(pair, Request::read(into, remote).to(peer))
+            }
             _ => bail!("this type of queue pair cannot carry {action:?}"),
         }?;
         Ok(())
@@ -142,7 +158,7 @@ impl Pair {
         match self {
             Self::Rc(pair) => pair.link_name() == Some("udp"),
             Self::Uc(pair) => pair.link_name() == Some("udp"),
-            Self::Ud(..) => false,
+            Self::Ud(..) | Self::Srd(..) => false,
         }
     }
 
@@ -161,6 +177,7 @@ impl Pair {
             Self::Rc(pair) => pair.post_receives(list),
             Self::Uc(pair) => pair.post_receives(list),
             Self::Ud(pair, _) => pair.post_receives(list),
+            Self::Srd(pair, _) => pair.post_receives(list),
         }?;
         Ok(())
     }

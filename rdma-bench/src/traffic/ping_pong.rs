@@ -92,7 +92,7 @@ impl<'a> PingPong<'a> {
         if signaled {
             self.unsignaled = 0;
         }
-        let order = Order { action, remote: lane.remote, tag: 0, signaled, operands };
+        let order = Order { action, remote: lane.remote, tag: 0, signaled, operands, place: None };
         let now = self.clock.now();
         lane.post(
             self.inline.as_deref().map_or(Source::Area(0, self.size), Source::Inline),

@@ -1,6 +1,7 @@
 //! `--verify` for the bandwidth tests. The traffic runs in rounds that use each slot once, and the
 //! ends wait for each other before and after, so that no slot is reused until it has been checked.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -50,7 +51,8 @@ impl Rounds<'_> {
                 sends: if sends { count } else { 0 },
                 receives: if is_target && plan.consumes_receives() { count } else { 0 },
             };
-            let round = Round { checker: self.checker, leads: self.leads, first };
+            let round =
+                Round { checker: self.checker, leads: self.leads, first, arrived: HashSet::new() };
             let mut stream =
                 Stream::new(self.rig, self.options, supervisor.clock, size, quota, Some(round))?;
             supervisor.length = Length::Iterations(count);

@@ -1,16 +1,18 @@
 //! The loop of the bandwidth tests: keep every send queue full, and every receive queue too.
 
+use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use rdma::{Completion, OpaqueRegion};
 
 use super::lists::{Lists, Messages};
 use super::pair::{Action, Local, Order, Pair};
 use super::rig::{Rig, is_receive};
 use super::verify::{Checker, Message};
 use crate::options::Options;
-use crate::plan::{Connection, Tuning};
+use crate::plan::Tuning;
 use crate::stats::{Clock, Measurement, Meter, Ticks};
 use crate::supervise::{Activity, Workload};
 
@@ -30,6 +32,24 @@ pub struct Round<'a> {
     pub leads: bool,
     /// The number of the round's first message.
     pub first: u64,
+    /// The lane and the place in the round of each SEND that has arrived.
+    pub arrived: HashSet<(usize, u64)>,
+}
+
+impl Round<'_> {
+    /// Checks a SEND, which is the lane's `count`th unless it says otherwise.
+    #[cold]
+    fn check(&mut self, received: &Completion, region: &OpaqueRegion, count: u64) -> Result<()> {
+        let (lane, len) = (received.label() as usize, received.received_len());
+        let place = received.immediate().map_or(count - 1, u64::from);
+        let message = Message { from_leader: !self.leads, lane, number: self.first + place };
+        ensure!(
+            self.arrived.insert((lane, place)),
+            "--verify: message {} of queue pair {lane} arrived twice",
+            message.number
+        );
+        self.checker.check(region, received.tag() as usize, len, message)
+    }
 }
 
 struct Progress {
@@ -130,7 +150,7 @@ impl<'a> Stream<'a> {
             received: (0, receives),
             // With no report to add up afterwards, perftest counts both directions as it goes.
             counts_receives: sends == 0 || plan.length.iterations().is_none() && !plan.verify,
-            reliable: plan.connection == Connection::Rc,
+            reliable: plan.connection.is_reliable(),
             pacer,
             meter,
             round,
@@ -176,6 +196,7 @@ impl<'a> Stream<'a> {
                 Pair::Rc(pair) => lists.post(pair, count, ends_burst, timing),
                 Pair::Uc(pair) => lists.post(pair, count, ends_burst, timing),
                 Pair::Ud(pair, _) => lists.post(pair, count, ends_burst, timing),
+                Pair::Srd(pair, _) => lists.post(pair, count, ends_burst, timing),
             }?;
         }
         Ok(())
@@ -202,15 +223,13 @@ impl<'a> Stream<'a> {
                 (progress.received, received) = (progress.received + 1, received + 1);
                 if !is_plain {
                     if let Some(round) = &mut self.round {
-                        let (len, number) =
-                            (completion.received_len(), round.first + progress.received - 1);
+                        let len = completion.received_len();
                         ensure!(
                             len == size,
                             "--verify: a message of {size} bytes arrived with {len}"
                         );
-                        let message = Message { from_leader: !round.leads, lane: index, number };
                         if *action == Action::Send {
-                            round.checker.check(&owner.region, tag as usize, len, message)?;
+                            round.check(&completion, &owner.region, progress.received)?;
                         }
                     }
                     let depth = u64::from(self.tuning.rx_depth);
@@ -254,6 +273,7 @@ impl<'a> Stream<'a> {
                 tag: 0,
                 signaled: true,
                 operands: (0, 0),
+                place: None,
             };
             lane.pair.post(Local::Inline(&taken), order)?;
             (progress.owes_credit, progress.credits_in_flight) =

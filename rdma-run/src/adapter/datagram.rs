@@ -23,30 +23,10 @@ impl Adapter {
         request: &Request,
         local: &Local,
     ) -> Result<(), Stop> {
-        let pair = self.pair(from);
-        let (device, domain) = (pair.context.device.clone(), pair.domain.clone());
-        let failed = |status, why: &str| Stop::Failed(status, why.into());
-        let mut to = request
-            .destination
-            .ok_or_else(|| failed(Status::LocalOperation, "it has no address"))?;
-        // The top bit stands for the queue pair's own key.
-        if to.queue_key >> 31 == 1 {
-            to.queue_key = pair.attributes.queue_key;
-        }
-        let path = match to.route {
-            Route::Inline(path) => path,
-            Route::Handle(number) => {
-                let handle =
-                    self.handles.get(number).filter(|handle| Rc::ptr_eq(&handle.domain, &domain));
-                handle
-                    .ok_or_else(|| {
-                        failed(Status::LocalOperation, "the domain has no such address handle")
-                    })?
-                    .path
-            }
-        };
+        let device = self.pair(from).context.device.clone();
+        let (path, to) = self.destination(from, request)?;
         if device.profile.link != Link::Efa && request.payload.length() > MTU {
-            return Err(failed(Status::LocalLength, "a datagram must fit the MTU"));
+            return Err(Stop::Failed(Status::LocalLength, "a datagram must fit the MTU".into()));
         }
         let payload = local.read()?;
         let (header, prefix) = prefix(&device, &path, payload.len());
@@ -81,6 +61,30 @@ impl Adapter {
         Ok(())
     }
 
+    pub(super) fn destination(
+        &mut self,
+        from: u32,
+        request: &Request,
+    ) -> Result<(Path, Destination), Stop> {
+        let pair = self.pair(from);
+        let failed = |why: &str| Stop::Failed(Status::LocalOperation, why.into());
+        let mut to = request.destination.ok_or_else(|| failed("it has no address"))?;
+        // The top bit stands for the queue pair's own key.
+        if to.queue_key >> 31 == 1 {
+            to.queue_key = pair.attributes.queue_key;
+        }
+        let domain = pair.domain.clone();
+        let path = match to.route {
+            Route::Inline(path) => path,
+            Route::Handle(number) => {
+                let handle =
+                    self.handles.get(number).filter(|handle| Rc::ptr_eq(&handle.domain, &domain));
+                handle.ok_or_else(|| failed("the domain has no such address handle"))?.path
+            }
+        };
+        Ok((path, to))
+    }
+
     fn receivers(&self, from: u32, path: &Path, to: Destination) -> Vec<u32> {
         let Some(sender) = self.queue_pairs.get(from) else { return Vec::new() };
         let addressed: Vec<_> = match path.grh.filter(|_| to.queue_pair == MULTICAST) {
@@ -110,7 +114,7 @@ impl Adapter {
     }
 
     /// EFA names a datagram's source by an address handle of the receiver's domain.
-    fn handle_to(&self, receiver: u32, gid: Ipv6Addr) -> Option<u32> {
+    pub(super) fn handle_to(&self, receiver: u32, gid: Ipv6Addr) -> Option<u32> {
         let receiver =
             self.queue_pairs.get(receiver).filter(|_| self.host.profile.link == Link::Efa)?;
         let found = self.handles.iter().find(|(_, handle)| {

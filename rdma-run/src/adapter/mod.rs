@@ -1,6 +1,7 @@
 //! The adapter: its objects, and the work that it does on them.
 //!
-//! Requests run one at a time and whole, in the order of their queue. There are no packets.
+//! Requests run one at a time and whole, in the order of their queue unless that is SRD's. There are no
+//! packets.
 
 mod context;
 mod datagram;
@@ -9,6 +10,7 @@ mod queue_pair;
 mod queues;
 mod requester;
 mod responder;
+mod srd;
 mod table;
 pub mod work;
 
@@ -22,6 +24,7 @@ pub use keys::{Backing, Domain, Key, Region, Role};
 pub use queue_pair::QueuePair;
 pub use queues::{CompletionQueue, SharedQueue};
 use rdma_sys::IBV_EVENT_DEVICE_FATAL;
+pub use srd::MAX_RDMA;
 pub use table::Table;
 
 use crate::host::{Device, Host, Path};
@@ -48,6 +51,8 @@ pub struct Adapter {
     pub busy: BTreeSet<u32>,
     /// How many more requests the first device completes before it is unplugged.
     requests_left: Option<u64>,
+    /// Orders SRD's requests. Its seed is fixed.
+    random: fastrand::Rng,
 }
 
 impl Adapter {
@@ -65,6 +70,7 @@ impl Adapter {
             queue_pairs: Table::new("queue pair", 2..limits.max_qp),
             busy: BTreeSet::new(),
             requests_left: unplug_after,
+            random: fastrand::Rng::with_seed(1),
             host,
         }
     }

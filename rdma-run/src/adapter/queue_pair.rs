@@ -30,8 +30,8 @@ pub struct QueuePair {
     pub state: u32,
     /// As last set. The two PSNs then move on with the traffic.
     pub attributes: QpAttributes,
-    /// A request that waits for its peer.
-    pub stalled: Option<Stalled>,
+    /// The requests that wait for their peers. Only SRD has more than one.
+    pub stalled: Vec<Stalled>,
     /// Whether a message has arrived since the last reset.
     pub has_received: bool,
 }
@@ -79,7 +79,7 @@ impl QueuePair {
     /// Enters the error state. What is posted later is flushed on the queue pair's turns.
     pub fn fail(&mut self) {
         let had_failed = std::mem::replace(&mut self.state, IBV_QPS_ERR) == IBV_QPS_ERR;
-        if let Some(stalled) = self.stalled.take() {
+        for stalled in std::mem::take(&mut self.stalled) {
             self.complete_send(&stalled.request, Err(Status::Flushed));
         }
         // The next turn meets the same error, and reports it.

@@ -1,13 +1,14 @@
 //! The sending side: it takes requests from a ring, retries them, and completes them.
 
 use std::io;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rdma_sys::*;
 
 use super::keys::Spans;
 use super::work::{Done, Operation, Payload, Request, Side, Status};
-use super::{Adapter, QueuePair};
+use super::{Adapter, Domain, QueuePair};
 use crate::process::has_ended;
 use crate::report;
 
@@ -66,7 +67,9 @@ impl Adapter {
 
     /// True if the queue pair did something.
     pub(super) fn take_turn(&mut self, number: u32) -> bool {
+        let is_srd = self.pair(number).transport == IBV_QPT_DRIVER;
         let result = match self.pair(number).state {
+            IBV_QPS_RTS if is_srd => self.send_unordered(number),
             IBV_QPS_RTS => self.send_burst(number),
             // It stays busy, since not every adapter has a doorbell for receives.
             IBV_QPS_ERR | IBV_QPS_SQE => self.pair(number).flush(),
@@ -92,9 +95,8 @@ impl Adapter {
                 return Ok(done > 0);
             }
             let pair = self.pair(number);
-            let fresh = |request| Stalled { request, deadlines: [None; 2] };
-            let next = match pair.stalled.take() {
-                None => pair.rings.next_send()?.map(fresh),
+            let next = match pair.stalled.pop() {
+                None => pair.rings.next_send()?.map(Stalled::new),
                 stalled => stalled,
             };
             let Some(mut next) = next else {
@@ -106,7 +108,7 @@ impl Adapter {
                 Err(stop) => {
                     let pair = self.pair(number);
                     let Some(status) = next.give_up(pair, stop) else {
-                        pair.stalled = Some(next);
+                        pair.stalled.push(next);
                         return Ok(done > 0);
                     };
                     pair.complete_send(&next.request, Err(status));
@@ -164,20 +166,7 @@ impl Adapter {
                 format!("the port's max_msg_sz is {most}"),
             ));
         }
-        let local = match &request.payload {
-            Payload::Inline(_) if access != 0 => {
-                return Err(Stop::Misread(
-                    Status::LocalOperation,
-                    "its result has nowhere to go".into(),
-                ));
-            }
-            Payload::Inline(bytes) => Local::Inline(bytes),
-            Payload::Segments(segments) => Local::Spans(
-                self.keys
-                    .local(&domain, segments, access)
-                    .map_err(|why| Stop::Failed(Status::LocalProtection, why))?,
-            ),
-        };
+        let local = self.local_memory(&domain, &request.payload, access)?;
         let mut done = Done { length: length as u32, ..Done::default() };
         if transport == IBV_QPT_UD {
             return self.send_datagram(number, request, &local).map(|()| done);
@@ -197,6 +186,25 @@ impl Adapter {
             done.scattered = place(&spans, bytes, limit, Status::LocalProtection)?;
         }
         Ok(done)
+    }
+
+    pub(super) fn local_memory<'a>(
+        &self,
+        domain: &Rc<Domain>,
+        payload: &'a Payload,
+        access: u32,
+    ) -> Result<Local<'a>, Stop> {
+        match payload {
+            Payload::Inline(_) if access != 0 => {
+                Err(Stop::Misread(Status::LocalOperation, "its result has nowhere to go".into()))
+            }
+            Payload::Inline(bytes) => Ok(Local::Inline(bytes)),
+            Payload::Segments(segments) => self
+                .keys
+                .local(domain, segments, access)
+                .map(Local::Spans)
+                .map_err(|why| Stop::Failed(Status::LocalProtection, why)),
+        }
     }
 }
 
@@ -222,8 +230,12 @@ pub fn place(
 }
 
 impl Stalled {
+    pub(super) fn new(request: Request) -> Self {
+        Self { request, deadlines: [None; 2] }
+    }
+
     /// Reports the failure and gives its status, unless the request is to be tried again.
-    fn give_up(&mut self, pair: &QueuePair, stop: Stop) -> Option<Status> {
+    pub(super) fn give_up(&mut self, pair: &QueuePair, stop: Stop) -> Option<Status> {
         let attributes = &pair.attributes;
         let mut wait = |which: usize, span: Duration| {
             let now = Instant::now();
@@ -235,6 +247,7 @@ impl Stalled {
                 return Some(status);
             }
             Stop::Failed(status, why) => (status, why),
+            Stop::Silent(why) if pair.transport == IBV_QPT_DRIVER => (Status::RetryExceeded, why),
             // Both of these mean "for ever".
             Stop::Silent(_) if attributes.timeout == 0 => return None,
             Stop::NotReady(..) if attributes.rnr_retry == 7 => return None,

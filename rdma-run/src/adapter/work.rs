@@ -108,6 +108,16 @@ pub enum Status {
     RemoteOperation,
     RetryExceeded,
     RnrRetryExceeded,
+    /// SRD: the queue pair that was addressed takes no requests.
+    RemoteDestination,
+    /// SRD: the peer of a READ or WRITE has no address handle for its sender.
+    UnknownPeer,
+}
+
+impl Status {
+    pub fn is_local(self) -> bool {
+        matches!(self, Self::LocalLength | Self::LocalOperation | Self::LocalProtection)
+    }
 }
 
 /// What a request or a receive has moved.

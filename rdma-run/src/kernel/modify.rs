@@ -26,8 +26,10 @@ pub fn modify(Command { adapter, context, call }: &mut Command) -> Result<()> {
         IBV_QPS_ERR => pair.fail(),
         IBV_QPS_RESET => {
             (pair.stalled, pair.has_received, pair.attributes) =
-                (None, false, QpAttributes::default());
+                (Vec::new(), false, QpAttributes::default());
         }
+        // Unless it is told otherwise, SRD retries for ever.
+        IBV_QPS_INIT if pair.transport == IBV_QPT_DRIVER => pair.attributes.rnr_retry = 7,
         IBV_QPS_SQD if mask & IBV_QP_EN_SQD_ASYNC_NOTIFY != 0 && request.notify_drained != 0 => {
             pair.raise(IBV_EVENT_SQ_DRAINED);
         }
@@ -42,12 +44,14 @@ fn name_of(state: u32) -> &'static str {
     ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"].get(state as usize).unwrap_or(&"no state")
 }
 
-/// The required and the optional attributes, as in `qp_state_table` of Linux's `core/verbs.c`. The
-/// model has no alternate paths, and no changes while drained.
+/// The required and the optional attributes, as in `qp_state_table` of Linux's `core/verbs.c` and
+/// `srd_qp_state_table` of `hw/efa/efa_verbs.c`. The model has no alternate paths, and no changes while drained.
 fn rule(from: u32, to: u32, transport: u32) -> Option<(u32, u32)> {
     let rc = |mask| if transport == IBV_QPT_RC { mask } else { 0 };
-    let connected = |mask| if transport == IBV_QPT_UD { 0 } else { mask };
-    let admission = if transport == IBV_QPT_UD { IBV_QP_QKEY } else { IBV_QP_ACCESS_FLAGS };
+    let srd = |mask| if transport == IBV_QPT_DRIVER { mask } else { 0 };
+    let has_datagrams = matches!(transport, IBV_QPT_UD | IBV_QPT_DRIVER);
+    let connected = |mask| if has_datagrams { 0 } else { mask };
+    let admission = if has_datagrams { IBV_QP_QKEY } else { IBV_QP_ACCESS_FLAGS };
     let sending =
         IBV_QP_CUR_STATE | admission | connected(IBV_QP_PATH_MIG_STATE) | rc(IBV_QP_MIN_RNR_TIMER);
     Some(match (from, to) {
@@ -65,7 +69,7 @@ fn rule(from: u32, to: u32, transport: u32) -> Option<(u32, u32)> {
                     | IBV_QP_RETRY_CNT
                     | IBV_QP_RNR_RETRY
                     | IBV_QP_MAX_QP_RD_ATOMIC),
-            sending,
+            sending | srd(IBV_QP_RNR_RETRY),
         ),
         (IBV_QPS_RTS | IBV_QPS_SQD, IBV_QPS_RTS) => (0, sending),
         (IBV_QPS_SQE, IBV_QPS_RTS) => (0, IBV_QP_CUR_STATE | admission),

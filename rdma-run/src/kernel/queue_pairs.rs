@@ -59,7 +59,7 @@ pub fn create(Command { adapter, context, call }: &mut Command) -> Result<()> {
             groups: Vec::new(),
             state: IBV_QPS_RESET,
             attributes: QpAttributes::default(),
-            stalled: None,
+            stalled: Vec::new(),
             has_received: false,
         })
     })?;

@@ -393,7 +393,7 @@ fn requester_status(status: Status) -> u8 {
         Status::Bind => 5,
         Status::RemoteInvalidRequest => 6,
         Status::RemoteAccess => 7,
-        Status::RemoteOperation => 8,
+        Status::RemoteOperation | Status::RemoteDestination | Status::UnknownPeer => 8,
         Status::RnrRetryExceeded => 9,
         Status::RetryExceeded => 10,
         Status::Flushed => 11,

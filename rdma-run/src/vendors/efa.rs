@@ -1,4 +1,4 @@
-//! Amazon's Elastic Fabric Adapter, with UD only. The commands are those of Linux's
+//! Amazon's Elastic Fabric Adapter, with UD and SRD. The commands are those of Linux's
 //! `include/uapi/rdma/efa-abi.h`, and the rings those of rdma-core's `efa_io_defs.h`: little-endian,
 //! and all in the device's memory.
 //!
@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering;
 use rdma_sys::*;
 
 use super::{Driver, Fields, Link, Profile};
+use crate::adapter::MAX_RDMA;
 use crate::adapter::work::*;
 use crate::call::{Call, Result};
 use crate::host::Device;
@@ -26,6 +27,10 @@ const INLINE: u16 = 32;
 const SEND_SIZE: usize = 64;
 const RECEIVE_SIZE: usize = 16;
 const KEY_MASK: u32 = 0xff_ffff;
+
+const SEND: u8 = 0;
+const READ: u8 = 1;
+const WRITE: u8 = 2;
 
 pub const PROFILE: Profile = Profile {
     name_prefix: "efa_",
@@ -52,8 +57,8 @@ pub const PROFILE: Profile = Profile {
     max_message: 8928,
     gid_table_length: 1,
     key_numbers: 1 << 16,
-    transports: &[IBV_QPT_UD],
-    region_access: IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ,
+    transports: &[IBV_QPT_UD, IBV_QPT_DRIVER],
+    region_access: IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
     query_mask: IBV_QP_STATE
         | IBV_QP_PKEY_INDEX
         | IBV_QP_PORT
@@ -72,7 +77,7 @@ abi! {
     struct DeviceResponse { mask: u32, max_sends: u32, max_receives: u32, segments: [u16; 2], max_rdma: u32, flags: u32 }
     struct CqRequest { mask: u32, entry_size: u32, sub_queues: u16, flags: u16 }
     struct CqResponse { mask: u64, ring: u64, ring_size: u64, number: u32, doorbell_offset: u32, doorbell: u64 }
-    struct QpRequest { mask: u32, receive_ring_size: u32, send_ring_size: u32 }
+    struct QpRequest { mask: u32, receive_ring_size: u32, send_ring_size: u32, driver_type: u32, flags: u16, level: u16 }
     struct QpResponse {
         mask: u32, offsets: [u32; 3], receive_ring: u64, receive_ring_size: u64,
         receive_doorbell: u64, send_doorbell: u64, send_ring: u64,
@@ -105,13 +110,18 @@ fn open(device: &Device, call: &Call, _: &mut Mappings) -> Result<Box<dyn Driver
 
 impl Driver for Efa {
     fn query_device(&mut self, call: &Call) -> Result<()> {
+        const RDMA_READ: u32 = 1 << 0;
+        const RNR_RETRY: u32 = 1 << 1;
         const CQ_NOTIFICATIONS: u32 = 1 << 2;
         const CQ_WITH_SGID: u32 = 1 << 3;
+        const RDMA_WRITE: u32 = 1 << 5;
+        let notifications = if self.notifies { CQ_NOTIFICATIONS } else { 0 };
         call.vendor_respond(&DeviceResponse {
             max_sends: MAX_SENDS,
             max_receives: MAX_RECEIVES,
             segments: [2, MAX_RECEIVE_SEGMENTS],
-            flags: CQ_WITH_SGID | if self.notifies { CQ_NOTIFICATIONS } else { 0 },
+            max_rdma: MAX_RDMA,
+            flags: RDMA_READ | RDMA_WRITE | RNR_RETRY | CQ_WITH_SGID | notifications,
             ..DeviceResponse::default()
         })
     }
@@ -170,8 +180,9 @@ impl Driver for Efa {
         number: u32,
         request: &mut CreateQp,
     ) -> Result<Box<dyn WorkQueues>> {
-        let (QpRequest { receive_ring_size, send_ring_size, .. }, asked) =
+        let (QpRequest { receive_ring_size, send_ring_size, driver_type, flags, .. }, asked) =
             (call.vendor_request()?, request.capacity);
+        require!(driver_type == 0 && flags == 0, OPNOTSUPP, "the model has plain UD and SRD alone");
         let fits = asked.send_wr <= MAX_SENDS
             && asked.receive_wr <= MAX_RECEIVES
             && asked.send_sge <= 2
@@ -273,23 +284,28 @@ impl WorkQueues for Queues {
             key: it.le32(4) & KEY_MASK,
             address: it.le64(8),
         };
-        let payload = match control & 1 << 5 {
-            0 => data
-                .get(..16 * length)
-                .map(|list| Payload::Segments(list.chunks(16).map(segment).collect())),
-            _ => data.get(..length).map(|bytes| Payload::Inline(bytes.to_vec())),
-        };
-        let operation = match (control & 0xf, &payload) {
-            (0, Some(_)) => Operation::Send { invalidate: None },
-            _ => Operation::Malformed(format!(
-                "it is not a SEND that fits its entry: {:02x?}",
-                &entry[..8]
-            )),
+        let list = |bytes: &[u8]| Payload::Segments(bytes.chunks(16).map(segment).collect());
+        // A READ or WRITE has the peer's range first, in the form of a segment but with a whole key.
+        let remote = Remote { key: data.le32(4), address: data.le64(8) };
+        let is_one_range = length == 1 && data.le32(0) == data.le32(16);
+        let (operation, payload) = match (control & 0xf, control & 1 << 5 != 0) {
+            (SEND, false) if length <= 2 => {
+                (Operation::Send { invalidate: None }, list(&data[..16 * length]))
+            }
+            (SEND, true) if length <= data.len() => {
+                (Operation::Send { invalidate: None }, Payload::Inline(data[..length].to_vec()))
+            }
+            (READ, false) if is_one_range => (Operation::Read(remote), list(&data[16..])),
+            (WRITE, false) if is_one_range => (Operation::Write(remote), list(&data[16..])),
+            _ => {
+                let why = format!("the device has no such request: {:02x?}", &entry[..8]);
+                (Operation::Malformed(why), Payload::default())
+            }
         };
         let route = Route::Handle(entry.le16(12).into());
         Ok(Some(Request {
             operation,
-            payload: payload.unwrap_or_default(),
+            payload,
             immediate: (control & 1 << 4 != 0).then(|| entry.le32(8)),
             destination: Some(Destination {
                 route,
@@ -298,18 +314,21 @@ impl WorkQueues for Queues {
             }),
             signalled: entry[3] & 1 << 4 != 0,
             index: entry.le16(0).into(),
+            opcode: control & 0xf,
             ..Request::default()
         }))
     }
 
     fn sent(&mut self, request: &Request, outcome: Outcome) -> Entry {
-        self.entry(1, request.index, outcome)
+        let mut entry = self.entry(1, request.index, outcome);
+        entry[3] |= request.opcode << 4;
+        entry
     }
 
     fn received(&mut self, receive: &Receive, outcome: Outcome) -> Entry {
         const UNKNOWN_HANDLE: u32 = 0xffff;
         let mut entry = self.entry(2, receive.index, outcome);
-        if let Ok(&Done { length, immediate, source: Some(source), .. }) = outcome {
+        if let Ok(&Done { length, immediate, is_write, source: Some(source), .. }) = outcome {
             entry[3] |= u8::from(immediate.is_some()) << 3;
             for (at, field) in
                 [(6, length), (8, source.handle.unwrap_or(UNKNOWN_HANDLE)), (10, source.queue_pair)]
@@ -317,7 +336,10 @@ impl WorkQueues for Queues {
                 entry.put(at, (field as u16).to_le_bytes());
             }
             entry.put(12, immediate.unwrap_or(0).to_le_bytes());
-            if source.handle.is_none() {
+            if is_write {
+                entry[3] |= WRITE << 4;
+                entry.extend(((length >> 16) as u16).to_le_bytes());
+            } else if source.handle.is_none() {
                 entry.extend(source.gid.octets());
             }
         }
@@ -340,7 +362,14 @@ impl Queues {
             Err(Status::Flushed) => 1,
             Err(Status::LocalProtection) => 5,
             Err(Status::LocalLength) => 6,
-            Err(_) => 3,
+            Err(Status::RemoteAccess) => 7,
+            Err(Status::RemoteDestination) => 9,
+            Err(Status::RnrRetryExceeded) => 10,
+            Err(Status::RemoteInvalidRequest) => 11,
+            Err(Status::RemoteOperation) => 12,
+            Err(Status::RetryExceeded) => 13,
+            Err(Status::UnknownPeer) => 14,
+            Err(Status::LocalOperation | Status::Bind) => 3,
         };
         let mut entry = vec![0; 16];
         entry.put(0, (id as u16).to_le_bytes());
@@ -371,9 +400,8 @@ impl CompletionRing for Completions {
     /// An overrun cannot be told: the provider does not say how far it has read when a poll ends at an
     /// empty queue.
     fn push(&mut self, mut entry: Entry) -> io::Result<bool> {
-        if !self.tells_source {
-            entry.truncate(16);
-        }
+        let is_write = entry[3] >> 4 == WRITE;
+        entry.truncate(if self.tells_source || is_write { self.stride } else { 16 });
         entry[3] |= u8::from((self.produced / self.count).is_multiple_of(2));
         self.ring.write((self.produced % self.count) as usize * self.stride, &entry);
         self.produced = self.produced.wrapping_add(1);

@@ -424,7 +424,7 @@ fn flush_code(status: Status) -> u64 {
         Status::LocalProtection => 2,
         Status::RemoteAccess => 3,
         Status::LocalOperation => 4,
-        Status::RemoteOperation => 5,
+        Status::RemoteOperation | Status::RemoteDestination | Status::UnknownPeer => 5,
         Status::LocalLength => 6,
         Status::RetryExceeded => 8,
         Status::Bind => 9,

@@ -414,11 +414,11 @@ fn ring_of<'a>(routes: &'a [Option<Route>], completion: &ibv_wc) -> Option<&'a R
 fn read_receive(completion: &ibv_wc, sender: &Gid, ring: &Ring, outcome: &mut Outcome) -> u32 {
     // SAFETY: both members of the union are plain 32-bit words.
     (outcome.flags, outcome.word) = (completion.wc_flags, unsafe { completion.anon1.imm_data });
-    let Some(headers) = ring.headers.get() else { return completion.byte_len };
+    let Some(&(ref headers, len)) = ring.headers.get() else { return completion.byte_len };
     let mut header = [0; DATAGRAM_HEADER_LEN];
-    let offset = ring.position(WorkId(completion.wr_id)) * DATAGRAM_HEADER_LEN;
-    if headers.read(offset, &mut header).is_ok() {
+    let offset = ring.position(WorkId(completion.wr_id)) * len;
+    if headers.read(offset, &mut header[..len]).is_ok() {
         outcome.extra = Extra::Datagram(Origin::new(completion, header, *sender));
     }
-    completion.byte_len.saturating_sub(DATAGRAM_HEADER_LEN as u32)
+    completion.byte_len.saturating_sub(len as u32)
 }

@@ -8,7 +8,8 @@ use crate::{Error, ErrorKind, Gid, Mtu, Operation};
 pub(super) const CANCELLED: u32 = u32::MAX;
 
 coded_enum! {
-    /// How a request ended. After any failure the queue pair has failed too.
+    /// How a request ended. After any failure the queue pair has failed too, unless it is
+    /// [`Srd`](crate::Srd) and the fault was the peer's.
     pub enum Status {
         /// It succeeded.
         Success = IBV_WC_SUCCESS => "success",
@@ -46,11 +47,14 @@ coded_enum! {
         Fatal = IBV_WC_FATAL_ERR => "fatal error",
         /// The device gave no reason.
         General = IBV_WC_GENERAL_ERR => "general error",
+        /// The queue pair that an SRD request went to does not exist, or has failed.
+        RemoteInvalidDatagram = IBV_WC_REM_INV_RD_REQ_ERR => "remote invalid datagram request",
     }
 }
 
 impl Status {
-    fn likely_causes(self) -> Option<&'static str> {
+    fn likely_causes(self, vendor_code: u32) -> Option<&'static str> {
+        const EFA_UNKNOWN_PEER: u32 = 14;
         Some(match self {
             Self::Flushed => {
                 "the queue pair had already failed or been disconnected; an earlier completion or a device event says why"
@@ -67,12 +71,21 @@ impl Status {
             Self::RemoteAccess => {
                 "the key is wrong or has ended, the range lies outside the peer's region, or the region lacks the right"
             }
-            Self::RemoteOperation => "the peer's receive is faulty or too short",
+            Self::RemoteOperation => {
+                "the peer's receive is faulty or too short, or on SRD the peer has no address handle for this end"
+            }
+            Self::RemoteInvalidDatagram => {
+                "the peer's queue pair is gone, has failed or is not yet ready to receive, or has another Q_Key"
+            }
             Self::RetryExceeded => {
                 "the peer has exited or failed, is not yet connected, or cannot be reached: check that both ends use the same GID type, that the network carries this MTU, and that nothing blocks UDP port 4791"
             }
             Self::ReceiverNotReady => {
                 "the peer must post receives sooner, or `rnr_retry` must be higher"
+            }
+            // Older providers do not know that code.
+            Self::General if vendor_code == EFA_UNKNOWN_PEER => {
+                "on SRD, the peer has no address handle for this end"
             }
             _ => return None,
         })
@@ -93,7 +106,7 @@ impl Status {
             message += &format!(", on the connection from {local} to {remote} with MTU {mtu}");
         }
         let error = Error::new(ErrorKind::Completion(self), message);
-        self.likely_causes().into_iter().fold(error, Error::with_advice)
+        self.likely_causes(vendor_code).into_iter().fold(error, Error::with_advice)
     }
 }
 

@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 use std::{env, mem};
 
-use rdma_sys::{ibv_context, ibv_cq, ibv_device_attr_ex};
+use rdma_sys::{SrdAttributes, ibv_context, ibv_cq, ibv_device_attr_ex};
 
 use super::event::Events;
 use super::list::SOFT;
@@ -25,6 +25,7 @@ pub struct Context(Arc<Shared>);
 struct Shared {
     attributes: DeviceAttributes,
     quirks: Quirks,
+    srd: Option<SrdAttributes>,
     events: Events,
     stale_numbers: Mutex<HashMap<u64, u32>>,
     peers: Mutex<HashMap<u16, Gid>>,
@@ -140,8 +141,11 @@ impl Context {
         }
         let (events, (stale_numbers, peers)) = (Events::new(fd)?, Default::default());
         let flush_lists = quirks.races_on_flush_lists.then(FlushLists::default);
+        let srd = provider.extensions.srd.filter(|_| quirks.datagrams_only);
+        // SAFETY: the context is open, and EFA's.
+        let srd = srd.and_then(|calls| unsafe { (calls.query)(raw) });
         let shared =
-            Shared { attributes, quirks, events, stale_numbers, peers, flush_lists, handle };
+            Shared { attributes, quirks, srd, events, stale_numbers, peers, flush_lists, handle };
         let context = Self(Arc::new(shared));
         if context.quirks().maps_doorbells_late {
             // The mapping outlasts the domain.
@@ -186,6 +190,17 @@ impl Context {
     #[inline]
     pub(crate) fn quirks(&self) -> &Quirks {
         &self.0.quirks
+    }
+
+    /// Absent unless the device has SRD.
+    pub(crate) fn srd(&self) -> Option<SrdAttributes> {
+        self.0.srd
+    }
+
+    /// The most bytes in one READ or WRITE of an [`Srd`](crate::Srd) queue pair, or 0 if the device
+    /// has neither. A SEND is limited by its port's [`max_message_len`](Port::max_message_len).
+    pub fn max_datagram_rdma_len(&self) -> usize {
+        self.srd().map_or(0, |srd| srd.max_rdma_len as usize)
     }
 
     /// By a completion queue's id, the number of a destroyed queue pair whose completions it may

@@ -69,6 +69,12 @@ features! {
     ReliableConnection => "reliable connections",
     /// Posting a SEND that [invalidates](crate::Request::invalidating) one of the peer's keys.
     SendWithInvalidate => "SEND with invalidate",
+    /// [`Srd`](crate::Srd) queue pairs, which only EFA has.
+    ScalableReliableDatagram => "scalable reliable datagrams (SRD)",
+    /// A READ on such a queue pair.
+    DatagramRead => "READ on SRD",
+    /// A WRITE on such a queue pair, with or without immediate data.
+    DatagramWrite => "WRITE on SRD",
 }
 
 impl Context {
@@ -124,12 +130,14 @@ impl Context {
         let extended = self.attributes().as_raw();
         let attributes = &extended.orig_attr;
         let (quirks, is_iwarp) = (self.quirks(), self.device().is_iwarp());
-        let connects = !quirks.datagrams_only;
+        let (connects, srd) = (!quirks.datagrams_only, self.srd().unwrap_or_default());
         match feature {
             Feature::ReliableConnection | Feature::ConnectionManager => connects,
-            Feature::DirectConnect | Feature::UnreliableConnection | Feature::ReadIntoAnyMemory => {
-                connects && !is_iwarp
-            }
+            Feature::DirectConnect | Feature::UnreliableConnection => connects && !is_iwarp,
+            Feature::ReadIntoAnyMemory => connects && !is_iwarp || srd.reads,
+            Feature::ScalableReliableDatagram => self.srd().is_some(),
+            Feature::DatagramRead => srd.reads,
+            Feature::DatagramWrite => srd.writes,
             Feature::UnreliableDatagram | Feature::ImmediateData => !is_iwarp,
             Feature::FencedRead => connects && !quirks.refuses_fenced_read,
             Feature::SendWithInvalidate => connects && !quirks.broken_send_with_invalidate,
@@ -182,8 +190,14 @@ impl Context {
         let message = format!("{} does not support {feature}", self.device().name());
         let error = Error::new(ErrorKind::Unsupported(feature), message);
         match feature {
+            Feature::ScalableReliableDatagram | Feature::DatagramRead | Feature::DatagramWrite => {
+                error.with_advice(match self.quirks().datagrams_only {
+                    true => "early EFA adapters lack READ or WRITE, and WRITE needs rdma-core 46 or later",
+                    false => "only EFA adapters have SRD; use RC",
+                })
+            }
             _ if self.quirks().datagrams_only => error.with_advice(
-                "it is an EFA adapter, on which only unreliable datagrams (UD) work; \
+                "it is an EFA adapter, on which only datagrams (UD and SRD) work; \
                  connections need InfiniBand, RoCE or iWARP",
             ),
             Feature::Atomics if self.quirks().broken_fetch_add => error.with_advice(

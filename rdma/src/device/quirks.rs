@@ -6,7 +6,7 @@
 /// What one driver does that the library must allow for.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Quirks {
-    /// It has UD and no connected transport (`efa/verbs.c`, `efa_create_qp`).
+    /// It has UD and SRD, and no connected transport (`efa/verbs.c`, `efa_create_qp`).
     pub(crate) datagrams_only: bool,
     /// It refuses a request that is not signalled, or that is fenced or solicited (`efa/verbs.c`,
     /// `efa_post_send_validate`).

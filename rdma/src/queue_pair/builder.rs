@@ -3,9 +3,10 @@ use std::marker::PhantomData;
 use rdma_sys::RDMA_UDP_QKEY;
 
 use super::create::{Placement, create};
+use super::markers::feature_of;
 use crate::{
     CompletionQueue, Context, Feature, Mtu, ProtectionDomain, QueuePair, Rc, Reset, Result,
-    SharedReceiveQueue, Transport, Uc, Ud,
+    SharedReceiveQueue, Transport, Ud,
 };
 
 /// Which of the two families of verbs a queue uses. Programs see no difference but speed.
@@ -61,11 +62,7 @@ impl Options {
 
     /// Names the attribute at fault, where the provider would only say `EINVAL`.
     pub(super) fn check<T: Transport>(&self, context: &Context) -> Result<()> {
-        match T::RAW {
-            Uc::RAW => context.require(Feature::UnreliableConnection)?,
-            Ud::RAW => context.require(Feature::UnreliableDatagram)?,
-            _ => context.require(Feature::ReliableConnection)?,
-        }
+        context.require(feature_of::<T>())?;
         if self.interface == Interface::Extended {
             context.require(Feature::ExtendedPost)?;
         }
@@ -158,7 +155,7 @@ impl<T: Transport> QueuePairBuilder<T> {
         /// has windows and that costs neither depth nor inline data.
         memory_windows: bool;
         /// Which calls post. Default: the extended ones on mlx5, hns and EFA, where they are faster,
-        /// and the classic ones elsewhere.
+        /// and the classic ones elsewhere. On [`Srd`](crate::Srd) the classic call can only SEND.
         interface: Interface;
         /// The number that its completions and events bear. Default: 0.
         label: u64;

@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
-use rdma_sys::IBV_QPT_UD;
-
 use super::builder::Options;
 use super::negotiate::create_handle;
 use super::thread_domain::Parent;
 use super::{Core, Handle, Local, SharedHandle};
 use crate::completion::{self, Lease, NumberLease};
 use crate::memory::MAX_MESSAGE_LEN;
-use crate::work::{Order, ReceiveTarget, Receiver, SendLimits, Sender};
-use crate::{ProtectionDomain, Result, Transport};
+use crate::work::{DATAGRAM_HEADER_LEN, Order, ReceiveTarget, Receiver, SendLimits, Sender};
+use crate::{ProtectionDomain, Result, Srd, Transport, Ud};
 
 /// All that a queue pair is made in, and keeps alive.
 #[derive(Clone)]
@@ -71,17 +69,23 @@ pub(super) fn create<T: Transport>(options: &Options, placement: Placement) -> R
         }
         break (Arc::new(handle), limits);
     };
-    limits.max_datagram = (T::RAW == IBV_QPT_UD).then(|| local.mtu(options).bytes());
-    limits.max_message = match local.port.max_message_len() {
+    let longest = match local.port.max_message_len() {
         0 => MAX_MESSAGE_LEN,
         most => most.min(MAX_MESSAGE_LEN),
     };
-    let (sender, receiver) = open_queues(&handle, options, limits)?;
+    (limits.max_datagram, limits.max_message) = match T::RAW {
+        Ud::RAW => (Some(local.mtu(options).bytes()), longest),
+        Srd::RAW => {
+            (Some(longest), context.max_datagram_rdma_len().clamp(longest, MAX_MESSAGE_LEN))
+        }
+        _ => (None, longest),
+    };
+    let (sender, receiver) = open_queues::<T>(&handle, options, limits)?;
     Ok(Box::new(Core { sender, receiver, options: options.clone(), local, initiator_depth: 0 }))
 }
 
 /// Gives a queue pair that is in the reset state new, empty rings.
-pub(super) fn open_queues(
+pub(super) fn open_queues<T: Transport>(
     handle: &Arc<Handle>,
     options: &Options,
     limits: SendLimits,
@@ -101,12 +105,16 @@ pub(super) fn open_queues(
     if shared.is_some() {
         producer.close("this queue pair receives through a shared receive queue; post there");
     }
-    let has_headers = limits.max_datagram.is_some() && receive_depth > 0;
+    let header_len = match T::RAW {
+        Ud::RAW if receive_depth > 0 => Some(DATAGRAM_HEADER_LEN),
+        Srd::RAW if receive_depth > 0 => Some(0),
+        _ => None,
+    };
     let receiver = Receiver::new(
         ReceiveTarget::QueuePair(handle.clone()),
         producer,
         options.receive_segments,
-        has_headers,
+        header_len,
     )?;
     handle.hold_rings([send_lease, receive_lease]);
     Ok((Sender::new(handle.clone(), send_producer, limits), receiver))

@@ -8,8 +8,8 @@ use rdma_sys::{ibv_ah, ibv_ah_attr};
 use super::Core;
 use crate::os::{Object, lock};
 use crate::{
-    Address, CanReceive, Error, ErrorKind, Feature, Gid, GidKind, Origin, ProtectionDomain,
-    QueuePair, Result, Ud,
+    Address, CanReceive, Connectionless, Error, ErrorKind, Feature, Gid, GidKind, Origin,
+    ProtectionDomain, QueuePair, Result, Ud,
 };
 
 const MULTICAST_NUMBER: u32 = 0xff_ffff;
@@ -93,8 +93,11 @@ debug_as!(
 );
 
 impl Core {
-    pub(super) fn address_handle(&self, peer: &Address) -> Result<AddressHandle> {
-        self.check_peer::<Ud>(peer)?;
+    pub(super) fn address_handle<T: Connectionless>(
+        &self,
+        peer: &Address,
+    ) -> Result<AddressHandle> {
+        self.check_peer::<T>(peer)?;
         let (route, _) = self.local.route_to(peer, &self.options)?;
         AddressHandle::new(&self.handle().domain, route, peer.queue_pair_number(), peer.queue_key())
     }
@@ -134,7 +137,7 @@ fn no_gid_for(peer: Gid) -> Error {
 }
 
 macro_rules! datagram_methods {
-    ($this:ident => $core:expr) => {
+    ($transport:ident, $this:ident => $core:expr) => {
         /// Makes the handle that sends to `peer`.
         ///
         /// # Errors
@@ -142,7 +145,7 @@ macro_rules! datagram_methods {
         /// Fails if the two addresses have no path in common.
         pub fn address_handle(&self, peer: &crate::Address) -> crate::Result<crate::AddressHandle> {
             let $this = self;
-            $core.address_handle(peer)
+            $core.address_handle::<$transport>(peer)
         }
 
         /// Makes the handle that answers a datagram, with this queue pair's Q_Key. Making one takes
@@ -161,9 +164,11 @@ macro_rules! datagram_methods {
 }
 pub(super) use datagram_methods;
 
-impl<S: CanReceive> QueuePair<Ud, S> {
-    datagram_methods!(this => this.core);
+impl<T: Connectionless, S: CanReceive> QueuePair<T, S> {
+    datagram_methods!(T, this => this.core);
+}
 
+impl<S: CanReceive> QueuePair<Ud, S> {
     /// Starts to receive a multicast group's datagrams, and returns the handle that sends to it.
     /// All members need the same Q_Key.
     ///

@@ -1,9 +1,9 @@
 //! The types that say what a queue pair is and what it may do.
 
-use rdma_sys::{IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, ibv_qp_type};
+use rdma_sys::{IBV_QPT_DRIVER, IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, ibv_qp_type};
 
-use crate::op;
 use crate::sealed::Sealed;
+use crate::{Feature, op};
 
 macro_rules! markers {
     ($($(#[$doc:meta])* $name:ident,)*) => {$(
@@ -22,6 +22,24 @@ markers! {
     Uc,
     /// Unreliable datagrams: SENDs of one packet, to any number of peers.
     Ud,
+    /// EFA's scalable reliable datagrams: SEND, READ and WRITE, to any number of peers. Each is
+    /// acknowledged, and they take effect and complete in any order.
+    ///
+    /// A request that the peer refuses fails alone, and the queue pair goes on. A peer admits a READ
+    /// or WRITE only while it has an address handle for this end.
+    ///
+    /// ```no_run
+    /// # use rdma::*;
+    /// # fn demo(domain: ProtectionDomain, mut completions: CompletionQueue, peer: Address, table: RemoteRegion)
+    /// # -> Result<()> {
+    /// let mut pair = QueuePairBuilder::<Srd>::new().build(&domain, &completions)?.init()?.activate_srd()?;
+    /// let peer = pair.address_handle(&peer)?;
+    /// let read = pair.post(Request::read(domain.buffer(4096)?, table).to(&peer))?;
+    /// let page = completions.wait_for(read, Deadline::NEVER)?.into_buffer()?;
+    /// pair.post(Request::send(page).to(&peer))?;
+    /// # Ok(()) }
+    /// ```
+    Srd,
     /// The state of a new queue pair. Nothing can be posted.
     Reset,
     /// The state in which receives can be posted, before there is a peer.
@@ -34,7 +52,7 @@ markers! {
     Failed,
 }
 
-/// [`Rc`], [`Uc`] or [`Ud`].
+/// [`Rc`], [`Uc`], [`Ud`] or [`Srd`].
 pub trait Transport: Sealed + 'static {
     /// The C value.
     const RAW: ibv_qp_type;
@@ -51,6 +69,30 @@ impl Transport for Uc {
 impl Transport for Ud {
     const RAW: ibv_qp_type = IBV_QPT_UD;
 }
+
+impl Transport for Srd {
+    const RAW: ibv_qp_type = IBV_QPT_DRIVER;
+}
+
+pub(super) const fn is_connected<T: Transport>() -> bool {
+    matches!(T::RAW, Rc::RAW | Uc::RAW)
+}
+
+/// What a device must have to make such a queue pair.
+pub(super) const fn feature_of<T: Transport>() -> Feature {
+    match T::RAW {
+        Uc::RAW => Feature::UnreliableConnection,
+        Ud::RAW => Feature::UnreliableDatagram,
+        Srd::RAW => Feature::ScalableReliableDatagram,
+        _ => Feature::ReliableConnection,
+    }
+}
+
+/// The transports on which each request names its peer, by an [`AddressHandle`](crate::AddressHandle).
+pub trait Connectionless: Transport + Carries<op::Datagram> {}
+
+impl Connectionless for Ud {}
+impl Connectionless for Srd {}
 
 /// The transports that have one peer.
 pub trait Connected: Transport + Carries<op::Send> + Carries<op::Write> {}
@@ -69,7 +111,7 @@ impl CanReceive for Rts {}
 /// Says that a transport can do requests of the [kind](op) `K`.
 #[diagnostic::on_unimplemented(
     message = "a `{Self}` queue pair cannot post a `{K}` request",
-    note = "only `Rc` can READ, use atomics and invalidate remotely; a SEND on `Ud` needs `.to(&address_handle)`"
+    note = "only `Rc` and `Srd` can READ, and only `Rc` can use atomics and invalidate remotely; a request on `Ud` or `Srd` needs `.to(&address_handle)`"
 )]
 pub trait Carries<K>: Sealed {}
 
@@ -81,4 +123,5 @@ carries! {
     Rc: Send SendInvalidate Write Read Atomic Invalidate;
     Uc: Send Write Invalidate;
     Ud: Datagram;
+    Srd: Datagram DatagramRead DatagramWrite;
 }

@@ -33,7 +33,8 @@ pub use datagram::AddressHandle;
 pub(crate) use handle::Handle;
 pub use lane::Lane;
 pub use markers::{
-    CanReceive, Carries, Connected, Failed, Init, Rc, Reset, Rtr, Rts, Transport, Uc, Ud,
+    CanReceive, Carries, Connected, Connectionless, Failed, Init, Rc, Reset, Rtr, Rts, Srd,
+    Transport, Uc, Ud,
 };
 pub use posting::{ReceiveQueue, SendQueue};
 pub use scope::{Borrowed, Pending, Scope};
@@ -94,7 +95,7 @@ impl<T, S> QueuePair<T, S> {
         label: u64 = this.core.options.label;
         /// Its protection domain.
         domain: &ProtectionDomain = &this.core.handle().domain;
-        /// The longest slice that can be posted.
+        /// The longest slice that can be posted. On [`Srd`], only a SEND takes one.
         max_inline: usize = this.core.sender.limits.max_inline as usize;
         /// Whether it can bind and invalidate [memory windows](QueuePairBuilder::memory_windows).
         has_memory_windows: bool = this.core.sender.limits.windows;

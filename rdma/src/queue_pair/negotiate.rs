@@ -8,11 +8,12 @@ use rdma_sys::*;
 use super::Handle;
 use super::builder::Options;
 use super::create::Placement;
+use super::markers::{feature_of, is_connected};
 use super::pause::Pause;
 use crate::memory::MAX_MESSAGE_LEN;
 use crate::os::Object;
 use crate::work::SendLimits;
-use crate::{Context, Error, Feature, Interface, Result, Transport};
+use crate::{Context, Error, Feature, Interface, Result, Srd, Transport};
 
 const DEFAULT_INLINE: u32 = 64;
 /// The verbs cannot ask a device for its limit on inline data, so the default steps down to it.
@@ -37,7 +38,7 @@ fn attempts<T: Transport>(options: &Options, context: &Context) -> Vec<Attempt> 
         Some(asked) => vec![asked],
         None => (0..=DEFAULT_INLINE).rev().step_by(INLINE_STEP).collect(),
     };
-    let can_bind = T::RAW != IBV_QPT_UD && context.advertises(Feature::MemoryWindows);
+    let can_bind = is_connected::<T>() && context.advertises(Feature::MemoryWindows);
     let windows = can_bind && options.memory_windows != Some(false);
     let mut all = Vec::new();
     for &extended in interfaces {
@@ -70,13 +71,11 @@ pub(super) fn create_handle<T: Transport>(
             _ => return outcome,
         }
     }
-    let transport = match T::RAW {
-        IBV_QPT_UC => Feature::UnreliableConnection,
-        IBV_QPT_UD => Feature::UnreliableDatagram,
-        _ => Feature::ReliableConnection,
-    };
+    let transport = feature_of::<T>();
     outcome.map_err(|error| match error.raw_os_error() {
         Some(libc::EINVAL) if refuses_transport::<T>(placement) => context.unsupported(transport),
+        Some(libc::EINVAL) if T::RAW == Srd::RAW && options.service_level > Some(0) => error
+            .with_advice("the adapter or its provider may not have that `service_level` for SRD"),
         Some(libc::EINVAL) => error.with_advice(
             "`max_inline` may be too large, or the depths and segments too many in combination",
         ),
@@ -126,7 +125,7 @@ fn try_create<T: Transport>(
             max_inline_data: inline,
         },
         qp_type: T::RAW,
-        comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        comp_mask: IBV_QP_INIT_ATTR_PD | if extended { IBV_QP_INIT_ATTR_SEND_OPS_FLAGS } else { 0 },
         pd: placement.parent.as_ref().map_or(placement.domain.as_raw(), |parent| parent.as_raw()),
         send_ops_flags: operations.into(),
         ..Default::default()
@@ -135,6 +134,7 @@ fn try_create<T: Transport>(
         "make a queue pair of depths {} and {}, with {inline} bytes inline",
         options.send_depth, options.receive_depth
     );
+    let srd = provider.extensions.srd.filter(|_| T::RAW == Srd::RAW && context.srd().is_some());
     let mut given = asked;
     let raw = create_unused(placement, || {
         given = asked;
@@ -142,10 +142,16 @@ fn try_create<T: Transport>(
         // bnxt_re refuses some sizes without setting it.
         set_errno(libc::EINVAL);
         // SAFETY: the placement keeps each object alive. The extended attributes begin as the plain ones.
+        // A context that has SRD is EFA's.
         let raw = unsafe {
-            match extended {
-                true => ibv_create_qp_ex(context.as_raw(), &mut given),
-                false => (provider.ibv_create_qp)(given.pd, (&raw mut given).cast()),
+            match srd {
+                Some(srd) => (srd.create_qp)(
+                    context.as_raw(),
+                    &mut given,
+                    options.service_level.unwrap_or(0),
+                ),
+                None if extended => ibv_create_qp_ex(context.as_raw(), &mut given),
+                None => (provider.ibv_create_qp)(given.pd, (&raw mut given).cast()),
             }
         };
         provider.created(raw, &action).map_err(Error::or_locked_memory)
@@ -170,6 +176,7 @@ fn try_create<T: Transport>(
         max_message: MAX_MESSAGE_LEN,
         extended,
         windows,
+        is_srd: T::RAW == Srd::RAW,
     };
     Ok((handle, limits))
 }
@@ -198,18 +205,19 @@ fn create_unused(
 
 /// Every operation that a request can reach the extended calls with.
 fn operations<T: Transport>(context: &Context, windows: bool) -> u32 {
-    let (connected, reliable) = (T::RAW != IBV_QPT_UD, T::RAW == IBV_QPT_RC);
+    let (reliable, is_srd) = (T::RAW == IBV_QPT_RC, T::RAW == Srd::RAW);
     let has = |feature| context.advertises(feature);
+    let writes = is_connected::<T>() || is_srd && has(Feature::DatagramWrite);
     let operations = [
         (IBV_QP_EX_WITH_SEND, true),
         (IBV_QP_EX_WITH_SEND_WITH_IMM, has(Feature::ImmediateData)),
-        (IBV_QP_EX_WITH_RDMA_WRITE, connected),
-        (IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM, connected && has(Feature::ImmediateData)),
+        (IBV_QP_EX_WITH_RDMA_WRITE, writes),
+        (IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM, writes && has(Feature::ImmediateData)),
         (
             IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV,
             windows && !context.quirks().partial_extended_post,
         ),
-        (IBV_QP_EX_WITH_RDMA_READ, reliable),
+        (IBV_QP_EX_WITH_RDMA_READ, reliable || is_srd && has(Feature::DatagramRead)),
         (IBV_QP_EX_WITH_SEND_WITH_INV, reliable && has(Feature::SendWithInvalidate)),
         (
             IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
@@ -240,7 +248,7 @@ unsafe fn has_entries<T: Transport>(queue: *mut ibv_qp_ex, operations: u32) -> b
         (IBV_QP_EX_WITH_LOCAL_INV, queue.wr_local_inv.is_some()),
     ];
     by_operation.iter().all(|&(operation, present)| present || operations & operation == 0)
-        && (T::RAW != IBV_QPT_UD || queue.wr_set_ud_addr.is_some())
+        && (is_connected::<T>() || queue.wr_set_ud_addr.is_some())
         && queue.wr_start.is_some()
         && queue.wr_complete.is_some()
         && queue.wr_abort.is_some()

@@ -8,7 +8,7 @@ use rdma_sys::*;
 
 use crate::completion::{self, Lease};
 use crate::os::Object;
-use crate::work::{Order, ReceiveTarget, Receiver};
+use crate::work::{DATAGRAM_HEADER_LEN, Order, ReceiveTarget, Receiver};
 use crate::{CompletionQueue, Feature, ProtectionDomain, Rc, Result, Transport};
 
 /// One pool of receives for many queue pairs of transport `T`.
@@ -133,8 +133,12 @@ impl<T: Transport> SharedReceiveQueueBuilder<T> {
             if context.copies_receives_in_poll() { OnceLock::from(true) } else { OnceLock::new() };
         let (lease, domain) = (Some(lease), domain.clone());
         let handle = Arc::new(SharedHandle { raw, copies_receives, lease, completions, domain });
-        let receiver =
-            Receiver::new(ReceiveTarget::Shared(handle.clone()), producer, segments, datagrams)?;
+        let receiver = Receiver::new(
+            ReceiveTarget::Shared(handle.clone()),
+            producer,
+            segments,
+            datagrams.then_some(DATAGRAM_HEADER_LEN),
+        )?;
         Ok(SharedReceiveQueue { receiver, handle, transport: PhantomData })
     }
 }

@@ -11,8 +11,8 @@ use super::datagram::datagram_methods;
 use crate::os::Object;
 use crate::{
     Address, CanReceive, Completion, CompletionQueue, CompletionQueueBuilder, Completions,
-    Connected, Deadline, Error, Feature, Init, ProtectionDomain, QueuePairBuilder, Rc, Refused,
-    Result, Rts, Ticket, Transport, Ud,
+    Connected, Connectionless, Deadline, Error, Feature, Init, ProtectionDomain, QueuePairBuilder,
+    Rc, Refused, Result, Rts, Srd, Ticket, Transport, Ud,
 };
 
 /// A completion queue and all its queue pairs under one owner, with the provider's locks off.
@@ -243,7 +243,18 @@ impl ThreadDomain<Ud> {
     ///
     /// Fails as that does, and if the member is another domain's.
     pub fn activate(&mut self, member: Member<Init>) -> Result<Member, Refused<Member<Init>>> {
-        self.step(member, Core::activate)
+        self.step(member, Core::activate::<Ud>)
+    }
+}
+
+impl ThreadDomain<Srd> {
+    /// See [`QueuePair::activate_srd`](crate::QueuePair::activate_srd).
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device refuses, or the member is another domain's.
+    pub fn activate_srd(&mut self, member: Member<Init>) -> Result<Member, Refused<Member<Init>>> {
+        self.step(member, Core::activate::<Srd>)
     }
 }
 
@@ -275,8 +286,8 @@ impl<T: Connected> MemberMut<'_, T, Rts> {
     bind_method!(this => this.core.sender);
 }
 
-impl<S: CanReceive> MemberMut<'_, Ud, S> {
-    datagram_methods!(this => this.core);
+impl<T: Connectionless, S: CanReceive> MemberMut<'_, T, S> {
+    datagram_methods!(T, this => this.core);
 }
 
 debug_as!(ThreadDomain<T>, this { members: this.members.len() - this.vacancies.len() });

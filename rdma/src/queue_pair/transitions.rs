@@ -3,11 +3,12 @@
 use rdma_sys::*;
 
 use super::create::{create, open_queues};
+use super::markers::is_connected;
 use super::{Core, Local};
 use crate::completion::{Endpoint, Path};
 use crate::{
-    Address, Connected, Deadline, Failed, Feature, Gid, Init, Mtu, QueuePair, Refused, Reset,
-    Result, Rtr, Rts, Transport, Ud,
+    Address, Connected, Connectionless, Deadline, Failed, Feature, Gid, Init, Mtu, QueuePair,
+    Refused, Reset, Result, Rtr, Rts, Srd, Transport, Ud,
 };
 
 const DEFAULT_ACK_TIMEOUT: u8 = 14;
@@ -30,7 +31,7 @@ impl Core {
             qp_access_flags: access,
             ..Default::default()
         };
-        let own = if T::RAW == IBV_QPT_UD { IBV_QP_QKEY } else { IBV_QP_ACCESS_FLAGS };
+        let own = if is_connected::<T>() { IBV_QP_ACCESS_FLAGS } else { IBV_QP_QKEY };
         let action = format!(
             "initialize the queue pair on port {} with P_Key index {}",
             attributes.port_num, attributes.pkey_index
@@ -73,8 +74,12 @@ impl Core {
     }
 
     pub(super) fn check_peer<T: Transport>(&self, peer: &Address) -> Result<()> {
-        let name = |raw: u32| {
-            ["RC", "UC", "UD"].get(raw.wrapping_sub(IBV_QPT_RC) as usize).unwrap_or(&"unknown")
+        let name = |raw: u32| match raw {
+            IBV_QPT_RC => "RC",
+            IBV_QPT_UC => "UC",
+            IBV_QPT_UD => "UD",
+            Srd::RAW => "SRD",
+            _ => "unknown",
         };
         let theirs = u32::from(peer.transport);
         require!(
@@ -140,12 +145,15 @@ impl Core {
             max_rd_atomic: self.initiator_depth,
             ..Default::default()
         };
-        let reliable =
-            IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
-        self.enter_rts(
-            attributes,
-            IBV_QP_STATE | IBV_QP_SQ_PSN | if T::RAW == IBV_QPT_RC { reliable } else { 0 },
-        )
+        let srd = self.handle().domain.context().srd().unwrap_or_default();
+        let own = match T::RAW {
+            IBV_QPT_RC => {
+                IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC
+            }
+            Srd::RAW if srd.has_rnr_retry => IBV_QP_RNR_RETRY,
+            _ => 0,
+        };
+        self.enter_rts(attributes, IBV_QP_STATE | IBV_QP_SQ_PSN | own)
     }
 
     /// The step that the connection manager shares. The caller's options have the last word.
@@ -168,11 +176,11 @@ impl Core {
         self.ready_to_send::<T>()
     }
 
-    pub(super) fn activate(&mut self) -> Result<()> {
+    pub(super) fn activate<T: Connectionless>(&mut self) -> Result<()> {
         let attributes = ibv_qp_attr { qp_state: IBV_QPS_RTR, ..Default::default() };
         self.handle().modify(attributes, IBV_QP_STATE, "make the queue pair ready to receive")?;
         self.handle().note_ready();
-        self.ready_to_send::<Ud>()
+        self.ready_to_send::<T>()
     }
 
     fn reset<T: Transport>(&mut self) -> Result<()> {
@@ -194,7 +202,8 @@ impl Core {
         // SAFETY: the producers are closed next.
         unsafe { handle.reset() }?;
         self.close(UNFINISHED);
-        (self.sender, self.receiver) = open_queues(&handle, &self.options, self.sender.limits)?;
+        (self.sender, self.receiver) =
+            open_queues::<T>(&handle, &self.options, self.sender.limits)?;
         self.local = local;
         Ok(())
     }
@@ -293,7 +302,19 @@ impl QueuePair<Ud, Init> {
     ///
     /// Fails if the device refuses.
     pub fn activate(self) -> Result<QueuePair<Ud, Rts>, Refused<Self>> {
-        self.step(Core::activate)
+        self.step(Core::activate::<Ud>)
+    }
+}
+
+// Not a second `activate`: programs count on that name to infer `Ud`.
+impl QueuePair<Srd, Init> {
+    /// Makes an SRD queue pair ready to receive and to send.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device refuses.
+    pub fn activate_srd(self) -> Result<QueuePair<Srd, Rts>, Refused<Self>> {
+        self.step(Core::activate::<Srd>)
     }
 }
 

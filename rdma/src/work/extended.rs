@@ -1,12 +1,64 @@
 //! Posting through the `ibv_wr_*` calls.
 
 use std::ffi::c_int;
+use std::mem::offset_of;
 use std::{iter, ptr};
 
 use rdma_sys::*;
 
 use super::WorkId;
 use super::staging::Staging;
+use crate::AddressHandle;
+
+/// Where a request on a connectionless queue pair goes, laid out as `ibv_send_wr`'s `wr.ud`.
+///
+/// The C request has no place for that of a READ or WRITE. Only [`post_send`] is given one of those,
+/// so it goes into the unused half of the union, behind `wr.rdma`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Destination {
+    handle: *mut ibv_ah,
+    number: u32,
+    queue_key: u32,
+}
+
+impl From<&AddressHandle> for Destination {
+    #[inline(always)]
+    fn from(to: &AddressHandle) -> Self {
+        Self { handle: to.as_raw(), number: to.queue_pair_number(), queue_key: to.queue_key() }
+    }
+}
+
+impl Destination {
+    /// Which half of the union holds it.
+    #[inline(always)]
+    fn half(request: &ibv_send_wr) -> usize {
+        const {
+            assert!(
+                offset_of!(ibv_send_wr, qp_type) - offset_of!(ibv_send_wr, wr)
+                    == 2 * size_of::<Self>()
+            )
+        };
+        usize::from(!matches!(request.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM))
+    }
+
+    /// The request's opcode must be set first.
+    #[inline(always)]
+    pub(super) fn write_to(self, request: &mut ibv_send_wr) {
+        let half = Self::half(request);
+        // SAFETY: the union has room for two, and its members are plain data.
+        unsafe { (&raw mut request.wr).cast::<Self>().add(half).write(self) };
+    }
+
+    /// # Safety
+    ///
+    /// One must have been [written](Self::write_to) to the request.
+    #[inline(always)]
+    unsafe fn of(request: &ibv_send_wr) -> Self {
+        // SAFETY: the caller's contract.
+        unsafe { (&raw const request.wr).cast::<Self>().add(Self::half(request)).read() }
+    }
+}
 
 /// Starts a batch and builds its one request, for `ibv_wr_complete` to post. Inlined where the
 /// opcode is known, it leaves only the provider's calls, and `request` is never stored.
@@ -133,7 +185,7 @@ pub(super) unsafe extern "C" fn post_send(
                 ibv_wr_abort(extended);
                 return libc::EINVAL;
             }
-            if (*queue).qp_type == IBV_QPT_UD {
+            if matches!((*queue).qp_type, IBV_QPT_UD | IBV_QPT_DRIVER) {
                 set_destination(extended, request);
             }
             match request.num_sge {
@@ -220,8 +272,8 @@ unsafe fn begin(
 unsafe fn set_destination(queue: *mut ibv_qp_ex, request: &ibv_send_wr) {
     // SAFETY: the caller's contract.
     unsafe {
-        let to = &request.wr.ud;
-        ibv_wr_set_ud_addr(queue, to.ah, to.remote_qpn, to.remote_qkey);
+        let Destination { handle, number, queue_key } = Destination::of(request);
+        ibv_wr_set_ud_addr(queue, handle, number, queue_key);
     }
 }
 

@@ -1,6 +1,9 @@
 //! The kinds of [`Request`](crate::Request). They decide at compile time which transports
 //! [carry](crate::Carries) one.
 
+use crate::Feature;
+use crate::sealed::Sealed;
+
 macro_rules! kinds {
     ($($(#[$doc:meta])* $name:ident,)*) => {$(
         $(#[$doc])*
@@ -16,6 +19,10 @@ kinds! {
     SendInvalidate,
     /// A SEND to an address handle.
     Datagram,
+    /// An RDMA WRITE to an address handle.
+    DatagramWrite,
+    /// An RDMA READ from an address handle.
+    DatagramRead,
     /// An RDMA WRITE.
     Write,
     /// An RDMA READ.
@@ -24,4 +31,29 @@ kinds! {
     Atomic,
     /// A local invalidate.
     Invalidate,
+}
+
+/// The kinds that can go [to](crate::Request::to) an address handle.
+pub trait Addressable: Sealed {
+    /// The kind of such a request once it has one.
+    type Addressed;
+    #[doc(hidden)]
+    const NEEDS: Option<Feature>;
+}
+
+macro_rules! addressable {
+    ($($kind:ident => $addressed:ident, $needs:expr;)*) => {$(
+        impl Sealed for $kind {}
+
+        impl Addressable for $kind {
+            type Addressed = $addressed;
+            const NEEDS: Option<Feature> = $needs;
+        }
+    )*};
+}
+
+addressable! {
+    Send => Datagram, None;
+    Write => DatagramWrite, Some(Feature::DatagramWrite);
+    Read => DatagramRead, Some(Feature::DatagramRead);
 }

@@ -15,7 +15,7 @@ use crate::os::errno_of;
 use crate::queue_pair::{Handle, SharedHandle};
 use crate::{ErrorKind, Memory, Operation, PostError, ProtectionDomain, Result, Ticket};
 
-/// The bytes that come before a datagram's payload.
+/// The bytes that come before an unreliable datagram's payload.
 pub(crate) const DATAGRAM_HEADER_LEN: usize = 40;
 
 /// The longest segment that a datagram's receive is given. No datagram is so long, and EFA's provider
@@ -70,7 +70,7 @@ pub(crate) struct Receiver {
     segments: Vec<ibv_sge>,
     /// The requests of a list, and all their segments. They mean nothing between posts.
     list: (Vec<ibv_recv_wr>, Vec<ibv_sge>),
-    /// The first of the ring's headers, on a datagram queue.
+    /// The first of the ring's headers, on a datagram queue. It is empty on SRD.
     header: Option<ibv_sge>,
     max_segments: u32,
     /// The domain's id, or no domain's where a header must come first.
@@ -85,23 +85,21 @@ unsafe impl Send for Receiver {}
 unsafe impl Sync for Receiver {}
 
 impl Receiver {
-    /// A datagram queue must have been created with one segment more, for the header.
+    /// A datagram queue has a `header_len`. Unless that is 0, it must have been created with one
+    /// segment more.
     pub(crate) fn new(
         target: ReceiveTarget,
         producer: Producer,
         max_segments: u32,
-        datagrams: bool,
+        header_len: Option<usize>,
     ) -> Result<Self> {
         let domain = target.domain().clone();
         let mut header = None;
-        if datagrams {
-            let headers = domain
-                .region()
-                .opaque()
-                .allocate(producer.ring.slot_count() * DATAGRAM_HEADER_LEN)?;
-            let first = Memory::from(headers.slice(..DATAGRAM_HEADER_LEN)?);
+        if let Some(len) = header_len {
+            let headers = domain.region().opaque().allocate(producer.ring.slot_count() * len)?;
+            let first = Memory::from(headers.slice(..len)?);
             header = first.segments().next().map(|segment| segment.view);
-            producer.ring.headers.get_or_init(|| headers);
+            producer.ring.headers.get_or_init(|| (headers, len));
         }
         let segments = Vec::with_capacity(max_segments as usize + 1);
         Ok(Self {
@@ -116,7 +114,7 @@ impl Receiver {
             list: Default::default(),
             header,
             max_segments,
-            domain_unless_datagrams: if datagrams { usize::MAX } else { domain.id() },
+            domain_unless_datagrams: if header.is_some() { usize::MAX } else { domain.id() },
             domain,
             target,
         })
@@ -317,10 +315,15 @@ impl Receiver {
     unsafe fn admit(&mut self, entry: Entry) -> WorkId {
         // SAFETY: the caller's contract.
         let id = unsafe { self.producer.push(entry) };
-        if self.header.is_some() {
-            self.segments[0].addr += (self.producer.ring.position(id) * DATAGRAM_HEADER_LEN) as u64;
+        if let Some(header) = self.header {
+            self.segments[0].addr +=
+                self.producer.ring.position(id) as u64 * u64::from(header.length);
             for segment in &mut self.segments[1..] {
                 segment.length = segment.length.min(MAX_DATAGRAM_SEGMENT);
+            }
+            // SRD's empty header only stands in for no memory: EFA never sees a receive with no segment.
+            if header.length == 0 && self.segments.len() > 1 {
+                self.segments.remove(0);
             }
         } else if self.segments.is_empty() && self.domain.context().quirks().needs_a_segment {
             self.segments.push(ibv_sge::default());

@@ -2,6 +2,7 @@ use std::marker::PhantomData;
 
 use rdma_sys::*;
 
+use super::extended::Destination;
 use super::{Entry, op};
 use crate::{AddressHandle, Feature, Memory, Operation, RemoteRegion, Target};
 
@@ -82,6 +83,12 @@ impl Header<'_> {
         self.fills_memory() || self.operation == Operation::Write
     }
 
+    /// Whether it is a READ or WRITE on SRD.
+    #[inline]
+    pub(super) fn is_datagram_rdma(&self) -> bool {
+        self.to.is_some() && self.reaches_remote()
+    }
+
     #[inline(always)]
     pub(super) fn entry(&self, memory: Memory) -> Entry {
         Entry::new(self.operation, memory, self.tag)
@@ -102,10 +109,9 @@ impl Header<'_> {
         } else if self.reaches_remote() {
             request.wr.rdma.remote_addr = self.remote.address();
             request.wr.rdma.rkey = self.remote.key();
-        } else if let Some(to) = self.to {
-            request.wr.ud.ah = to.as_raw();
-            request.wr.ud.remote_qpn = to.queue_pair_number();
-            request.wr.ud.remote_qkey = to.queue_key();
+        }
+        if let Some(to) = self.to {
+            Destination::from(to).write_to(request);
         }
     }
 }
@@ -184,6 +190,7 @@ impl<'a, K> Request<'a, K> {
     }
 
     /// Holds the request back until all earlier READs and atomics have completed.
+    /// [`Srd`](crate::Srd) keeps no order, and refuses it.
     #[inline]
     pub fn fenced(self) -> Self {
         self.change(|header| {
@@ -229,20 +236,30 @@ macro_rules! message_options {
 message_options!(
     Send with IBV_WR_SEND_WITH_IMM,
     Datagram with IBV_WR_SEND_WITH_IMM,
-    Write with IBV_WR_RDMA_WRITE_WITH_IMM
+    Write with IBV_WR_RDMA_WRITE_WITH_IMM,
+    DatagramWrite with IBV_WR_RDMA_WRITE_WITH_IMM
 );
+
+impl<'a, K: op::Addressable> Request<'a, K> {
+    /// Names the peer, on a queue pair that has no connection.
+    ///
+    /// A SEND is then a datagram: at most one MTU on [`Ud`](crate::Ud), and the port's
+    /// [`max_message_len`](crate::Port::max_message_len) on [`Srd`](crate::Srd). A READ or WRITE is
+    /// for `Srd` alone. It takes exactly one piece of registered memory, which may be empty.
+    #[inline]
+    pub fn to(self, destination: &'a AddressHandle) -> Request<'a, K::Addressed> {
+        self.change(|header| {
+            header.to = Some(destination);
+            header.needs |= K::NEEDS.map_or(0, bit);
+        })
+    }
+}
 
 impl<'a> Request<'a, op::Send> {
     /// Sends a message into the peer's next receive.
     #[inline]
     pub fn send(payload: impl Into<Payload<'a>>) -> Self {
         Self::new(Operation::Send, IBV_WR_SEND, payload.into(), NOWHERE)
-    }
-
-    /// Makes the message a datagram, of at most one MTU, to `destination`.
-    #[inline]
-    pub fn to(self, destination: &'a AddressHandle) -> Request<'a, op::Datagram> {
-        self.change(|header| header.to = Some(destination))
     }
 
     /// Also invalidates the peer's window with this key. This takes the place of immediate data.
@@ -259,9 +276,9 @@ impl<'a> Request<'a, op::Write> {
     /// Writes the payload to the start of `to`. The peer's program is not told, unless there is
     /// [immediate](Self::immediate) data.
     ///
-    /// A later SEND on the same queue pair is received only after these bytes are in place. So is a
+    /// A later SEND on the same connection is received only after these bytes are in place. So is a
     /// later WRITE, in practice, unless the region has
-    /// [relaxed ordering](crate::RegionBuilder::relaxed_ordering). On `Rc`, success means that the
+    /// [relaxed ordering](crate::RegionBuilder::relaxed_ordering). On `Rc` and `Srd`, success means that the
     /// peer's adapter has the bytes; on iWARP and `Uc`, only that the payload can be reused.
     #[inline]
     pub fn write(payload: impl Into<Payload<'a>>, to: RemoteRegion) -> Self {

@@ -170,8 +170,8 @@ pub(crate) struct Ring {
     pub(crate) order: Order,
     /// Absent for a shared receive queue, whose completions bear their queue pair's label.
     pub(crate) label: Option<u64>,
-    /// On a datagram receive queue, where each slot's 40-byte header lands.
-    pub(crate) headers: OnceLock<OpaqueRegion>,
+    /// On a datagram receive queue: where each slot's header lands, and its length, which is 0 on SRD.
+    pub(crate) headers: OnceLock<(OpaqueRegion, usize)>,
     /// For explaining failures.
     pub(crate) path: OnceLock<Path>,
     /// The binds among the requests, oldest first, once there has been one.

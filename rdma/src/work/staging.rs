@@ -56,7 +56,7 @@ impl Staging {
         header: Header<'_>,
         quirks: &Quirks,
     ) -> &mut ibv_send_wr {
-        // Such a device has no READ to fence, and every message wakes its sleepers.
+        // There UD has no READ to fence, SRD has refused a fence, and every message wakes its sleepers.
         let allowed = if quirks.signaled_only { IBV_SEND_SIGNALED } else { !0 };
         let (before, mut send_flags) = (self.segments.len(), header.flags & allowed);
         if !payload.inline.is_empty() {
@@ -65,8 +65,9 @@ impl Staging {
             self.inline.extend_from_slice(payload.inline);
             send_flags |= IBV_SEND_INLINE;
         }
-        // Some adapters take a length of zero for 2 GiB.
-        for segment in payload.memory.segments().filter(|segment| segment.view.length != 0) {
+        // Some adapters take a length of zero for 2 GiB, but an empty READ or WRITE on SRD needs its key.
+        let keeps_empty = header.is_datagram_rdma();
+        for segment in payload.memory.segments().filter(|it| it.view.length != 0 || keeps_empty) {
             self.push_segment(segment.view.addr, segment.view.length, segment.view.lkey);
         }
         if self.segments.len() == before
@@ -125,9 +126,9 @@ impl Staging {
         to: RemoteRegion,
     ) -> Option<&ibv_send_wr> {
         let last = self.requests.last()?;
-        let like = (last.opcode, last.send_flags, last.anon1);
+        let like = (last.opcode, last.send_flags, last.anon1, last.wr);
         let request = self.push_one(segment);
-        (request.opcode, request.send_flags, request.anon1) = like;
+        (request.opcode, request.send_flags, request.anon1, request.wr) = like;
         (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (to.address(), to.key());
         Some(request)
     }

@@ -6,6 +6,7 @@ use rdma::*;
 use rdma_testkit::Test;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 
+use crate::srd;
 use crate::support::*;
 
 pub fn tests() -> Vec<Test> {
@@ -29,7 +30,9 @@ fn agrees(fixture: &Fixture, feature: Feature) -> Outcome {
         // A feature is out of reach where the transport that carries it is.
         let lacking = match error.kind() {
             ErrorKind::Unsupported(
-                lacking @ (Feature::UnreliableDatagram | Feature::ReliableConnection),
+                lacking @ (Feature::UnreliableDatagram
+                | Feature::ReliableConnection
+                | Feature::ScalableReliableDatagram),
             ) if !fixture.context().supports(lacking) => lacking,
             _ => feature,
         };
@@ -94,6 +97,19 @@ fn try_out(fixture: &Fixture, feature: Feature) -> Outcome {
                 .pair
                 .stage(Request::send(b"x").invalidating(1))
                 .map_err(Error::from)?;
+        }
+        Feature::ScalableReliableDatagram => drop(srd::end(fixture, &builder())?),
+        Feature::DatagramWrite => {
+            let ([mut a, b], [to_b, _to_a]) = srd::two(fixture, &builder())?;
+            let target = b.domain.region().remote_write().allocate(8)?;
+            a.run(Request::write(a.domain.buffer(8)?, target.remote()).to(&to_b))?.result()?;
+        }
+        Feature::DatagramRead | Feature::ReadIntoAnyMemory
+            if !connects || feature == Feature::DatagramRead =>
+        {
+            let ([mut a, b], [to_b, _to_a]) = srd::two(fixture, &builder())?;
+            let table = b.domain.region().remote_read().allocate(8)?;
+            a.run(Request::read(a.domain.buffer(8)?, table.remote()).to(&to_b))?.result()?;
         }
         Feature::ReadIntoAnyMemory | Feature::FencedRead => {
             let (mut a, b) = ends(fixture)?;

@@ -48,6 +48,7 @@ mod shared_queues;
 mod siw;
 #[path = "../soundness/on_devices.rs"]
 mod soundness;
+mod srd;
 mod states;
 mod support;
 mod threads;
@@ -86,6 +87,7 @@ fn main() -> ExitCode {
         .tests(shared_queues::tests())
         .tests(siw::tests())
         .tests(soundness::tests())
+        .tests(srd::tests())
         .tests(states::tests())
         .tests(threads::tests())
         .tests(waiting::tests())

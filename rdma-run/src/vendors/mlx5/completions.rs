@@ -121,7 +121,7 @@ fn syndrome(status: Status) -> u8 {
         Status::Bind => 0x06,
         Status::RemoteInvalidRequest => 0x12,
         Status::RemoteAccess => 0x13,
-        Status::RemoteOperation => 0x14,
+        Status::RemoteOperation | Status::RemoteDestination | Status::UnknownPeer => 0x14,
         Status::RetryExceeded => 0x15,
         Status::RnrRetryExceeded => 0x16,
     }

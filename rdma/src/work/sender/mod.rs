@@ -30,13 +30,14 @@ use crate::{
 pub(crate) struct SendLimits {
     pub(crate) max_inline: u32,
     pub(crate) max_segments: u32,
-    /// The MTU, on a datagram queue.
+    /// The longest SEND, on a datagram queue.
     pub(crate) max_datagram: Option<usize>,
-    /// The longest message that the port carries.
+    /// The longest message that the port carries, or on SRD the longest READ or WRITE.
     pub(crate) max_message: usize,
     pub(crate) extended: bool,
     /// Whether it can bind and invalidate memory windows.
     pub(crate) windows: bool,
+    pub(crate) is_srd: bool,
 }
 
 pub(crate) struct Sender {
@@ -76,6 +77,7 @@ impl Sender {
         let (context, ring) = (handle.domain.context(), &producer.ring);
         let lacking = Feature::ALL.iter().filter(|&&feature| match feature {
             Feature::MemoryWindows => !limits.windows,
+            Feature::DatagramRead | Feature::DatagramWrite if !limits.extended => true,
             _ => !context.advertises(feature),
         });
         let longest_plain = limits.max_datagram.unwrap_or(PLAIN_MESSAGE_LEN);

@@ -1,12 +1,15 @@
 //! What a send queue takes: all the rules, and a quick test for the common case.
 
-use rdma_sys::ibv_sge;
+use rdma_sys::{IBV_SEND_FENCE, ibv_sge};
 
 use super::Sender;
 use crate::memory::MAX_MESSAGE_LEN;
 use crate::work::error::{READ_ONLY, check_segment_count};
 use crate::work::request::{FETCH_ADD, HINTS, Header, bit};
-use crate::{Context, Error, ErrorKind, Feature, Memory, Operation, Payload, RemoteRegion, Result};
+use crate::{
+    AddressHandle, Context, Error, ErrorKind, Feature, Memory, Operation, Payload, RemoteRegion,
+    Result,
+};
 
 impl Sender {
     /// The segment of a request that has just one, if [`check`](Self::check) would pass it and
@@ -36,6 +39,11 @@ impl Sender {
             if header.operation == Operation::Read { bit(Feature::ReadIntoAnyMemory) } else { 0 };
         let passes = (header.needs | reads) & self.lacks == 0
             && match header.to {
+                Some(to) if header.reaches_remote() => {
+                    to.domain_id() == self.domain
+                        && memory.0.is_some()
+                        && fits(header.remote.len().min(self.limits.max_message))
+                }
                 Some(to) => {
                     to.domain_id() == self.domain && self.limits.max_datagram.is_some_and(fits)
                 }
@@ -76,17 +84,11 @@ impl Sender {
                 check_read_segments(count, domain.context())?;
             }
         }
-        let room = header.remote.len();
         if let Some(to) = header.to {
-            if to.domain_id() != domain.id() {
-                return Err(Error::new(
-                    ErrorKind::WrongDomain,
-                    "the address handle is of another protection domain",
-                ));
-            }
-            let mtu = self.limits.max_datagram.unwrap_or(0);
-            require!(len <= mtu, "a datagram of {len} bytes does not fit the port's MTU of {mtu}");
-        } else if header.is_atomic() {
+            self.check_datagram(to, header, (len, count))?;
+        }
+        let room = header.remote.len();
+        if header.is_atomic() {
             require!(
                 len == 8 && count == 1,
                 "an atomic needs one piece of 8 bytes for the old value, not {len} bytes"
@@ -96,6 +98,40 @@ impl Sender {
             require!(len <= room, "the request moves {len} bytes, but the remote range has {room}");
         }
         self.check_len(len)
+    }
+
+    /// The rules for a request with an address handle, whose payload has `count` registered pieces.
+    #[inline(never)]
+    fn check_datagram(
+        &self,
+        to: &AddressHandle,
+        header: &Header<'_>,
+        (len, count): (usize, usize),
+    ) -> Result<()> {
+        if to.domain_id() != self.handle.domain.id() {
+            let message = "the address handle is of another protection domain";
+            return Err(Error::new(ErrorKind::WrongDomain, message));
+        }
+        require!(
+            !self.limits.is_srd || header.flags & IBV_SEND_FENCE == 0,
+            "SRD keeps no order, and so has no fence; wait for the earlier READs to complete"
+        );
+        if !header.reaches_remote() {
+            let mtu = self.limits.max_datagram.unwrap_or(0);
+            require!(len <= mtu, "a datagram of {len} bytes does not fit the port's MTU of {mtu}");
+            return Ok(());
+        }
+        let kind = match count {
+            0 => ErrorKind::InvalidInput,
+            1 => return Ok(()),
+            _ => ErrorKind::TooManySegments,
+        };
+        let message = format!(
+            "a {} on SRD takes one piece of registered memory, which may be empty, and no inline \
+             slice or list",
+            header.operation
+        );
+        Err(Error::new(kind, message))
     }
 
     pub(super) fn check_depth(&self, count: usize) -> Result<()> {
@@ -127,6 +163,12 @@ impl Sender {
         match self.lacks & bit(feature) {
             0 => Ok(()),
             _ if !context.advertises(feature) => Err(context.unsupported(feature)),
+            _ if self.limits.is_srd => Err(Error::new(
+                ErrorKind::Unsupported(feature),
+                format!(
+                    "{feature} needs the extended posting calls; leave out `Interface::Classic`"
+                ),
+            )),
             _ => Err(Error::new(
                 ErrorKind::Unsupported(feature),
                 "this queue pair has no room for binding or invalidating memory windows; ask its \
