@@ -34,6 +34,12 @@ build_workspace() {
   cargo build --quiet "${WORKSPACE[@]}" --lib --bins --examples --tests
 }
 
+# test_programs NAME...: prints the paths of the test programs that have these names.
+test_programs() {
+  cargo test "${WORKSPACE[@]}" "${@/#/--test=}" --no-run --message-format json |
+    jq -r 'select(.profile.test) | .executable // empty'
+}
+
 # device_suite DEVICE: runs every test program named `suite` on soft, rxe or siw.
 device_suite() {
   local runner=()

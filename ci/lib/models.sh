@@ -92,8 +92,7 @@ check_model() {
 
 # Prints the paths of the programs that test whichever device RDMA_DEVICE names.
 device_tests() {
-  cargo test "${WORKSPACE[@]}" --test suite --test transport --no-run --message-format json |
-    jq -r 'select(.profile.test) | .executable // empty'
+  test_programs suite transport
 }
 
 # Two at a time, since a model mostly waits.

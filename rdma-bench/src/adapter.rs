@@ -3,12 +3,18 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use rdma::{Context, Device, Feature, GidEntry, GidKind, LinkLayer, Port, PortState};
+use rdma::gpu::Gpu;
+use rdma::{
+    Context, Device, Feature, GidEntry, GidKind, LinkLayer, OpaqueRegion, Port, PortState,
+    RegionBuilder,
+};
 
 use crate::control;
+use crate::gpu::GpuChoice;
 use crate::host::affinity;
 use crate::options::{Meeting, Options, Peer, Place};
 use crate::plan::{Connection, Metric, Plan, Verb};
+use crate::report::document::GpuSetup;
 use crate::terminal::note;
 
 /// Makers whose adapters send small messages faster inline: Mellanox, Bull, Chelsio, Broadcom, Intel,
@@ -25,6 +31,8 @@ const GRH_REQUIRED: u8 = 1;
 pub struct Adapter {
     pub context: Context,
     pub port: Port,
+    /// Where the buffers are, unless in host memory.
+    pub gpu: Option<Gpu>,
     place: Place,
 }
 
@@ -34,6 +42,7 @@ impl Adapter {
     pub fn open(place: &Place, meeting: &Meeting) -> Result<Self> {
         // First, so that the embedded device's thread is pinned too.
         affinity::place(place.cpus.as_ref(), None)?;
+        let gpu = place.gpu.as_ref().map(GpuChoice::open).transpose()?;
         let addresses = if meeting.over_rdma { leads_to(meeting)? } else { Vec::new() };
         let context = match (&place.device, &addresses[..], meeting.peer == Peer::Child) {
             (Some(name), ..) => Context::open(name)?,
@@ -47,7 +56,8 @@ impl Adapter {
                 "This machine has no RDMA device, so the test runs on the embedded software device, \"soft\".",
             );
         }
-        let adapter = Self::on(context, place, addresses.first().and_then(source_for))?;
+        let adapter =
+            Self { gpu, ..Self::on(context, place, addresses.first().and_then(source_for))? };
         adapter.pin()?;
         Ok(adapter)
     }
@@ -75,7 +85,7 @@ impl Adapter {
             port.state(),
             port.physical_state()
         );
-        Ok(Self { context, port, place: place.clone() })
+        Ok(Self { context, port, gpu: None, place: place.clone() })
     }
 
     /// Moves this thread to the CPUs that suit the device.
@@ -91,7 +101,8 @@ impl Adapter {
         owner: impl FnOnce() -> rdma::Result<Context>,
     ) -> Result<Self> {
         let context = if self.place.names_device() { self.context.clone() } else { owner()? };
-        let adapter = Self::on(context, &self.place, Some(local))?;
+        let adapter =
+            Self { gpu: self.gpu.clone(), ..Self::on(context, &self.place, Some(local))? };
         adapter.pin()?;
         Ok(adapter)
     }
@@ -156,7 +167,27 @@ impl Adapter {
             !is_connected || longest == 0 || plan.sizes.largest() as usize <= longest,
             "{name} carries messages of up to {longest} bytes; lower -s"
         );
+        self.place.gpu.iter().try_for_each(|gpu| gpu.check(plan, tuning))?;
+        self.describe_gpu()?;
         self.gid(tuning.ipv6_gid, None).map(drop)
+    }
+
+    /// The GPU that has the buffers, and how this device reaches it.
+    pub fn describe_gpu(&self) -> Result<Option<GpuSetup>> {
+        let chosen = self.place.gpu.as_ref().zip(self.gpu.as_ref());
+        chosen.map(|(choice, gpu)| choice.describe(gpu, &self.context)).transpose()
+    }
+
+    /// Allocates buffers, on the GPU if there is one.
+    pub fn allocate(
+        &self,
+        builder: &RegionBuilder<OpaqueRegion>,
+        len: usize,
+    ) -> Result<OpaqueRegion> {
+        Ok(self
+            .gpu
+            .as_ref()
+            .map_or_else(|| builder.allocate(len), |gpu| builder.allocate_on(gpu, len))?)
     }
 
     /// The longest message of this test on SRD.
@@ -276,6 +307,7 @@ impl Adapter {
     pub fn default_inline(&self, options: &Options) -> u32 {
         let plan = &options.plan;
         let helps = plan.test.metric() == Metric::Latency
+            && self.gpu.is_none()
             && INLINING_VENDORS.contains(&self.context.attributes().vendor_id());
         match plan.test.verb() {
             Verb::Write if helps && plan.connection != Connection::Srd => 220,

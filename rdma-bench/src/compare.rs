@@ -105,7 +105,13 @@ fn changed_settings(before: &Document, after: &Document) -> Result<Vec<(String, 
     };
     let mut changes = Vec::new();
     for group in ["plan", "tuning", "setup"] {
-        for (name, old) in before[group].as_object().into_iter().flatten() {
+        let names = |of: &Value| {
+            Vec::from_iter(of.as_object().into_iter().flatten().map(|it| it.0.clone()))
+        };
+        let added =
+            names(&after[group]).into_iter().filter(|name| before[group].get(name).is_none());
+        for name in &Vec::from_iter(names(&before[group]).into_iter().chain(added)) {
+            let old = &before[group][name];
             if *old != after[group][name] && !INCIDENTAL.contains(&name.as_str()) {
                 changes.push((name.clone(), shown(old), shown(&after[group][name])));
             }
@@ -135,8 +141,8 @@ fn load(path: &Path) -> Result<Document> {
     );
     ensure!(value["format"] == document::FORMAT, "it was not written by rdma-bench --json");
     ensure!(
-        value["version"] == document::VERSION,
-        "its format has version {}, and this release reads version {}",
+        (1..=document::VERSION).any(|version| value["version"] == version),
+        "its format has version {}, and this release reads up to version {}",
         printable(&value["version"].to_string()),
         document::VERSION
     );

@@ -18,6 +18,7 @@ mod compare;
 mod control;
 mod devices;
 mod doctor;
+mod gpu;
 mod host;
 mod loopback;
 mod options;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 
 use crate::control::Announce;
+use crate::gpu::GpuChoice;
 use crate::host::affinity::Cpus;
 use crate::plan::{Plan, Tuning};
 
@@ -31,6 +32,8 @@ pub struct Place {
     pub any_partition: bool,
     pub completion_vector: u32,
     pub cpus: Option<Cpus>,
+    /// Absent if the buffers are in host memory.
+    pub gpu: Option<GpuChoice>,
     /// How long to keep the queue pairs after the test.
     pub linger: Duration,
 }

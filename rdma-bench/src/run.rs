@@ -51,6 +51,7 @@ impl Met<'_> {
             } else {
                 format!("perftest {}", self.version)
             },
+            gpu: adapter.describe_gpu()?,
             ..Setup::default()
         })
     }

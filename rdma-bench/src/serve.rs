@@ -70,6 +70,9 @@ struct Server<'a> {
 pub fn run(place: &Place, meeting: &Meeting, limits: &Limits) -> Result<()> {
     interrupt::install()?;
     let adapter = Adapter::open(place, meeting)?;
+    if !adapter.may_change(meeting) {
+        adapter.describe_gpu()?;
+    }
     let listener = Listener::bind(meeting, &adapter)?;
     note(format_args!(
         "serving {} on port {}, for up to {} a message, {} queue pairs and {} of memory",

@@ -42,6 +42,13 @@ pub fn run(
     if matches!(plan.sizes, Sizes::Bytes(size) if size > longest) && !options.output.quiet {
         note(format_args!("a datagram holds one MTU, so the size is {longest} bytes"));
     }
+    if plan.test == Test::WriteLat
+        && !plan.immediate
+        && adapter.gpu.is_some()
+        && !options.output.quiet
+    {
+        note("GPU memory is watched through the driver's copies, and the figures include those");
+    }
     let sizes = plan.sizes.up_to(longest);
     let largest = plan.sizes.largest().min(longest);
     let block =

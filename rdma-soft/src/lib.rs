@@ -11,6 +11,7 @@
 mod trace;
 
 mod cm;
+mod copied;
 mod device;
 mod engine;
 mod error;

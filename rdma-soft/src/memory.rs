@@ -186,19 +186,15 @@ impl Memory for HostMemory {
         if !word.addr().is_multiple_of(8) {
             return Err(Denied);
         }
-        let apply = |original| atomic.apply(original);
         if self.guarded {
-            // The device's lock makes this atomic among its own requests, which is all it promises.
-            let mut bytes = [0; 8];
-            self.read(offset, &mut bytes)?;
-            let original = u64::from_ne_bytes(bytes);
-            apply(original).map_or(Ok(()), |new| self.write(offset, &new.to_ne_bytes()))?;
-            return Ok(original);
+            return self.update_by_copies(offset, atomic);
         }
         // SAFETY: the word is aligned, and inside the writable range that the constructor vouched for.
         let word = unsafe { AtomicU64::from_ptr(word.cast()) };
         let (Ok(original) | Err(original)) =
-            word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, apply);
+            word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |original| {
+                atomic.apply(original)
+            });
         Ok(original)
     }
 }

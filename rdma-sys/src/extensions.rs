@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use crate::{
-    ibv_ah, ibv_context, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_device, ibv_mr, ibv_qp,
+    ibv_ah, ibv_context, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_device, ibv_mr, ibv_pd, ibv_qp,
     ibv_qp_init_attr_ex, rdma_event_channel,
 };
 
@@ -86,6 +86,23 @@ pub struct SrdAttributes {
     pub max_rdma_len: u32,
 }
 
+/// Memory that the processor cannot reach, but that its owner can copy. Each call says whether it did.
+///
+/// A device calls these from any thread, with its lock held.
+pub trait CopiedMemory: Send + Sync {
+    /// Copies out the bytes at `address`.
+    fn read(&self, address: u64, into: &mut [u8]) -> bool;
+    /// Copies bytes in at `address`.
+    fn write(&self, address: u64, bytes: &[u8]) -> bool;
+}
+
+/// Like `ibv_reg_mr`, for such memory: it takes the address, the length and the access flags.
+pub type RegisterCopied =
+    unsafe fn(*mut ibv_pd, Arc<dyn CopiedMemory>, u64, usize, u32) -> *mut ibv_mr;
+
+/// Like `ibv_create_qp_ex`.
+pub type CreateQp = unsafe fn(*mut ibv_context, *mut ibv_qp_init_attr_ex) -> *mut ibv_qp;
+
 /// Counters by name.
 type Counters = Vec<(String, u64)>;
 
@@ -118,6 +135,11 @@ pub struct Extensions {
     pub senders: Option<Senders>,
     /// SRD. It is for contexts of the `efa` driver alone.
     pub srd: Option<SrdCalls>,
+    /// Makes a queue pair whose messages never arrive in their completions. It is for contexts of the
+    /// `mlx5` driver alone.
+    pub create_qp_without_scatter: Option<CreateQp>,
+    /// Registers memory that the device is to reach through its owner's copies.
+    pub register_copied: Option<RegisterCopied>,
 }
 
 impl Extensions {
@@ -135,5 +157,7 @@ impl Extensions {
         declare_private: None,
         senders: None,
         srd: None,
+        create_qp_without_scatter: None,
+        register_copied: None,
     };
 }

@@ -18,6 +18,7 @@ mod efa;
 mod extensions;
 mod inline;
 mod loader;
+mod mlx5;
 mod sysfs;
 mod table;
 mod umad;

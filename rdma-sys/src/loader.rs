@@ -7,7 +7,7 @@ use std::{fmt, fs, mem};
 
 use libloading::Library;
 
-use crate::{Table, efa, ibv_context, sysfs};
+use crate::{Table, efa, ibv_context, mlx5, sysfs};
 
 /// A library could not be loaded.
 #[derive(Clone, Debug)]
@@ -46,6 +46,7 @@ pub fn system() -> Result<&'static Table, LoadError> {
         table.extensions.release = Some(release);
         table.extensions.senders = Some(efa::SENDERS);
         table.extensions.srd = Some(efa::SRD);
+        table.extensions.create_qp_without_scatter = Some(mlx5::create_qp_without_scatter);
         table.extensions.port_counters = Some(sysfs::port_counters);
         load(&mut table, "libibverbs.so.1", |name| !name.starts_with("rdma_")).map_err(
             |cause| {

@@ -26,6 +26,7 @@
 #![forbid(unsafe_code)]
 
 mod fixture;
+mod gpu;
 mod peer;
 mod skips;
 mod suite;
@@ -35,6 +36,7 @@ mod traced;
 use std::time::Duration;
 
 pub use fixture::Fixture;
+pub use gpu::TestDrivers;
 pub use peer::{Channel, Peer};
 pub use suite::Suite;
 pub use test::Test;

@@ -72,6 +72,8 @@ pub enum ErrorKind {
     Other,
     /// The program cancelled it.
     Cancelled,
+    /// The adapter cannot reach a GPU's memory, by dmabuf or by peer memory.
+    NoGpuDirect,
 }
 
 /// Why a connection of the [transport](crate::transport) was lost.
@@ -186,7 +188,7 @@ impl From<Error> for io::Error {
         let kind = match error.kind() {
             ErrorKind::NoDevice => io::ErrorKind::NotFound,
             ErrorKind::PermissionDenied => io::ErrorKind::PermissionDenied,
-            ErrorKind::Unsupported(_) => io::ErrorKind::Unsupported,
+            ErrorKind::Unsupported(_) | ErrorKind::NoGpuDirect => io::ErrorKind::Unsupported,
             ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
             ErrorKind::LockedMemoryLimit => io::ErrorKind::OutOfMemory,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,

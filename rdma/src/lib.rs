@@ -29,6 +29,7 @@
 //! | send messages, streams, calls and bulk data, with no queue pair in sight | [`transport`] |
 //! | find and inspect a device | [`Device`], [`Context`], [`Port`], [`Feature`] |
 //! | register memory | [`ProtectionDomain::buffer`], [`RegionBuilder`], [`BufferPool`] |
+//! | use a GPU's memory | `gpu`, with the feature `cuda` or `rocm` |
 //! | connect | [`QueuePair`], [`QueuePairBuilder`], [`Address`], or [`cm`] by IP address |
 //! | move data | [`Request`], [`CompletionQueue`] |
 //! | use memory on the stack | [`QueuePair::scope`] |
@@ -49,6 +50,8 @@ mod device;
 mod domain;
 mod error;
 mod format;
+#[cfg(any(feature = "cuda", feature = "rocm"))]
+pub mod gpu;
 pub mod mad;
 mod memory;
 mod os;

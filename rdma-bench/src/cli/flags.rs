@@ -62,6 +62,28 @@ pub struct PlaceFlags {
     /// Keep the queue pairs for this long after the test
     #[arg(long = "wait_destroy", value_name = "SECONDS", default_value = "0", value_parser = integer::<u32>)]
     pub wait_destroy: u32,
+    #[command(flatten)]
+    pub gpu: GpuFlags,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "GPU memory")]
+pub struct GpuFlags {
+    /// Put this end's buffers on this NVIDIA GPU, and register them as peer memory
+    #[arg(long = "use_cuda", value_name = "INDEX", value_parser = integer::<u32>)]
+    pub cuda: Option<u32>,
+    /// The same for the GPU at this PCI address, such as 0000:3b:00.0
+    #[arg(long = "use_cuda_bus_id", value_name = "ADDRESS")]
+    pub cuda_bus_id: Option<String>,
+    /// Register them as a dmabuf instead
+    #[arg(long = "use_cuda_dmabuf")]
+    pub cuda_dmabuf: bool,
+    /// Put this end's buffers on this AMD GPU, and register them as peer memory
+    #[arg(long = "use_rocm", value_name = "INDEX", value_parser = integer::<u32>)]
+    pub rocm: Option<u32>,
+    /// Register them as a dmabuf instead
+    #[arg(long = "use_rocm_dmabuf")]
+    pub rocm_dmabuf: bool,
 }
 
 #[derive(Args, Debug)]

@@ -181,7 +181,7 @@ pub fn parse(arguments: &[OsString]) -> Result<Job> {
     }
     Ok(match Tool::from_arg_matches(&matches)? {
         Tool::Serve(flags) => Job::Serve(
-            flags.place.resolve(),
+            flags.place.resolve()?,
             flags.meeting.resolve(Peer::Client, flags.rdma_cm),
             Limits {
                 size: flags.max_size.bytes,

@@ -7,17 +7,12 @@ use clap::{Arg, ArgMatches};
 /// What is lacking, and the options that ask for it.
 const LACKING: &[(&str, &[&str])] = &[
     (
-        "GPU and accelerator memory",
+        "that kind of GPU or accelerator memory",
         &[
-            "use_cuda",
-            "use_cuda_bus_id",
-            "use_cuda_dmabuf",
             "use_cuda_pcie_mapping",
             "cuda_mem_type",
             "use_data_direct",
             "gpu_touch",
-            "use_rocm",
-            "use_rocm_dmabuf",
             "use_neuron",
             "use_neuron_dmabuf",
             "use_hl",

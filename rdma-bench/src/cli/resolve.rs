@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use rdma::gpu::Vendor;
 
-use super::flags::{MeetingFlags, PlaceFlags, RateUnit, TestFlags};
+use super::flags::{GpuFlags, MeetingFlags, PlaceFlags, RateUnit, TestFlags};
+use crate::gpu::GpuChoice;
 use crate::options::{Destination, Figure, Listing, Meeting, Options, Output, Peer, Place, Style};
 use crate::plan::{
     Atomic, Connection, Length, MAX_DEPTH, Metric, Plan, Rate, Sizes, Test, Tuning, Verb,
@@ -37,7 +39,8 @@ impl TestFlags {
         };
         let meeting = self.meeting.resolve(peer, self.network.rdma_cm || self.network.comm_rdma_cm);
         let place =
-            Place { any_partition: self.network.pkey_index.is_none(), ..self.place.resolve() };
+            Place { any_partition: self.network.pkey_index.is_none(), ..self.place.resolve()? };
+        place.gpu.iter().try_for_each(|gpu| gpu.check(&plan, &tuning))?;
         let names_size = self.traffic.size.is_some() && !self.traffic.all;
         Ok(Options { plan, tuning, names_size, place, meeting, output })
     }
@@ -257,16 +260,42 @@ impl TestFlags {
 }
 
 impl PlaceFlags {
-    pub fn resolve(&self) -> Place {
-        Place {
+    pub fn resolve(&self) -> Result<Place> {
+        Ok(Place {
             device: self.device.clone(),
             port: self.ib_port,
             gid_index: self.gid_index,
             any_partition: false,
             completion_vector: self.vector,
             cpus: self.pin.clone(),
+            gpu: self.gpu.resolve()?,
             linger: Duration::from_secs(self.wait_destroy.into()),
-        }
+        })
+    }
+}
+
+impl GpuFlags {
+    /// The refusals begin with perftest's words.
+    fn resolve(&self) -> Result<Option<GpuChoice>> {
+        let has_cuda = self.cuda.is_some() || self.cuda_bus_id.is_some();
+        ensure!(
+            !has_cuda || self.rocm.is_none(),
+            "Can't use multiple memory types; give --use_cuda or --use_rocm"
+        );
+        ensure!(
+            has_cuda || !self.cuda_dmabuf,
+            "CUDA DMA-BUF cannot be used without CUDA; add --use_cuda"
+        );
+        ensure!(
+            self.rocm.is_some() || !self.rocm_dmabuf,
+            "ROCm DMA-BUF cannot be used without ROCm; add --use_rocm"
+        );
+        Ok((has_cuda || self.rocm.is_some()).then(|| GpuChoice {
+            vendor: if has_cuda { Vendor::Cuda } else { Vendor::Rocm },
+            index: self.cuda.or(self.rocm).unwrap_or(0),
+            pci_address: self.cuda_bus_id.clone(),
+            dmabuf: self.cuda_dmabuf || self.rocm_dmabuf,
+        }))
     }
 }
 

@@ -77,8 +77,8 @@ fn json_takes_a_file_but_never_the_host() {
 #[test]
 fn refusals_name_the_flag() {
     for (line, named) in [
-        ("ib_write_bw --use_cuda=0", "--use_cuda is not supported"),
-        ("ib_write_bw --use_rocm 1 node7", "--use_rocm is not supported"),
+        ("ib_write_bw --use_hl=0", "--use_hl is not supported"),
+        ("ib_write_bw --use_neuron 1 node7", "--use_neuron is not supported"),
         ("ib_write_bw --od", "--odp is not supported"),
         ("ib_send_bw -g", "--mcg is not supported"),
         ("ib_write_bw -c DC", "DC"),

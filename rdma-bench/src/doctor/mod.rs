@@ -1,5 +1,6 @@
 //! `rdma-bench doctor`: why RDMA does not work here, and the command that fixes it.
 
+mod gpus;
 mod installation;
 mod memory;
 mod ports;
@@ -75,6 +76,7 @@ pub fn run(flags: &DoctorFlags) -> Result<()> {
             ],
         )?;
     }
+    gpus::check(&mut chart, &Vec::from_iter(real()))?;
     let usable = ports::check(&mut chart, &contexts, flags.ib_port)?;
     watch_counters(&mut chart, &usable, flags)?;
     if let Some(host) = &flags.host

@@ -10,7 +10,8 @@ use crate::plan::{Metric, Plan, Tuning};
 use crate::stats::Summary;
 
 pub const FORMAT: &str = "rdma-bench";
-pub const VERSION: u32 = 1;
+/// The latest. It adds SRD and GPUs, and a run with neither is still saved as version 1.
+pub const VERSION: u32 = 2;
 pub const MEBIBYTE: f64 = (1 << 20) as f64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -51,6 +52,19 @@ pub struct Setup {
     pub leads: bool,
     pub peer_address: String,
     pub peer_program: String,
+    /// Absent if this end's buffers are in host memory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<GpuSetup>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuSetup {
+    /// `CUDA` or `ROCm`.
+    pub vendor: String,
+    pub index: u32,
+    pub name: String,
+    /// `dmabuf`, `peer memory`, or on the embedded device `copies`.
+    pub reached_by: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -189,7 +203,7 @@ impl Document {
             }
             cells.extend([
                 ("complete".into(), self.complete.to_string()),
-                ("version".into(), VERSION.to_string()),
+                ("version".into(), self.version.to_string()),
             ]);
             if index == 0 {
                 writer.write_record(cells.iter().map(|(name, _)| name))?;

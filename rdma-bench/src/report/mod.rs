@@ -16,7 +16,7 @@ pub use self::table::{rates, unit_scale};
 use crate::control::Keys;
 use crate::host::counters::Counters;
 use crate::options::{Destination, Figure, Listing, Options, Output, Style};
-use crate::plan::Metric;
+use crate::plan::{Connection, Metric};
 use crate::stats::{Clock, Samples};
 use crate::terminal::note;
 
@@ -95,7 +95,10 @@ impl Report {
     pub fn new(options: &Options) -> Self {
         let document = Document {
             format: document::FORMAT.into(),
-            version: document::VERSION,
+            version: match (options.plan.connection, &options.place.gpu) {
+                (Connection::Srd, _) | (_, Some(_)) => document::VERSION,
+                _ => 1,
+            },
             complete: false,
             plan: options.plan.clone(),
             tuning: options.tuning.clone(),

@@ -52,6 +52,10 @@ pub fn file(document: &Document, row: &Row, figures: Fields) -> String {
     info.extend(settings.map(|(_, key, value, _)| {
         (key, if value.parse::<u32>().is_ok() { value } else { text(&value) })
     }));
+    info.extend(setup.gpu.as_ref().map(|gpu| match &*gpu.vendor {
+        "CUDA" => ("cuda_device", gpu.index.to_string()),
+        _ => ("Use_ROCm_memory", text("ON")),
+    }));
     info.push(("Data_ex_method", text(table::exchange_method(document))));
     info.extend(tuning.type_of_service.map(|tos| ("TOS", tos.to_string())));
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::document::{Document, MEBIBYTE, Row};
+use super::document::{Document, GpuSetup, MEBIBYTE, Row};
 use crate::control::Keys;
 use crate::options::Output;
 use crate::plan::{Metric, Plan, Verb};
@@ -100,6 +100,9 @@ pub fn settings_block(document: &Document, completion_vector: u32) -> String {
     );
     for (label, _, value, unit) in settings(document) {
         text += &format!(" {label}: {value}{unit}\n");
+    }
+    if let Some(GpuSetup { vendor, index, name, reached_by }) = &setup.gpu {
+        text += &format!(" GPU memory      : {vendor} GPU {index} ({name}), by {reached_by}\n");
     }
     let tos = tuning.type_of_service.map(|tos| format!(" \tTOS    : {tos}")).unwrap_or_default();
     text + &format!(" Data ex. method : {}{tos}\n{RULE}", exchange_method(document))

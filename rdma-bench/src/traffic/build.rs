@@ -117,6 +117,7 @@ impl Mould<'_> {
             .send_depth(self.send_depth)
             .receive_depth(self.receive_depth)
             .memory_windows(false)
+            .direct_receives(self.receives_on_gpu())
             .port(self.adapter.port.number())
             .partition_index(tuning.pkey_index)
             .mtu(Mtu::new(choices.terms.mtu as usize).context("the MTU is not one of RDMA's")?)
@@ -148,11 +149,19 @@ impl Mould<'_> {
         })
     }
 
+    fn receives_on_gpu(&self) -> bool {
+        self.adapter.gpu.is_some()
+            && self.options.plan.test.verb() == Verb::Send
+            && self.receive_depth > 0
+    }
+
     fn make<T: Transport>(&self, completions: &CompletionQueue) -> Result<Made<T>> {
         let shares = self.options.tuning.shared_receive_queue && self.receive_depth > 0;
         let shared = shares
             .then(|| {
-                SharedReceiveQueue::builder(self.receive_depth).build(self.domain, completions)
+                SharedReceiveQueue::builder(self.receive_depth)
+                    .direct_receives(self.receives_on_gpu())
+                    .build(self.domain, completions)
             })
             .transpose()?;
         let builder = self.builder()?;
@@ -196,9 +205,11 @@ impl Mould<'_> {
         }
         let lanes = plan.queue_pairs as usize;
         let memory: Vec<_> = if tuning.region_per_queue_pair {
-            (0..lanes).map(|_| Ok((region.allocate(layout.len())?, 0))).collect::<Result<_>>()?
+            (0..lanes)
+                .map(|_| Ok((self.adapter.allocate(&region, layout.len())?, 0)))
+                .collect::<Result<_>>()?
         } else {
-            let region = region.allocate(lanes * layout.len())?;
+            let region = self.adapter.allocate(&region, lanes * layout.len())?;
             (0..lanes).map(|lane| (region.clone(), lane * layout.len())).collect()
         };
         // Real bytes to move: a software device would otherwise read one shared page of zeros.
@@ -388,9 +399,10 @@ impl<'a> Unconnected<'a> {
             let is_stream = options.plan.test.metric() == Metric::Bandwidth;
             let Options { plan, tuning, .. } = options;
             let sends = is_stream && (choices.leads || plan.bidirectional) && !plan.test.fetches();
-            let source = (sends && !plan.verify && pair.gathers_private_memory())
-                .then(|| private_copy(&domain, &region, base..base + layout.block, tuning))
-                .transpose()?;
+            let source =
+                (sends && !plan.verify && adapter.gpu.is_none() && pair.gathers_private_memory())
+                    .then(|| private_copy(&domain, &region, base..base + layout.block, tuning))
+                    .transpose()?;
             let idle = (0..if is_stream { 0 } else { options.tuning.tx_depth })
                 .map(|_| region.slice(..1))
                 .collect::<rdma::Result<_>>()?;

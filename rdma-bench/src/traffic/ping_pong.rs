@@ -1,6 +1,5 @@
 //! The loop of the latency tests: one message at a time, each sent when the last was answered.
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -127,9 +126,7 @@ impl<'a> PingPong<'a> {
         if self.rig.action == Action::Write && self.answered < self.limit {
             let lane = &self.rig.lanes[0];
             let last = lane.base + self.rig.layout.target() + self.size - 1;
-            if lane.region.atomic(last & !7)?.load(Ordering::Acquire).to_ne_bytes()[last & 7]
-                == (self.answered + 1) as u8
-            {
+            if lane.watch(last & !7)?[last & 7] == (self.answered + 1) as u8 {
                 self.answer(0, self.size)?;
             }
         }

@@ -1,6 +1,7 @@
 //! The connected queue pairs of one end, with their memory.
 
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -66,6 +67,17 @@ impl Lane {
         };
         self.in_flight += 1;
         self.pair.post(local, order)
+    }
+
+    /// The aligned word at `offset` in the region, as the peer last wrote it.
+    #[inline(always)]
+    pub fn watch(&self, offset: usize) -> Result<[u8; 8]> {
+        if self.region.as_ptr().is_some() {
+            return Ok(self.region.atomic(offset)?.load(Ordering::Acquire).to_ne_bytes());
+        }
+        let mut word = [0; 8];
+        self.region.read(offset, &mut word)?;
+        Ok(word)
     }
 
     /// Takes back what a request of [`post`](Self::post) held.

@@ -1,7 +1,6 @@
 //! The loop of the bandwidth tests: keep every send queue full, and every receive queue too.
 
 use std::collections::HashSet;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -248,11 +247,7 @@ impl<'a> Stream<'a> {
     /// those that it has taken to the first word of our target, and we assume that its depth is ours.
     fn credit(&self, index: usize) -> Result<u64> {
         let (lane, posted) = (&self.rig.lanes[index], self.progress[index].lists.posted());
-        let word = lane
-            .region
-            .atomic(lane.base + self.rig.layout.target())?
-            .load(Ordering::Acquire)
-            .to_ne_bytes();
+        let word = lane.watch(lane.base + self.rig.layout.target())?;
         let behind =
             (posted as u32).wrapping_sub(u32::from_ne_bytes([word[0], word[1], word[2], word[3]]));
         let window = self.tuning.rx_depth.max(2) - 1;

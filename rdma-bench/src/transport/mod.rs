@@ -87,7 +87,8 @@ pub fn run(
                 report.no_table()
             }
         }
-        let trial = Trial { options, clock: &clock, size, patience: peer.control.timeout() };
+        let trial =
+            Trial { options, adapter, clock: &clock, size, patience: peer.control.timeout() };
         let mut supervisor =
             Supervisor { control: &mut peer.control, clock: &clock, size, length: plan.length };
         let mut total = Measurement::default();
@@ -155,6 +156,7 @@ trait Leader: Workload {
 #[derive(Clone, Copy)]
 struct Trial<'a> {
     options: &'a Options,
+    adapter: &'a Adapter,
     clock: &'a Clock,
     size: u32,
     patience: std::time::Duration,

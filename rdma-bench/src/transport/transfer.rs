@@ -40,7 +40,7 @@ fn allocate(trial: &Trial<'_>, connection: &Connection) -> Result<(OpaqueRegion,
     if tuning.huge_pages {
         builder = builder.huge_pages();
     }
-    Ok((builder.allocate(count * trial.size as usize)?, count))
+    Ok((trial.adapter.allocate(&builder, count * trial.size as usize)?, count))
 }
 
 pub struct Mover<'a> {

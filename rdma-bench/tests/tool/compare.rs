@@ -71,7 +71,7 @@ fn files_from_windows_are_read() {
 fn files_that_would_mislead_are_refused() {
     let before = result("write-bw", &[(64, 100.0), (128, 100.0)]);
     for (pointer, value, saying) in [
-        ("/version", json!(2), "version 2"),
+        ("/version", json!(3), "version 3"),
         ("/plan/test", json!("read-bw"), "different tests"),
         ("/results", json!([]), "no results"),
         ("/results/1/size_bytes", json!(64), "two results for 64 bytes"),

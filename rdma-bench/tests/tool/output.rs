@@ -20,7 +20,7 @@ fn a_link_has_perftests_exit_status() {
     assert_eq!(run("ib_send_lat -V").failed(1, "rdma-bench").stdout, "Version: 6.06\n");
     run("ib_write_bw --no-such-flag").failed(1, "--no-such-flag");
     run("write-bw --no-such-flag").failed(2, "--no-such-flag");
-    run("ib_write_bw --use_cuda=0").failed(1, "--use_cuda is not supported");
+    run("ib_write_bw --use_hl=0").failed(1, "--use_hl is not supported");
 }
 
 #[test]

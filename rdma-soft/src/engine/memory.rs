@@ -21,6 +21,16 @@ pub trait Memory: Debug + Send {
     /// Updates a word, and returns what it held.
     fn update(&self, offset: u64, atomic: Atomic) -> Result<u64, Denied>;
 
+    /// [`update`](Self::update), by a read and a write. The device's lock makes that atomic among its own
+    /// requests, which is all it promises.
+    fn update_by_copies(&self, offset: u64, atomic: Atomic) -> Result<u64, Denied> {
+        let mut bytes = [0; 8];
+        self.read(offset, &mut bytes)?;
+        let original = u64::from_ne_bytes(bytes);
+        atomic.apply(original).map_or(Ok(()), |new| self.write(offset, &new.to_ne_bytes()))?;
+        Ok(original)
+    }
+
     /// All of it, if it can be copied without help.
     fn span(&self) -> Option<Span<'_>> {
         None

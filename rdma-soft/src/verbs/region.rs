@@ -10,22 +10,31 @@ use super::domain::Pd;
 use super::failure::{Outcome, fail, or_errno, or_null, require};
 use super::object::{Exposed, object};
 use super::{MAX_KEYS, Object};
+use crate::copied::Copied;
 use crate::device::Locked;
-use crate::engine::{Access, Grant, Segment, WindowKind};
+use crate::engine::{Access, Grant, Memory, Segment, WindowKind};
 use crate::lock;
 use crate::memory::{HostMemory, page_size, populate};
 use crate::shm::regions::{self, Export};
+
+/// What a region's memory is.
+#[derive(Clone)]
+enum Source {
+    Host,
+    Dmabuf(c_int),
+    Copied(Arc<dyn CopiedMemory>),
+}
 
 /// What a region was registered with.
 #[derive(Clone)]
 struct Terms {
     pd: Arc<Pd>,
-    /// The address in this process, or the offset in a dma-buf.
+    /// The address in this process or on a GPU, or the offset in a dma-buf.
     origin: u64,
     len: usize,
     iova: u64,
     flags: c_uint,
-    dmabuf: Option<c_int>,
+    source: Source,
 }
 
 impl Terms {
@@ -36,14 +45,14 @@ impl Terms {
     /// The bytes that an adapter would pin.
     fn locked(&self) -> u64 {
         let page = page_size() as u64;
-        let pinned = !self.on_demand() && self.dmabuf.is_none();
+        let pinned = !self.on_demand() && matches!(self.source, Source::Host);
         if pinned { (self.origin % page + self.len as u64).next_multiple_of(page) } else { 0 }
     }
 
     /// # Safety
     ///
-    /// Unless it is a dma-buf, the range must be the device's for as long as the result lives.
-    unsafe fn prepare(&self) -> Outcome<(Grant, HostMemory)> {
+    /// A range of the host must be the device's for as long as the result lives.
+    unsafe fn prepare(&self) -> Outcome<(Grant, Box<dyn Memory>)> {
         let Self { origin, len, iova, flags, .. } = *self;
         let known = Access::all().bits() | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB;
         let access = Access::from_bits_truncate(flags);
@@ -55,12 +64,20 @@ impl Terms {
         let aligned = (origin ^ iova).is_multiple_of(page_size() as u64);
         require(aligned, "the iova must have the memory's offset within its page")?;
         let start = with_exposed_provenance_mut(origin as usize);
-        let memory = match self.dmabuf {
-            Some(fd) => HostMemory::map(fd, origin, len, writable)?,
-            // SAFETY: the caller's contract.
-            None => unsafe { HostMemory::new(start, len, writable, self.on_demand()) }
-                .or_else(|_| fail(libc::EFAULT, "the memory is not mapped with that access"))?,
-        };
+        let memory: Box<dyn Memory> =
+            match &self.source {
+                Source::Host => {
+                    // SAFETY: the caller's contract.
+                    let memory = unsafe { HostMemory::new(start, len, writable, self.on_demand()) };
+                    Box::new(memory.or_else(|_| {
+                        fail(libc::EFAULT, "the memory is not mapped with that access")
+                    })?)
+                }
+                &Source::Dmabuf(fd) => Box::new(HostMemory::map(fd, origin, len, writable)?),
+                Source::Copied(memory) => {
+                    Box::new(Copied { memory: memory.clone(), address: origin, len: len as u64 })
+                }
+            };
         Ok((self.grant(), memory))
     }
 
@@ -123,24 +140,24 @@ fn take_key(state: &mut Locked<'_>) -> Outcome<u32> {
 
 /// # Safety
 ///
-/// As `ibv_reg_mr`, or `ibv_reg_dmabuf_mr` if there is a descriptor.
+/// As `ibv_reg_mr`, or for a dma-buf `ibv_reg_dmabuf_mr`.
 unsafe fn register(
     pd: *mut ibv_pd,
-    (origin, dmabuf): (u64, Option<c_int>),
+    (origin, source): (u64, Source),
     len: usize,
     iova: u64,
     flags: c_uint,
 ) -> *mut ibv_mr {
     or_null(|| {
         // SAFETY: the caller's contract.
-        let terms = Terms { pd: unsafe { Pd::share(pd) }?, origin, len, iova, flags, dmabuf };
+        let terms = Terms { pd: unsafe { Pd::share(pd) }?, origin, len, iova, flags, source };
         // SAFETY: the range is the device's until it is deregistered, which drops the memory.
         let (grant, memory) = unsafe { terms.prepare() }?;
         let mut state = terms.pd.context.lock();
         let locked = terms.charge(&state, 0)?;
         let key = take_key(&mut state)?;
         state.usage.locked_memory = locked;
-        state.engine.common.keys.insert_region(key, grant, Box::new(memory));
+        state.engine.common.keys.insert_region(key, grant, memory);
         drop(state);
         Ok(Mr::publish(Mr { raw: Exposed::new(terms.describe(key)), key, terms: terms.into() }))
     })
@@ -164,7 +181,7 @@ pub unsafe extern "C" fn reg_mr_iova2(
     flags: c_uint,
 ) -> *mut ibv_mr {
     // SAFETY: the verb's contract.
-    unsafe { register(pd, (start.expose_provenance() as u64, None), len, iova, flags) }
+    unsafe { register(pd, (start.expose_provenance() as u64, Source::Host), len, iova, flags) }
 }
 
 pub unsafe extern "C" fn reg_dmabuf_mr(
@@ -176,7 +193,21 @@ pub unsafe extern "C" fn reg_dmabuf_mr(
     flags: c_int,
 ) -> *mut ibv_mr {
     // SAFETY: the verb's contract.
-    unsafe { register(pd, (offset, Some(fd)), len, iova, flags as c_uint) }
+    unsafe { register(pd, (offset, Source::Dmabuf(fd)), len, iova, flags as c_uint) }
+}
+
+/// # Safety
+///
+/// As the table's entry.
+pub unsafe fn register_copied(
+    pd: *mut ibv_pd,
+    memory: Arc<dyn CopiedMemory>,
+    address: u64,
+    len: usize,
+    flags: u32,
+) -> *mut ibv_mr {
+    // SAFETY: the caller's contract.
+    unsafe { register(pd, (address, Source::Copied(memory)), len, address, flags) }
 }
 
 /// Ends a registration. The engine only touches memory under the lock, so this is final, except for
@@ -240,7 +271,7 @@ pub unsafe extern "C" fn rereg_mr(
         let mut old = lock(&region.terms);
         let mut new = old.clone();
         require(!changed(!IBV_REREG_MR_FLAGS_SUPPORTED), "a change flag is unknown")?;
-        require(old.dmabuf.is_none(), "a dma-buf region cannot be changed")?;
+        require(matches!(old.source, Source::Host), "only a region of the host can be changed")?;
         if changed(IBV_REREG_MR_CHANGE_TRANSLATION) {
             new.origin = start.expose_provenance() as u64;
             (new.iova, new.len) = (new.origin, len);
@@ -262,7 +293,7 @@ pub unsafe extern "C" fn rereg_mr(
         let locked = new.charge(&state, old.locked())?;
         remove(&mut state, region.key)?;
         state.usage.locked_memory = locked;
-        state.engine.common.keys.insert_region(region.key, grant, Box::new(memory));
+        state.engine.common.keys.insert_region(region.key, grant, memory);
         drop(state);
         // SAFETY: the program may not read the struct during this call.
         unsafe { region.raw.get().write(new.describe(region.key)) };

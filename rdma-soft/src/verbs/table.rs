@@ -61,6 +61,7 @@ pub fn table() -> &'static Table {
         table.extensions.region_memory = Some(shared::REGION_MEMORY);
         table.extensions.lanes = Some(shared::LANES);
         table.extensions.declare_private = Some(region::declare_private);
+        table.extensions.register_copied = Some(region::register_copied);
         crate::cm::fill(&mut table);
         table
     });

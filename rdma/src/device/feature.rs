@@ -168,15 +168,22 @@ impl Context {
         self.quirks().copies_receives && !(self.quirks().reads_scatter_variable && turned_off())
     }
 
+    /// What makes a queue pair whose provider copies no message, where one normally does.
+    pub(crate) fn without_copies(&self) -> Result<CreateQp> {
+        let create = self.provider().extensions.create_qp_without_scatter;
+        let create = create.filter(|_| self.quirks().reads_scatter_variable);
+        create.ok_or_else(|| self.cannot_receive_into_dmabuf())
+    }
+
     #[cold]
     pub(crate) fn cannot_receive_into_dmabuf(&self) -> Error {
         let error = Error::invalid(format!(
             "the provider of {} may have the processor store small messages, and that cannot reach \
-             a dmabuf; move the data by READ or WRITE",
+             a dmabuf or a GPU; move the data by READ or WRITE",
             self.device().name()
         ));
         match self.quirks().reads_scatter_variable {
-            true => error.with_advice("or start the program with MLX5_SCATTER_TO_CQE=0"),
+            true => error.with_advice("or make the queue with `direct_receives(true)`, or start the program with MLX5_SCATTER_TO_CQE=0"),
             false => error,
         }
     }

@@ -20,6 +20,8 @@ pub use gid::{Gid, GidEntry, GidKind};
 pub(crate) use ip::{Host, HostAddress, Reach};
 pub use list::Device;
 pub(crate) use list::allow_opening;
+#[cfg(any(feature = "cuda", feature = "rocm"))]
+pub(crate) use nearest::{canonical_pci_address, sysfs_root};
 pub use port::{LinkLayer, Mtu, PhysicalState, Port, PortState, Speed, Width};
 pub(crate) use provider::Provider;
 pub(crate) use quirks::Quirks;

@@ -20,7 +20,7 @@ impl Device {
     /// `InvalidInput` if the machine has no such node; `NoDevice` if it has devices, but none can be
     /// used from here.
     pub fn nearest_to_numa_node(node: u32) -> Result<Vec<Self>> {
-        let target = Sysfs::of_host().node(node)?;
+        let target = Sysfs(sysfs_root()).node(node)?;
         Ok(target.sort(Self::list()?, Self::sysfs_folder))
     }
 
@@ -38,12 +38,17 @@ impl Device {
     /// `InvalidInput` if the address is malformed, or the machine has no such function; `NoDevice`
     /// if it has devices, but none can be used from here.
     pub fn nearest_to_pci(address: &str) -> Result<Vec<Self>> {
-        let target = Sysfs::of_host().function(address)?;
+        let target = Sysfs(sysfs_root()).function(address)?;
         Ok(target.sort(Self::list()?, Self::sysfs_folder))
     }
 }
 
-/// Where sysfs is mounted.
+/// Where sysfs is mounted. libibverbs reads the same variable.
+pub(crate) fn sysfs_root() -> PathBuf {
+    env::var_os("SYSFS_PATH").map_or_else(|| "/sys".into(), PathBuf::from)
+}
+
+/// A tree like sysfs.
 struct Sysfs(PathBuf);
 
 /// What distances are measured from.
@@ -55,11 +60,6 @@ struct Target {
 }
 
 impl Sysfs {
-    /// libibverbs reads the same variable.
-    fn of_host() -> Self {
-        Self(env::var_os("SYSFS_PATH").map_or_else(|| "/sys".into(), PathBuf::from))
-    }
-
     /// The NUMA nodes, in order. A kernel without NUMA lists none, and has one.
     fn nodes(&self) -> Vec<u32> {
         let entries = fs::read_dir(self.0.join("devices/system/node")).into_iter().flatten();
@@ -92,7 +92,7 @@ impl Sysfs {
     }
 
     fn function(&self, address: &str) -> Result<Target> {
-        let name = canonical_address(address).ok_or_else(|| {
+        let name = canonical_pci_address(address).ok_or_else(|| {
             Error::invalid(format!("{address:?} is not a PCI address; write it as 0000:3b:00.0"))
         })?;
         let folder =
@@ -123,10 +123,10 @@ impl Target {
 fn pci_path(folder: &Path) -> Vec<String> {
     let is_host_bridge = |name: &str| {
         name.strip_prefix("pci")
-            .is_some_and(|bus| canonical_address(&format!("{bus}:00.0")).is_some())
+            .is_some_and(|bus| canonical_pci_address(&format!("{bus}:00.0")).is_some())
     };
     let names = folder.iter().filter_map(|name| name.to_str());
-    let names = names.filter(|name| is_host_bridge(name) || canonical_address(name).is_some());
+    let names = names.filter(|name| is_host_bridge(name) || canonical_pci_address(name).is_some());
     names.map(str::to_owned).collect()
 }
 
@@ -137,7 +137,7 @@ fn numa_node(folder: &Path) -> Option<u32> {
 }
 
 /// `[DOMAIN:]BUS:DEVICE.FUNCTION` as the kernel spells it.
-fn canonical_address(text: &str) -> Option<String> {
+pub(crate) fn canonical_pci_address(text: &str) -> Option<String> {
     let number = |digits: &str, most: u32| {
         let is_hex = digits.bytes().all(|byte| byte.is_ascii_hexdigit());
         u32::from_str_radix(digits, 16).ok().filter(|&value| is_hex && value <= most)
@@ -184,7 +184,7 @@ mod tests {
         for (name, path, node) in DEVICES.into_iter().chain([("gpu", GPU, 0)]) {
             let parent = make(&format!("devices/{path}"));
             symlink(&parent, make(&format!("class/infiniband/{name}")).join("device")).unwrap();
-            if let Some(address) = path.rsplit('/').next().and_then(canonical_address) {
+            if let Some(address) = path.rsplit('/').next().and_then(canonical_pci_address) {
                 fs::write(parent.join("numa_node"), format!("{node}\n")).unwrap();
                 symlink(&parent, make("bus/pci/devices").join(address)).unwrap();
             }

@@ -44,6 +44,8 @@ pub(super) enum Owner {
     Foreign {
         _guard: Guard,
     },
+    #[cfg(any(feature = "cuda", feature = "rocm"))]
+    Gpu(std::sync::Arc<super::gpu::GpuMemory>),
 }
 
 /// The owner of foreign memory: code of a caller's that the library's destructors run.
@@ -156,6 +158,11 @@ impl Backing {
 
     pub(super) fn start(&self) -> *mut u8 {
         ptr::with_exposed_provenance_mut(self.address as usize)
+    }
+
+    /// Whether a provider may copy a small message there. `foreign` leaves that to its caller.
+    pub(super) fn takes_copies(&self) -> bool {
+        self.has_host_view() || matches!(self.owner, Owner::Foreign { .. })
     }
 
     pub(super) fn has_host_view(&self) -> bool {

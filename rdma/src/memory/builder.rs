@@ -99,7 +99,7 @@ impl<R> RegionBuilder<R> {
         self
     }
 
-    fn register(&self, backing: Backing) -> Result<Arc<Region>> {
+    pub(super) fn register(&self, backing: Backing) -> Result<Arc<Region>> {
         Region::new(&self.domain, Arc::new(backing), self.rights).map(Arc::new)
     }
 
@@ -129,8 +129,8 @@ impl<R> RegionBuilder<R> {
     /// Registers `len` bytes of a dmabuf, such as GPU memory, from `offset`. Requests and peers
     /// address the first byte as `iova`. The region has no host view.
     ///
-    /// On mlx5 a receive can use it only if `MLX5_SCATTER_TO_CQE` is `0`, and on hns and on drivers
-    /// that this library does not know, never.
+    /// On mlx5 a receive can use it only with [`direct_receives`](crate::QueuePairBuilder::direct_receives),
+    /// and on hns and on drivers that this library does not know, never.
     ///
     /// # Errors
     ///
@@ -168,7 +168,7 @@ impl<R> RegionBuilder<R> {
     /// Rust reference may cover them while a request or a peer can use them. On siw a peer's
     /// write can outlast the registration: unmap such memory rather than reuse it. A receive must not
     /// use memory that the processor cannot write on hns, nor on mlx5 without
-    /// `MLX5_SCATTER_TO_CQE=0`.
+    /// [`direct_receives`](crate::QueuePairBuilder::direct_receives).
     pub unsafe fn foreign(
         &self,
         start: *mut u8,

@@ -7,6 +7,8 @@ mod backing;
 mod bindings;
 mod buffer;
 mod builder;
+#[cfg(any(feature = "cuda", feature = "rocm"))]
+mod gpu;
 mod opaque;
 mod pool;
 mod private;

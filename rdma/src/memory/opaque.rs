@@ -27,7 +27,7 @@ impl Region {
         within(offset..offset.saturating_add(len), backing.len)?;
         require!(
             backing.has_host_view(),
-            "this memory has no host view; reach it through its own driver"
+            "this memory has no host view; reach it through its own driver, or on a GPU by `read` and `write`"
         );
         require!(backing.writable || !write, "the file was opened read-only");
         Ok(backing.start().wrapping_add(offset))
@@ -44,6 +44,11 @@ impl Region {
     /// `into` must be valid for writing `len` bytes.
     #[inline]
     pub(super) unsafe fn read_to(&self, offset: usize, into: *mut u8, len: usize) -> Result<()> {
+        #[cfg(any(feature = "cuda", feature = "rocm"))]
+        if let Owner::Gpu(memory) = &self.backing.owner {
+            // SAFETY: the caller's contract.
+            return unsafe { memory.copy_out(offset, into, len) };
+        }
         let source = self.host(offset, len, false)?;
         // SAFETY: the range is mapped, and only atomics ever refer to opaque memory.
         unsafe { dma::copy(source, into, len) };
@@ -53,6 +58,10 @@ impl Region {
 
     #[inline]
     pub(super) fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        #[cfg(any(feature = "cuda", feature = "rocm"))]
+        if let Owner::Gpu(memory) = &self.backing.owner {
+            return memory.copy_in(offset, bytes);
+        }
         let destination = self.host(offset, bytes.len(), true)?;
         fence(Ordering::Release);
         // SAFETY: the range is mapped writably, and only atomics ever refer to opaque memory.
@@ -76,9 +85,13 @@ impl OpaqueRegion {
 
     /// Copies bytes out, from `offset`. Later reads see memory at least as new.
     ///
+    /// On a GPU this and [`write`](Self::write) are the driver's synchronous copies, which first wait
+    /// for the work on its default stream.
+    ///
     /// # Errors
     ///
-    /// Fails if the range is not within the region, or the memory has no host view.
+    /// Fails if the range is not within the region, the memory is a dmabuf or foreign, or a GPU's
+    /// driver fails.
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         self.0.read(offset, into)
@@ -99,7 +112,7 @@ impl OpaqueRegion {
     ///
     /// # Errors
     ///
-    /// Fails as [`write`](Self::write) does, and unless `offset` is a multiple of 8.
+    /// Fails as [`write`](Self::write) does, on a GPU, and unless `offset` is a multiple of 8.
     #[inline]
     pub fn atomic(&self, offset: usize) -> Result<&AtomicU64> {
         let word = self.0.host(offset, 8, true)?.cast::<u64>();
@@ -152,8 +165,8 @@ impl OpaqueRegion {
     ///
     /// # Errors
     ///
-    /// Fails while a clone, slice, export or window of the region is alive, and for memory that the
-    /// library did not allocate.
+    /// Fails while a clone, slice, export or window of the region is alive, and for anything but
+    /// host memory that the library allocated.
     pub fn revoke(mut self) -> Result<MemoryRegion, Refused<Self>> {
         let private = match self.register_privately() {
             Ok(private) => Arc::new(private),
@@ -178,7 +191,7 @@ impl OpaqueRegion {
             Owner::Shared(_) => (false, true),
             _ => {
                 return Err(Error::invalid(
-                    "only memory that the library allocated can be made private",
+                    "only host memory that the library allocated can be made private",
                 ));
             }
         };

@@ -1,6 +1,6 @@
 //! Memory with its registrations: what every public handle shares.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::{io, mem};
@@ -50,20 +50,38 @@ impl Registration {
             .written_after_deregistration
             .fetch_or(context.quirks().access_outlasts_key, Ordering::Relaxed);
 
-        let mut registration = if let Owner::Dmabuf { fd, offset: start } = &backing.owner {
-            let (start, iova) = (start + offset as u64, backing.address + offset as u64);
-            let register = domain.provider().ibv_reg_dmabuf_mr;
-            // SAFETY: the domain and the descriptor are alive.
-            let raw = unsafe {
-                register(domain.as_raw(), start, len, iova, fd.as_raw_fd(), access as i32)
-            };
-            Self::adopt(domain, raw, len).map_err(|error| error.or_lacking(Feature::Dmabuf))?
-        } else {
+        let mut registration = match &backing.owner {
+            Owner::Dmabuf { fd, offset: start } => {
+                let (start, iova) = (start + offset as u64, backing.address + offset as u64);
+                Self::of_dmabuf(domain, (fd.as_fd(), start), iova, len, access)
+            }
+            #[cfg(any(feature = "cuda", feature = "rocm"))]
             // SAFETY: the registration holds the backing from here on, or leaks it.
-            unsafe { Self::of_host(domain, backing.start().wrapping_add(offset), len, access) }?
-        };
+            Owner::Gpu(memory) => {
+                unsafe { memory.register(domain, (offset, len), access) }.map(|it| it.0)
+            }
+            // SAFETY: the registration holds the backing from here on, or leaks it.
+            _ => unsafe {
+                Self::of_host(domain, backing.start().wrapping_add(offset), len, access)
+            },
+        }?;
         registration.backing = Some(backing.clone());
         Ok(registration)
+    }
+
+    /// Registers `len` bytes of a dmabuf from `start`, to be addressed from `iova`.
+    pub(super) fn of_dmabuf(
+        domain: &ProtectionDomain,
+        (fd, start): (BorrowedFd<'_>, u64),
+        iova: u64,
+        len: usize,
+        access: u32,
+    ) -> Result<Self> {
+        let register = domain.provider().ibv_reg_dmabuf_mr;
+        // SAFETY: the domain and the descriptor are alive.
+        let raw =
+            unsafe { register(domain.as_raw(), start, len, iova, fd.as_raw_fd(), access as i32) };
+        Self::adopt(domain, raw, len).map_err(|error| error.or_lacking(Feature::Dmabuf))
     }
 
     /// # Safety
@@ -85,7 +103,7 @@ impl Registration {
         )
     }
 
-    fn adopt(domain: &ProtectionDomain, raw: *mut ibv_mr, len: usize) -> Result<Self> {
+    pub(super) fn adopt(domain: &ProtectionDomain, raw: *mut ibv_mr, len: usize) -> Result<Self> {
         let raw = domain.provider().created(raw, format_args!("register {len} bytes"));
         let raw = raw.map_err(Error::or_locked_memory).inspect_err(|error| {
             let device = domain.context().device().name();

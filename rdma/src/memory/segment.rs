@@ -7,7 +7,6 @@ use std::{iter, ptr};
 
 use rdma_sys::{IBV_ACCESS_REMOTE_WRITE, ibv_sge};
 
-use super::backing::Owner;
 use super::pool::Shelf;
 use super::private::check_buffer_len;
 use super::region::Region;
@@ -43,7 +42,7 @@ pub(crate) struct Segment {
     /// The rest of a list.
     pub(crate) next: Memory,
     pub(crate) writable: bool,
-    /// Whether every device can receive into it: it is writable, and no dmabuf.
+    /// Whether every device can receive into it: it is writable, and neither a dmabuf nor a GPU's.
     pub(crate) suits_any_receive: bool,
     pub(super) kind: Kind,
     pub(super) region: Arc<Region>,
@@ -72,7 +71,7 @@ impl Segment {
             receives_alone_in: 0,
             next: Memory::default(),
             writable,
-            suits_any_receive: writable && !matches!(region.backing.owner, Owner::Dmabuf { .. }),
+            suits_any_receive: writable && region.backing.takes_copies(),
             kind,
             region: region.clone(),
         };

@@ -66,7 +66,8 @@ impl OpaqueSlice {
     ///
     /// # Errors
     ///
-    /// Fails if the range is not within the slice, or the memory has no host view.
+    /// Fails if the range is not within the slice, the memory is a dmabuf or foreign, or a GPU's
+    /// driver fails.
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         self.0.region.read(self.region_offset(offset, into.len())?, into)

@@ -36,7 +36,7 @@ impl OpaqueRegion {
     ///
     /// # Errors
     ///
-    /// `InvalidInput` if the value does not lie within the region, or the memory has no host view.
+    /// `InvalidInput` if the value does not lie within the region, or the memory is a dmabuf or foreign.
     #[inline]
     pub fn read_value<T: FromBytes>(&self, offset: usize) -> Result<T> {
         self.0.read_value(offset)
@@ -46,7 +46,7 @@ impl OpaqueRegion {
     ///
     /// # Errors
     ///
-    /// `InvalidInput` if the value does not lie within the region, or the memory has no host view
+    /// `InvalidInput` if the value does not lie within the region, or the memory is a dmabuf or foreign
     /// or is a read-only file.
     #[inline]
     pub fn write_value<T>(&self, offset: usize, value: &T) -> Result<()>
@@ -62,7 +62,7 @@ impl OpaqueSlice {
     ///
     /// # Errors
     ///
-    /// `InvalidInput` if the value does not lie within the slice, or the memory has no host view.
+    /// `InvalidInput` if the value does not lie within the slice, or the memory is a dmabuf or foreign.
     #[inline]
     pub fn read_value<T: FromBytes>(&self, offset: usize) -> Result<T> {
         self.0.region.read_value(self.region_offset(offset, size_of::<T>())?)
@@ -72,7 +72,7 @@ impl OpaqueSlice {
     ///
     /// # Errors
     ///
-    /// `InvalidInput` if the value does not lie within the slice, or the memory has no host view or
+    /// `InvalidInput` if the value does not lie within the slice, or the memory is a dmabuf or foreign or
     /// is a read-only file.
     #[inline]
     pub fn write_value<T>(&self, offset: usize, value: &T) -> Result<()>

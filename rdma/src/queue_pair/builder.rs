@@ -31,6 +31,7 @@ pub(crate) struct Options {
     pub(super) receive_segments: u32,
     pub(super) max_inline: Option<u32>,
     pub(super) memory_windows: Option<bool>,
+    pub(super) direct_receives: bool,
     pub(super) interface: Interface,
     pub(super) label: u64,
     pub(super) port: Option<u8>,
@@ -154,6 +155,10 @@ impl<T: Transport> QueuePairBuilder<T> {
         /// makes each entry of the send queue several times as large. Default: it can, if the device
         /// has windows and that costs neither depth nor inline data.
         memory_windows: bool;
+        /// Whether its receives must be able to use GPU memory or a dmabuf. On mlx5 that turns scatter
+        /// to CQE off, which costs small messages some latency; on hns and on drivers that this library
+        /// does not know, it fails. Default: false.
+        direct_receives: bool;
         /// Which calls post. Default: the extended ones on mlx5, hns and EFA, where they are faster,
         /// and the classic ones elsewhere. On [`Srd`](crate::Srd) the classic call can only SEND.
         interface: Interface;

@@ -5,11 +5,11 @@ use std::ptr::{null_mut, without_provenance_mut};
 
 use rdma_sys::*;
 
-use super::Handle;
 use super::builder::Options;
 use super::create::Placement;
 use super::markers::{feature_of, is_connected};
 use super::pause::Pause;
+use super::{Handle, SharedHandle};
 use crate::memory::MAX_MESSAGE_LEN;
 use crate::os::Object;
 use crate::work::SendLimits;
@@ -100,12 +100,12 @@ fn try_create<T: Transport>(
     Attempt { extended, inline, windows }: Attempt,
 ) -> Result<(Handle, SendLimits)> {
     let (context, provider) = (placement.domain.context(), placement.domain.provider());
-    let copies_receives = context.copies_receives_in_poll();
-    if let Some(shared) = placement.shared.as_ref().filter(|_| copies_receives)
-        && !shared.copies_receives.get_or_init(|| true)
-    {
-        return Err(context.cannot_receive_into_dmabuf());
-    }
+    // A shared queue that may hold a dmabuf takes no queue pair that copies.
+    let shared_is_direct = |shared: &SharedHandle| !shared.copies_receives.get_or_init(|| true);
+    let would_copy = context.copies_receives_in_poll();
+    let must_not_copy = would_copy
+        && (options.direct_receives || placement.shared.as_deref().is_some_and(shared_is_direct));
+    let without_copies = must_not_copy.then(|| context.without_copies()).transpose()?;
     let own_receives = u32::from(placement.shared.is_none());
     let operations = operations::<T>(context, windows);
     // The handshake's last nudge may still be in the queue when the program fills it.
@@ -142,22 +142,23 @@ fn try_create<T: Transport>(
         // bnxt_re refuses some sizes without setting it.
         set_errno(libc::EINVAL);
         // SAFETY: the placement keeps each object alive. The extended attributes begin as the plain ones.
-        // A context that has SRD is EFA's.
+        // Each vendor's entry is only for its own contexts.
         let raw = unsafe {
-            match srd {
-                Some(srd) => (srd.create_qp)(
+            match (srd, without_copies) {
+                (_, Some(create)) => create(context.as_raw(), &mut given),
+                (Some(srd), _) => (srd.create_qp)(
                     context.as_raw(),
                     &mut given,
                     options.service_level.unwrap_or(0),
                 ),
-                None if extended => ibv_create_qp_ex(context.as_raw(), &mut given),
-                None => (provider.ibv_create_qp)(given.pd, (&raw mut given).cast()),
+                _ if extended => ibv_create_qp_ex(context.as_raw(), &mut given),
+                _ => (provider.ibv_create_qp)(given.pd, (&raw mut given).cast()),
             }
         };
         provider.created(raw, &action).map_err(Error::or_locked_memory)
     })?;
     // SAFETY: the queue pair was just made there.
-    let handle = unsafe { Handle::adopt(raw, placement.clone(), copies_receives) };
+    let handle = unsafe { Handle::adopt(raw, placement.clone(), would_copy && !must_not_copy) };
     // SAFETY: the queue pair is alive.
     let is_whole =
         || unsafe { has_entries::<T>((provider.ibv_qp_to_qp_ex)(handle.as_raw()), operations) };

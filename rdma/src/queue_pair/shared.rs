@@ -64,6 +64,7 @@ pub struct SharedReceiveQueueBuilder<T = Rc> {
     depth: u32,
     segments: u32,
     label: u64,
+    direct_receives: bool,
     transport: PhantomData<fn() -> T>,
 }
 
@@ -73,6 +74,9 @@ impl<T: Transport> SharedReceiveQueueBuilder<T> {
         segments: u32;
         /// The number that the queue's [`Event`](crate::Event)s bear. Default: 0.
         label: u64;
+        /// Gives all its queue pairs [`direct_receives`](crate::QueuePairBuilder::direct_receives).
+        /// Default: false.
+        direct_receives: bool;
     }
 
     /// Makes the queue, and reserves its depth in `completions`.
@@ -129,8 +133,11 @@ impl<T: Transport> SharedReceiveQueueBuilder<T> {
             // SAFETY: this call borrows the completion queue.
             unsafe { completions.allow_draining() };
         }
-        let copies_receives =
-            if context.copies_receives_in_poll() { OnceLock::from(true) } else { OnceLock::new() };
+        let copies_receives = match (self.direct_receives, context.copies_receives_in_poll()) {
+            (true, _) => OnceLock::from(false),
+            (false, true) => OnceLock::from(true),
+            (false, false) => OnceLock::new(),
+        };
         let (lease, domain) = (Some(lease), domain.clone());
         let handle = Arc::new(SharedHandle { raw, copies_receives, lease, completions, domain });
         let receiver = Receiver::new(
@@ -159,7 +166,13 @@ debug_as!(
 impl<T: Transport> SharedReceiveQueue<T> {
     /// Starts to describe a queue that holds `depth` receives.
     pub fn builder(depth: u32) -> SharedReceiveQueueBuilder<T> {
-        SharedReceiveQueueBuilder { depth, segments: 1, label: 0, transport: PhantomData }
+        SharedReceiveQueueBuilder {
+            depth,
+            segments: 1,
+            label: 0,
+            direct_receives: false,
+            transport: PhantomData,
+        }
     }
 
     receive_methods!(this => this.receiver);

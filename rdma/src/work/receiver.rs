@@ -410,7 +410,8 @@ unsafe extern "C" fn post_shared(
     unsafe { (*queue.cast::<SharedHandle>()).post(first, bad) }
 }
 
-/// A dmabuf's address is the caller's choice, so a copy to it could land anywhere in the process.
+/// A dmabuf's address is the caller's choice, so a copy to it could land anywhere in the process. One to
+/// a GPU's address would crash.
 #[cold]
 fn check_unusual_target(writable: bool, target: &ReceiveTarget) -> Result<()> {
     require!(writable, "{READ_ONLY}");

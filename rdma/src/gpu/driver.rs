@@ -1,0 +1,224 @@
+//! A vendor's library, loaded at run time.
+//!
+//! HIP copies most of CUDA's driver API under other names, with the same types, attribute numbers and
+//! error codes. So the two share one table, and differ only in [`Specifics`].
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::OnceLock;
+
+use libloading::os::unix::Library;
+use rustix::io::{FdFlags, fcntl_setfd};
+
+use super::Vendor;
+use crate::os::Creator;
+use crate::{Error, ErrorKind, Result};
+
+/// A `CUresult` or `hipError_t`.
+pub(super) type Code = c_int;
+
+const OUT_OF_MEMORY: Code = 2;
+const NO_DEVICE: Code = 100;
+const INVALID_DEVICE: Code = 101;
+
+/// A function of the library, with its name for error messages.
+pub(super) struct Entry<F> {
+    pub(super) name: &'static str,
+    pub(super) function: F,
+}
+
+/// Declares a table of entries that return a [`Code`], and how to load it from their names.
+macro_rules! entries {
+    ($table:ident { $($field:ident($($parameter:ty),*);)* }) => {
+        pub(super) struct $table {
+            $(pub(super) $field: Entry<unsafe extern "C" fn($($parameter),*) -> Code>,)*
+        }
+
+        impl $table {
+            /// # Safety
+            ///
+            /// The names must be those of functions of these types, in order.
+            pub(super) unsafe fn load(
+                library: &'static Library,
+                [$($field),*]: [&'static str; [$(stringify!($field)),*].len()],
+            ) -> Result<Self> {
+                // SAFETY: the caller's contract.
+                unsafe { Ok(Self { $($field: Entry::load(library, $field)?,)* }) }
+            }
+        }
+    };
+}
+
+/// Calls an entry, and has the vendor's part explain a failure.
+macro_rules! call {
+    ($own:expr, $entry:expr $(, $argument:expr)*) => {
+        $own.check($entry.name, ($entry.function)($($argument),*))
+    };
+}
+
+impl<F: Copy> Entry<F> {
+    /// # Safety
+    ///
+    /// `F` must be the function's type.
+    pub(super) unsafe fn load(library: &'static Library, name: &'static str) -> Result<Self> {
+        // SAFETY: the caller's contract, and the library is never unloaded.
+        match unsafe { library.get::<F>(name.as_bytes()) } {
+            Ok(function) => Ok(Self { name, function: *function }),
+            Err(cause) => Err(Error::new(
+                ErrorKind::Other,
+                format!("the GPU's driver has no {name} ({cause}); install a newer one"),
+            )),
+        }
+    }
+}
+
+entries!(Common {
+    init(c_uint);
+    count(*mut c_int);
+    device(*mut c_int, c_int);
+    name(*mut c_char, c_int, c_int);
+    pci_address(*mut c_char, c_int, c_int);
+    exchange_capture_mode(*mut c_int);
+    allocate(*mut u64, usize);
+    free(u64);
+    fill(u64, u8, usize);
+    copy_in(u64, *const u8, usize);
+    copy_out(*mut u8, u64, usize);
+    synchronize(*mut c_void);
+    pointer_attribute(*mut c_void, c_int, u64);
+});
+
+/// A dmabuf, and where in it the range that was asked for starts.
+pub(crate) struct Dmabuf {
+    pub(crate) fd: OwnedFd,
+    pub(crate) offset: u64,
+}
+
+impl Dmabuf {
+    /// # Safety
+    ///
+    /// The descriptor must be open, and nothing else's.
+    pub(super) unsafe fn adopt(fd: c_int, offset: u64) -> Self {
+        // SAFETY: the caller's contract.
+        let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+        // A program that inherited it would keep the GPU's memory allocated.
+        let _cannot_fail = fcntl_setfd(&fd, FdFlags::CLOEXEC);
+        Self { fd, offset }
+    }
+}
+
+/// What each vendor does in its own way. `device` is a handle that the driver gave.
+pub(super) trait Specifics: Send + Sync {
+    /// The driver's words for a failure.
+    fn describe(&self, code: Code) -> Option<String>;
+
+    /// Keeps the GPU ready for use, until it is released. Gives its context.
+    fn retain(&self, device: c_int) -> Result<usize>;
+
+    /// # Safety
+    ///
+    /// It must follow a `retain`, whose context is not used again.
+    unsafe fn release(&self, device: c_int);
+
+    /// Makes a context this thread's. Gives what `leave` needs to undo that.
+    ///
+    /// # Safety
+    ///
+    /// The context must be retained.
+    unsafe fn enter(&self, context: usize) -> Result<usize>;
+
+    /// # Safety
+    ///
+    /// It must follow this thread's latest `enter`.
+    unsafe fn leave(&self, previous: usize);
+
+    /// Makes the program's own synchronous copies to this memory end before they return.
+    fn synchronize_copies(&self, _address: u64) {}
+
+    /// Exports a range of one allocation. The GPU's context must be this thread's.
+    fn export(&self, device: c_int, address: u64, len: usize) -> Result<Dmabuf>;
+
+    /// What to do about peer memory, unless its module is loaded.
+    fn missing_peer_module(&self, is_efa: bool) -> Option<String>;
+
+    fn check(&self, call: &str, code: Code) -> Result<()> {
+        let kind = match code {
+            0 => return Ok(()),
+            OUT_OF_MEMORY => ErrorKind::OutOfResources,
+            _ => ErrorKind::Other,
+        };
+        let cause = self.describe(code).unwrap_or_else(|| "unknown error".into());
+        Err(Error::new(kind, format!("{call} failed: {cause} (error {code})")))
+    }
+}
+
+pub(super) struct Driver {
+    pub(super) vendor: Vendor,
+    pub(super) calls: Common,
+    pub(super) own: Box<dyn Specifics>,
+    pub(super) count: u32,
+    pub(super) creator: Creator,
+}
+
+impl Driver {
+    /// The driver in `cell`, which the first call loads and starts.
+    pub(super) fn get(
+        cell: &'static OnceLock<Result<Self>>,
+        vendor: Vendor,
+        load: fn() -> Result<(Common, Box<dyn Specifics>)>,
+    ) -> Result<&'static Self> {
+        let driver = cell.get_or_init(|| {
+            let (calls, own) = load()?;
+            let count = count_gpus(&calls, &*own).map_err(|error| {
+                error.with_advice(format_args!("the {vendor} driver cannot start"))
+            })?;
+            Ok(Self { vendor, calls, own, count, creator: Creator::this_process() })
+        });
+        let driver = driver.as_ref().map_err(Error::clone)?;
+        driver.check_process().map(|()| driver)
+    }
+
+    /// Neither driver survives a fork.
+    pub(super) fn check_process(&self) -> Result<()> {
+        require!(
+            !self.creator.is_other_process(),
+            "a forked child cannot use the {} driver that its parent started; fork first, or call exec",
+            self.vendor
+        );
+        Ok(())
+    }
+}
+
+fn count_gpus(calls: &Common, own: &dyn Specifics) -> Result<u32> {
+    let mut count = 0;
+    // SAFETY: the flags must be 0, and the count is written to a local.
+    let (call, code) = unsafe {
+        match (calls.init.function)(0) {
+            0 => (calls.count.name, (calls.count.function)(&mut count)),
+            code => (calls.init.name, code),
+        }
+    };
+    match code {
+        // HIP has said either on a machine with no GPU.
+        NO_DEVICE | INVALID_DEVICE => Ok(0),
+        _ => own.check(call, code).map(|()| count.max(0) as u32),
+    }
+}
+
+/// Opens the first of the files that loads, for good. One that a framework has loaded already comes
+/// first, since two copies of a driver know nothing of each other's memory.
+pub(super) fn open_library(name: &str, files: &[String], fix: &str) -> Result<&'static Library> {
+    let mut first_cause = None;
+    for only_loaded in [libc::RTLD_NOLOAD, 0] {
+        for file in files {
+            // SAFETY: the vendors' libraries are made to be loaded at run time, from any thread.
+            match unsafe { Library::open(Some(file), libc::RTLD_NOW | only_loaded) } {
+                Ok(library) => return Ok(Box::leak(Box::new(library))),
+                Err(cause) if only_loaded == 0 => _ = first_cause.get_or_insert(cause.to_string()),
+                Err(_) => {}
+            }
+        }
+    }
+    let cause = first_cause.unwrap_or_default();
+    Err(Error::new(ErrorKind::NoDevice, format!("cannot load {name} ({cause}); {fix}")))
+}

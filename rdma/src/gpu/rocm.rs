@@ -1,0 +1,140 @@
+//! AMD's HIP, as `hip_runtime_api.h` of ROCm 6 declares it, and one call of `hsa_ext_amd.h`.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::OnceLock;
+use std::{env, fs};
+
+use libloading::os::unix::Library;
+
+use super::Vendor;
+use super::driver::{Code, Common, Dmabuf, Driver, Entry, Specifics, open_library};
+use crate::device::sysfs_root;
+use crate::{Error, ErrorKind, Result};
+
+const HSA_INVALID_AGENT: c_int = 0x1004;
+
+entries!(Calls {
+    get_device(*mut c_int);
+    set_device(c_int);
+    take_last_error();
+});
+
+type Export = unsafe extern "C" fn(u64, usize, *mut c_int, *mut u64) -> c_int;
+
+struct Rocm {
+    calls: Calls,
+    error_string: Entry<unsafe extern "C" fn(Code) -> *const c_char>,
+    export: Option<Entry<Export>>,
+}
+
+pub(super) fn driver() -> Result<&'static Driver> {
+    static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
+    Driver::get(&DRIVER, Vendor::Rocm, load)
+}
+
+fn load() -> Result<(Common, Box<dyn Specifics>)> {
+    // ROCm's packages do not always put their folder on the loader's path.
+    let folder = env::var("ROCM_PATH").unwrap_or_else(|_| "/opt/rocm".into()) + "/lib/";
+    let files = ["", &folder].map(|at| [7, 6].map(|major| format!("{at}libamdhip64.so.{major}")));
+    let fix = "install ROCm 6 or 7, and set ROCM_PATH unless it is in /opt/rocm";
+    let library = open_library("libamdhip64", files.as_flattened(), fix)?;
+    let common = [
+        "hipInit",
+        "hipGetDeviceCount",
+        "hipDeviceGet",
+        "hipDeviceGetName",
+        "hipDeviceGetPCIBusId",
+        "hipThreadExchangeStreamCaptureMode",
+        "hipMalloc",
+        "hipFree",
+        "hipMemsetD8",
+        "hipMemcpyHtoD",
+        "hipMemcpyDtoH",
+        "hipStreamSynchronize",
+        "hipPointerGetAttribute",
+    ];
+    // SAFETY: each has the type that its header gives it, with pointers and enums as integers.
+    unsafe {
+        let rocm = Rocm {
+            calls: Calls::load(library, ["hipGetDevice", "hipSetDevice", "hipGetLastError"])?,
+            error_string: Entry::load(library, "hipGetErrorString")?,
+            // It is in libhsa-runtime64, on which HIP depends.
+            export: Entry::load(library, "hsa_amd_portable_export_dmabuf").ok(),
+        };
+        Ok((Common::load(library, common)?, Box::new(rocm)))
+    }
+}
+
+/// HIP has no contexts to keep, and a thread just names its current device.
+impl Specifics for Rocm {
+    fn describe(&self, code: Code) -> Option<String> {
+        // SAFETY: neither call has a precondition, and the second gives a static string.
+        unsafe {
+            // A framework on this thread would take the failure for that of its next kernel.
+            let _cleared = (self.calls.take_last_error.function)();
+            let text = (self.error_string.function)(code);
+            (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
+        }
+    }
+
+    fn retain(&self, device: c_int) -> Result<usize> {
+        Ok(device as usize)
+    }
+
+    unsafe fn release(&self, _: c_int) {}
+
+    unsafe fn enter(&self, device: usize) -> Result<usize> {
+        let mut previous = 0;
+        // SAFETY: the old device is written to a local, and the new one is checked.
+        unsafe {
+            call!(self, self.calls.get_device, &mut previous)?;
+            call!(self, self.calls.set_device, device as c_int).map(|()| previous as usize)
+        }
+    }
+
+    unsafe fn leave(&self, previous: usize) {
+        // SAFETY: the call checks the device.
+        let _nothing_else_to_do = unsafe { call!(self, self.calls.set_device, previous as c_int) };
+    }
+
+    fn export(&self, _: c_int, address: u64, len: usize) -> Result<Dmabuf> {
+        let lacking = |what: String| Error::new(ErrorKind::NoGpuDirect, what);
+        let export = self.export.as_ref();
+        let export = export.ok_or_else(|| lacking("this ROCm cannot export a dmabuf".into()))?;
+        if let Some(option) = missing_kernel_option() {
+            return Err(lacking(format!("a dmabuf of an AMD GPU needs a kernel with {option}")));
+        }
+        let (mut fd, mut offset) = (-1, 0);
+        // SAFETY: the call checks the range, and writes a new descriptor and its offset to the locals.
+        unsafe {
+            match (export.function)(address, len, &mut fd, &mut offset) {
+                0 => Ok(Dmabuf::adopt(fd, offset)),
+                HSA_INVALID_AGENT => Err(lacking("this GPU cannot export a dmabuf".into())),
+                status => Err(Error::new(
+                    ErrorKind::Other,
+                    format!("{} failed with status {status:#x}", export.name),
+                )),
+            }
+        }
+    }
+
+    fn missing_peer_module(&self, _: bool) -> Option<String> {
+        // The folder's place depends on the kernel's `ib_peer_mem`.
+        let is_in = |folder| sysfs_root().join(folder).join("memory_peers/amdkfd").exists();
+        (!["kernel/mm", "kernel", ""].into_iter().any(is_in)).then(|| {
+            "the module amdgpu offers no peer memory: install amdgpu-dkms after DOCA-OFED, MLNX_OFED \
+             or the adapter's `ib_peer_mem`"
+                .into()
+        })
+    }
+}
+
+/// An option that a dmabuf of video memory needs, as perftest checks. A container often cannot see the
+/// configuration, and then none counts as missing.
+fn missing_kernel_option() -> Option<&'static str> {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").ok()?;
+    let config = sysfs_root().with_file_name(format!("boot/config-{}", release.trim()));
+    let config = fs::read_to_string(config).ok()?;
+    let is_off = |option: &&str| config.contains(&format!("# {option} is not set"));
+    ["CONFIG_PCI_P2PDMA", "CONFIG_DMABUF_MOVE_NOTIFY"].into_iter().find(is_off)
+}

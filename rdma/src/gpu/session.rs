@@ -1,0 +1,181 @@
+//! The calls on one GPU, each made with its context current.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+use super::driver::{Code, Dmabuf, Driver, Entry};
+use crate::device::canonical_pci_address;
+use crate::{Error, Result};
+
+const CAPTURE_MODE_RELAXED: c_int = 2;
+
+const POINTER_MEMORY_TYPE: c_int = 2;
+const POINTER_IS_MANAGED: c_int = 8;
+const POINTER_DEVICE_ORDINAL: c_int = 9;
+const POINTER_RANGE_START: c_int = 11;
+const POINTER_RANGE_SIZE: c_int = 12;
+const MEMORY_TYPE_DEVICE: u64 = 2;
+
+pub(super) struct Handle {
+    pub(super) driver: &'static Driver,
+    pub(super) index: u32,
+    pub(super) name: String,
+    pub(super) pci_address: String,
+    device: c_int,
+    /// Retained on first use, since a context takes hundreds of megabytes of its GPU.
+    context: OnceLock<usize>,
+}
+
+impl Handle {
+    pub(super) fn new(driver: &'static Driver, index: u32) -> Result<Self> {
+        let (Driver { calls, own, .. }, mut device) = (driver, 0);
+        // SAFETY: the handle is written to a local.
+        unsafe { call!(own, calls.device, &mut device, index as c_int) }?;
+        let text = |entry: &Entry<unsafe extern "C" fn(*mut c_char, c_int, c_int) -> Code>| {
+            let mut bytes = [0; 256];
+            // SAFETY: the buffer is longer than the call is told, so a NUL remains at its end.
+            unsafe {
+                call!(own, entry, bytes.as_mut_ptr(), 255, device)?;
+                Ok::<_, Error>(CStr::from_ptr(bytes.as_ptr()).to_string_lossy().into_owned())
+            }
+        };
+        let (name, address) = (text(&calls.name)?, text(&calls.pci_address)?);
+        let pci_address = canonical_pci_address(&address).unwrap_or(address);
+        Ok(Self { driver, index, name, pci_address, device, context: OnceLock::new() })
+    }
+
+    pub(super) fn enter(&self) -> Result<Session<'_>> {
+        let Driver { calls, own, .. } = self.driver;
+        self.driver.check_process()?;
+        if self.context.get().is_none() && self.context.set(own.retain(self.device)?).is_err() {
+            // SAFETY: another thread retained it first, so this reference is spare.
+            unsafe { own.release(self.device) };
+        }
+        // SAFETY: the context is retained until `self` is dropped.
+        let previous = unsafe { own.enter(*self.context.wait()) }?;
+        let mut session = Session { gpu: self, previous, capture_mode: None, thread: PhantomData };
+        // Otherwise a copy here would ruin a graph that another thread is capturing.
+        let mut mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: the old mode is written to a local.
+        unsafe { call!(own, calls.exchange_capture_mode, &mut mode) }?;
+        session.capture_mode = Some(mode);
+        Ok(session)
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.context.get().is_some() && self.driver.check_process().is_ok() {
+            // SAFETY: it was retained, and every region and session held `self`.
+            unsafe { self.driver.own.release(self.device) };
+        }
+    }
+}
+
+/// A GPU's context, which is this thread's until this is dropped.
+pub(crate) struct Session<'a> {
+    gpu: &'a Handle,
+    previous: usize,
+    capture_mode: Option<c_int>,
+    thread: PhantomData<*const ()>,
+}
+
+impl Session<'_> {
+    /// Allocates zeroed memory.
+    pub(crate) fn allocate(&self, len: usize) -> Result<u64> {
+        let (Driver { calls, own, .. }, mut address) = (self.gpu.driver, 0);
+        // SAFETY: the address is written to a local, and the rest is done to the new memory.
+        unsafe {
+            call!(own, calls.allocate, &mut address, len)?;
+            own.synchronize_copies(address);
+            let zeroed = call!(own, calls.fill, address, 0, len).and_then(|()| self.synchronize());
+            zeroed.map(|()| address).inspect_err(|_| self.free(address))
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The address must be from [`allocate`](Self::allocate), and is not used again.
+    pub(crate) unsafe fn free(&self, address: u64) {
+        let Driver { calls, own, .. } = self.gpu.driver;
+        // SAFETY: the caller's contract.
+        let _leaked_on_failure = unsafe { call!(own, calls.free, address) };
+    }
+
+    /// Refuses a range that is not within one allocation of this GPU's own memory.
+    pub(crate) fn accept(&self, range: &Range<u64>) -> Result<()> {
+        let (Driver { calls, own, .. }, index) = (self.gpu.driver, self.gpu.index);
+        let attribute = |which| {
+            // They have from one to eight bytes, and both architectures are little-endian.
+            let mut value = 0_u64;
+            // SAFETY: the call takes any address, and each of these attributes fits the local.
+            unsafe {
+                call!(own, calls.pointer_attribute, (&raw mut value).cast(), which, range.start)
+            }
+            .map(|()| value)
+        };
+        let not_device = format!("{:#x} is not an address in a GPU's own memory", range.start);
+        let kind = attribute(POINTER_MEMORY_TYPE);
+        let kind = kind.map_err(|cause| Error::invalid(format!("{not_device}: {cause}")))?;
+        require!(
+            attribute(POINTER_IS_MANAGED)? == 0,
+            "{not_device}: it is managed memory, whose pages move; allocate device memory"
+        );
+        require!(kind == MEMORY_TYPE_DEVICE, "{not_device}");
+        let owner = attribute(POINTER_DEVICE_ORDINAL)?;
+        require!(owner == u64::from(index), "the memory is on GPU {owner}, not on GPU {index}");
+        let (start, size) = (attribute(POINTER_RANGE_START)?, attribute(POINTER_RANGE_SIZE)?);
+        require!(
+            start <= range.start && range.end - start <= size,
+            "the range {range:#x?} leaves its allocation, which has {size} bytes at {start:#x}"
+        );
+        own.synchronize_copies(range.start);
+        Ok(())
+    }
+
+    pub(crate) fn export(&self, address: u64, len: usize) -> Result<Dmabuf> {
+        self.gpu.driver.own.export(self.gpu.device, address, len)
+    }
+
+    /// # Safety
+    ///
+    /// The `len` bytes at `from` must be this GPU's, and those at `into` writable.
+    pub(crate) unsafe fn copy_out(&self, from: u64, into: *mut u8, len: usize) -> Result<()> {
+        let Driver { calls, own, .. } = self.gpu.driver;
+        // SAFETY: the caller's contract. The call returns only once it is done with `into`.
+        unsafe { call!(own, calls.copy_out, into, from, len) }
+    }
+
+    /// # Safety
+    ///
+    /// The range at `to` must be this GPU's, and the caller's to write.
+    pub(crate) unsafe fn copy_in(&self, to: u64, bytes: &[u8]) -> Result<()> {
+        let Driver { calls, own, .. } = self.gpu.driver;
+        // SAFETY: the caller's contract. The call returns only once it is done with `bytes`.
+        unsafe { call!(own, calls.copy_in, to, bytes.as_ptr(), bytes.len()) }?;
+        self.synchronize()
+    }
+
+    /// A fill or a copy to the GPU can return before its bytes are there for an adapter to read.
+    fn synchronize(&self) -> Result<()> {
+        let Driver { calls, own, .. } = self.gpu.driver;
+        // SAFETY: null is the default stream.
+        unsafe { call!(own, calls.synchronize, null_mut()) }
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        let Driver { calls, own, .. } = self.gpu.driver;
+        // SAFETY: this undoes what `Handle::enter` did, on the same thread.
+        unsafe {
+            if let Some(mode) = &mut self.capture_mode {
+                let _nothing_else_to_do = call!(own, calls.exchange_capture_mode, mode);
+            }
+            own.leave(self.previous);
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! Regions on a GPU: who owns the memory, and the three ways in which a device can reach it.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Arc, OnceLock};
+
+use rdma_sys::{CopiedMemory, IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_ON_DEMAND};
+
+use super::backing::{Backing, Guard, Owner};
+use super::region::Registration;
+use super::{OpaqueRegion, RegionBuilder, within};
+use crate::gpu::{Allocation, Direct, Dmabuf, Gpu};
+use crate::{Context, Error, ErrorKind, Feature, ProtectionDomain, Refused, Result};
+
+/// The drivers pin memory in pages of this size, so no region shares one with other data.
+const GPU_PAGE: usize = 64 << 10;
+
+/// A range of a GPU's memory, which stays allocated while this lives.
+pub(super) struct GpuMemory {
+    address: u64,
+    len: usize,
+    /// Exported for the first device that takes one.
+    dmabuf: OnceLock<Dmabuf>,
+    /// Absent if the library allocated the memory.
+    framework: Option<Guard>,
+    gpu: Gpu,
+}
+
+impl Drop for GpuMemory {
+    fn drop(&mut self) {
+        self.dmabuf.take();
+        if self.framework.is_none()
+            && let Ok(session) = self.gpu.enter()
+        {
+            // SAFETY: it was allocated there, and every registration and copy held `self`.
+            unsafe { session.free(self.address) };
+        }
+    }
+}
+
+impl GpuMemory {
+    fn new(gpu: &Gpu, address: u64, len: usize, framework: Option<Guard>) -> Self {
+        Self { address, len, dmabuf: OnceLock::new(), framework, gpu: gpu.clone() }
+    }
+
+    /// The address of a checked range, unless it is empty.
+    fn at(&self, offset: usize, len: usize) -> Result<Option<u64>> {
+        let range = within(offset..offset.saturating_add(len), self.len)?;
+        Ok((!range.is_empty()).then(|| self.address + offset as u64))
+    }
+
+    /// # Safety
+    ///
+    /// `into` must be valid for writing `len` bytes.
+    #[inline(never)]
+    pub(super) unsafe fn copy_out(&self, offset: usize, into: *mut u8, len: usize) -> Result<()> {
+        let Some(from) = self.at(offset, len)? else { return Ok(()) };
+        // SAFETY: the range is within the allocation, and the caller vouches for the rest.
+        unsafe { self.gpu.enter()?.copy_out(from, into, len) }
+    }
+
+    #[inline(never)]
+    pub(super) fn copy_in(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let Some(to) = self.at(offset, bytes.len())? else { return Ok(()) };
+        // SAFETY: the range is within the allocation, whose bytes may be anything.
+        unsafe { self.gpu.enter()?.copy_in(to, bytes) }
+    }
+
+    fn dmabuf(&self) -> Result<&Dmabuf> {
+        if let Some(dmabuf) = self.dmabuf.get() {
+            return Ok(dmabuf);
+        }
+        let dmabuf = self.gpu.enter()?.export(self.address, self.len)?;
+        Ok(self.dmabuf.get_or_init(|| dmabuf))
+    }
+
+    /// Registers `len` bytes from `offset`, which the caller has checked, and says in which way.
+    ///
+    /// # Safety
+    ///
+    /// The caller must keep `self` until the registration has ended.
+    pub(super) unsafe fn register(
+        self: &Arc<Self>,
+        domain: &ProtectionDomain,
+        (offset, len): (usize, usize),
+        access: u32,
+    ) -> Result<(Registration, Option<Direct>)> {
+        require!(
+            access & IBV_ACCESS_ON_DEMAND == 0,
+            "GPU memory is always pinned; leave out `on_demand`"
+        );
+        let (address, only) = (self.address + offset as u64, self.gpu.only);
+        if let Some(register) = domain.provider().extensions.register_copied {
+            // So that a machine with no adapter tries the export too.
+            if only == Some(Direct::Dmabuf) {
+                self.dmabuf()?;
+            }
+            // SAFETY: the domain is alive.
+            let raw = unsafe { register(domain.as_raw(), self.clone(), address, len, access) };
+            return Ok((Registration::adopt(domain, raw, len)?, None));
+        }
+        let mut failures = Vec::new();
+        for direct in [Direct::Dmabuf, Direct::PeerMemory] {
+            let registered = match direct {
+                _ if only.is_some_and(|only| only != direct) => continue,
+                Direct::Dmabuf => self.dmabuf().and_then(|dmabuf| {
+                    let place = (dmabuf.fd.as_fd(), dmabuf.offset + offset as u64);
+                    Registration::of_dmabuf(domain, place, address, len, access)
+                }),
+                // SAFETY: the caller's contract. Only the kernel follows the pointer.
+                Direct::PeerMemory => unsafe {
+                    let start = std::ptr::without_provenance_mut(address as usize);
+                    Registration::of_host(domain, start, len, access)
+                },
+            };
+            match registered {
+                Ok(registration) => return Ok((registration, Some(direct))),
+                Err(error) => failures.push((direct, error)),
+            }
+        }
+        Err(self.explain(domain.context(), failures))
+    }
+
+    /// Gives each way's cause. The kind is that of a way which exists here and failed, if any did.
+    #[cold]
+    fn explain(&self, context: &Context, failures: Vec<(Direct, Error)>) -> Error {
+        let (mut kind, mut causes) = (ErrorKind::NoGpuDirect, Vec::new());
+        let is_efa = context.quirks().datagrams_only;
+        for (direct, error) in failures {
+            let errno = error.raw_os_error().unwrap_or(0);
+            let lack = match (direct, error.kind(), errno) {
+                (Direct::Dmabuf, ErrorKind::NoGpuDirect, _) => Some(error.to_string()),
+                (Direct::Dmabuf, ErrorKind::Unsupported(Feature::Dmabuf), _) => Some(
+                    "the adapter's driver takes none: that needs Linux 5.12 and rdma-core 34, or later"
+                        .into(),
+                ),
+                // With no module the kernel takes it for host memory, and may first count it as locked.
+                (Direct::PeerMemory, _, libc::EFAULT | libc::ENOMEM | libc::EPERM) => {
+                    self.gpu.missing_peer_module(is_efa)
+                }
+                _ => None,
+            };
+            let error = match errno {
+                libc::EFAULT | libc::ENOMEM => {
+                    Error::os("map it", io::Error::from_raw_os_error(errno))
+                        .with_advice("the GPU's BAR may be too small for all that is registered")
+                }
+                _ => error,
+            };
+            if lack.is_none() && kind == ErrorKind::NoGpuDirect {
+                kind = error.kind();
+            }
+            causes.push(format!("by {direct}, {}", lack.unwrap_or_else(|| error.to_string())));
+        }
+        let (device, gpu) = (context.device().name(), &self.gpu);
+        Error::new(
+            kind,
+            format!("{device} cannot reach the memory of {gpu}: {}", causes.join("; ")),
+        )
+    }
+
+    /// The embedded device can say only that a request failed.
+    fn succeeded(&self, copy: impl FnOnce(usize) -> Result<()>, address: u64) -> bool {
+        let copied = copy(address.wrapping_sub(self.address) as usize);
+        copied.inspect_err(|error| traced!(warn, cause = %error, "GPU copy failed")).is_ok()
+    }
+}
+
+impl CopiedMemory for GpuMemory {
+    fn read(&self, address: u64, into: &mut [u8]) -> bool {
+        // SAFETY: the slice is writable.
+        self.succeeded(|at| unsafe { self.copy_out(at, into.as_mut_ptr(), into.len()) }, address)
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> bool {
+        self.succeeded(|at| self.copy_in(at, bytes), address)
+    }
+}
+
+impl<R> RegionBuilder<R> {
+    /// Allocates `len` zeroed bytes on a GPU, and registers them.
+    ///
+    /// An adapter reaches them by dmabuf if it and the driver can, and else by peer memory. The
+    /// embedded device uses the driver's copies. On mlx5 a receive can use them only with
+    /// [`direct_receives`](crate::QueuePairBuilder::direct_receives).
+    ///
+    /// # Errors
+    ///
+    /// `NoGpuDirect`, with what to install or load, if the adapter has neither way; `OutOfResources`
+    /// if the GPU is full; `InvalidInput` for no bytes, or with `on_demand`.
+    pub fn allocate_on(&self, gpu: &Gpu, len: usize) -> Result<OpaqueRegion> {
+        self.register_on_gpu(allocate(gpu, len)?)
+    }
+
+    /// Registers memory that a framework allocated on a GPU, where it lies. The region keeps
+    /// `allocation` until the adapter is done with it; pass an `Arc` to go on using it.
+    ///
+    /// # Errors
+    ///
+    /// Gives `allocation` back: with `InvalidInput` unless it is within one allocation of that GPU's
+    /// own memory, and with `NoGpuDirect` if the adapter cannot reach it.
+    pub fn adopt_on<A: Allocation>(
+        &self,
+        gpu: &Gpu,
+        allocation: A,
+    ) -> Result<OpaqueRegion, Refused<A>> {
+        let (range, allocation) = (allocation.addresses(), Arc::new(allocation));
+        let adopt = || {
+            require!(!range.is_empty(), "cannot register an empty piece of memory");
+            gpu.enter()?.accept(&range)?;
+            let (len, guard) = (range.end - range.start, Guard(Some(Box::new(allocation.clone()))));
+            self.register_on_gpu(GpuMemory::new(gpu, range.start, len as usize, Some(guard)))
+        };
+        adopt().map_err(|error| {
+            Refused::new(error, Arc::into_inner(allocation).expect("no registration holds it"))
+        })
+    }
+
+    fn register_on_gpu(&self, memory: GpuMemory) -> Result<OpaqueRegion> {
+        let (address, len) = (memory.address, memory.len);
+        self.register(Backing::new(address, len, Owner::Gpu(Arc::new(memory)))).map(OpaqueRegion)
+    }
+}
+
+fn allocate(gpu: &Gpu, len: usize) -> Result<GpuMemory> {
+    require!((1..=isize::MAX as usize).contains(&len), "cannot allocate {len} bytes on a GPU");
+    let address = gpu.enter()?.allocate(len.next_multiple_of(GPU_PAGE));
+    let address = address.map_err(|error| {
+        Error::new(error.kind(), format!("cannot allocate {len} bytes on {gpu}: {error}"))
+    })?;
+    Ok(GpuMemory::new(gpu, address, len, None))
+}
+
+impl OpaqueRegion {
+    /// The device pointer to the first byte, for kernels, if the region is on a GPU.
+    ///
+    /// Launch a kernel only after the completion or notice that says that its input has landed, and
+    /// wait for a kernel before a request or a peer reads its output.
+    pub fn gpu_address(&self) -> Option<u64> {
+        matches!(self.0.backing.owner, Owner::Gpu(_)).then_some(self.0.backing.address)
+    }
+}
+
+impl Gpu {
+    /// Finds out how a device reaches this GPU's memory, by registering a little of it. `None` is for
+    /// the embedded device, which uses the driver's copies.
+    ///
+    /// # Errors
+    ///
+    /// `NoGpuDirect`, with what to install or load, if it cannot.
+    pub fn probe(&self, context: &Context) -> Result<Option<Direct>> {
+        let (domain, memory) = (context.protection_domain()?, Arc::new(allocate(self, GPU_PAGE)?));
+        // SAFETY: the memory is leaked unless the registration ends.
+        let (mut registration, direct) =
+            unsafe { memory.register(&domain, (0, GPU_PAGE), IBV_ACCESS_LOCAL_WRITE) }?;
+        registration.end().map(|()| direct).inspect_err(|_| std::mem::forget(memory))
+    }
+}
