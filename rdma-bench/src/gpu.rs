@@ -4,8 +4,9 @@ use anyhow::{Result, anyhow, ensure};
 use rdma::gpu::{Direct, Gpu, Vendor};
 use rdma::{Context, ErrorKind};
 
-use crate::plan::{Plan, Test, Tuning};
+use crate::plan::{Plan, Test};
 use crate::report::document::GpuSetup;
+use crate::tuning::Tuning;
 
 /// The GPU that the flags name.
 #[derive(Clone, Debug)]

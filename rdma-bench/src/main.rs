@@ -32,6 +32,7 @@ mod supervise;
 mod terminal;
 mod traffic;
 mod transport;
+mod tuning;
 
 use std::ffi::OsString;
 use std::process::ExitCode;

@@ -9,7 +9,8 @@ use clap::ValueEnum;
 use crate::control::Announce;
 use crate::gpu::GpuChoice;
 use crate::host::affinity::Cpus;
-use crate::plan::{Plan, Tuning};
+use crate::plan::Plan;
+use crate::tuning::Tuning;
 
 #[derive(Clone, Debug)]
 pub struct Options {

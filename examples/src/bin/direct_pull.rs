@@ -41,7 +41,6 @@ fn serve(address: &str, source: &str) -> Result {
 
 fn pull(address: &str, destination: &str) -> Result {
     let domain = Context::open_for_or_soft(address)?.protection_domain()?;
-    domain.context().ensure(Feature::ConnectionManager)?;
     domain.context().ensure(Feature::ReadIntoAnyMemory)?;
     let file = File::options()
         .write(true)

@@ -9,10 +9,9 @@ use rdma::gpu::Vendor;
 use super::flags::{GpuFlags, MeetingFlags, PlaceFlags, RateUnit, TestFlags};
 use crate::gpu::GpuChoice;
 use crate::options::{Destination, Figure, Listing, Meeting, Options, Output, Peer, Place, Style};
-use crate::plan::{
-    Atomic, Connection, Length, MAX_DEPTH, Metric, Plan, Rate, Sizes, Test, Tuning, Verb,
-};
+use crate::plan::{Atomic, Connection, Length, MAX_DEPTH, Metric, Plan, Sizes, Test, Verb};
 use crate::terminal::warn;
+use crate::tuning::{Rate, Tuning};
 
 impl TestFlags {
     pub fn resolve(&self, test: Test, as_perftest: bool) -> Result<Options> {

@@ -5,8 +5,9 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::{Control, parameters};
-use crate::plan::{Plan, Tuning};
+use crate::plan::Plan;
 use crate::terminal::printable;
+use crate::tuning::Tuning;
 
 /// perftest reads its 16-byte version only up to the first NUL. Behind that we put this mark, and
 /// the version of our own additions to the protocol.

@@ -6,8 +6,9 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::plan::{Metric, Plan, Tuning};
+use crate::plan::{Metric, Plan};
 use crate::stats::Summary;
+use crate::tuning::Tuning;
 
 pub const FORMAT: &str = "rdma-bench";
 /// The latest. It adds SRD and GPUs, and a run with neither is still saved as version 1.

@@ -17,7 +17,8 @@ use super::verify::{Checker, Filling, Message};
 use crate::adapter::Adapter;
 use crate::control::{Control, Keys, Terms};
 use crate::options::Options;
-use crate::plan::{Connection, Metric, Test, Tuning, Verb};
+use crate::plan::{Connection, Metric, Test, Verb};
+use crate::tuning::Tuning;
 
 /// The Q_Key of perftest's datagrams, when the connection manager does not choose it.
 const QUEUE_KEY: u32 = 0x1111_1111;

@@ -4,7 +4,8 @@
 //! inbox of its receives. As in perftest, messages share memory, and small ones move through a page
 //! so that they do not all hit one cache line. `--verify` gives each message in flight its own slot.
 
-use crate::plan::{Metric, Plan, Tuning, Verb};
+use crate::plan::{Metric, Plan, Verb};
+use crate::tuning::Tuning;
 
 /// What `--verify` may spend on the slots of one area, over all queue pairs.
 const VERIFY_BUDGET: usize = 16 << 20;

@@ -6,8 +6,8 @@ use rdma::{PreparedList, QueuePair, Transport};
 use super::layout::Cycle;
 use super::pair::{Action, Local, Order};
 use super::rig::Lane;
-use crate::plan::Tuning;
 use crate::stats::{Clock, Meter};
+use crate::tuning::Tuning;
 
 const NONE_IDLE: &str = "more requests are in flight than the queue is deep";
 

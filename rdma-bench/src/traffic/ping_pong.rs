@@ -8,9 +8,9 @@ use super::pair::{Action, Order};
 use super::rig::{Rig, Source, is_receive};
 use super::verify::{Checker, Filling, Message};
 use crate::options::Options;
-use crate::plan::Tuning;
 use crate::stats::{Clock, Measurement, Samples, Ticks};
 use crate::supervise::{Activity, Workload};
+use crate::tuning::Tuning;
 
 /// Reading the clock on every poll would delay the answer.
 const POLLS_PER_CLOCK_READING: u32 = 64;

@@ -11,9 +11,9 @@ use super::pair::{Action, Local, Order, Pair};
 use super::rig::{Rig, is_receive};
 use super::verify::{Checker, Message};
 use crate::options::Options;
-use crate::plan::Tuning;
 use crate::stats::{Clock, Measurement, Meter, Ticks};
 use crate::supervise::{Activity, Workload};
+use crate::tuning::Tuning;
 
 /// How many WRITEs that grant credit may be in flight, beyond the send queue's depth.
 pub(super) const CREDIT_DEPTH: u32 = 4;

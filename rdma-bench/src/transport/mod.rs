@@ -12,7 +12,7 @@ use rdma::transport::Connection;
 use self::link::Dialler;
 use crate::adapter::Adapter;
 use crate::options::Options;
-use crate::plan::{Connection as Kind, Length, Metric, Plan, Test, Tuning};
+use crate::plan::{Connection as Kind, Length, Metric, Plan, Test};
 use crate::report::document::{Row, Setup};
 use crate::report::{Extent, Report, Trips};
 use crate::run::Met;
@@ -20,6 +20,7 @@ use crate::stats::{Clock, Measurement};
 use crate::supervise::{Supervisor, Workload};
 use crate::terminal::note;
 use crate::traffic::Message;
+use crate::tuning::Tuning;
 
 const MAX_SIZE: u32 = 1 << 30;
 const MAX_RAILS: u32 = 64;

@@ -338,7 +338,7 @@ impl WorkQueues for Queues {
             entry.put(12, immediate.unwrap_or(0).to_le_bytes());
             if is_write {
                 entry[3] |= WRITE << 4;
-                entry.extend(((length >> 16) as u16).to_le_bytes());
+                entry.extend((length >> 16).to_le_bytes());
             } else if source.handle.is_none() {
                 entry.extend(source.gid.octets());
             }

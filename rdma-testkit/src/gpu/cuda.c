@@ -73,10 +73,24 @@ CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t len) {
 }
 
 CUresult cuMemFree_v2(CUdeviceptr address) { CALL_IN_CONTEXT; return release(address); }
-CUresult cuMemsetD8_v2(CUdeviceptr to, unsigned char value, size_t len) { CALL_IN_CONTEXT; return store(to, NULL, value, len); }
-CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void *from, size_t len) { CALL_IN_CONTEXT; return store(to, from, 0, len); }
-CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t len) { CALL_IN_CONTEXT; return load(to, from, len); }
-CUresult cuStreamSynchronize(CUstream stream) { CALL_IN_CONTEXT; return stream ? INVALID_VALUE : finish_stream(); }
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) { CALL_IN_CONTEXT; return create_stream(stream, flags, stack[depth - 1] - contexts); }
+CUresult cuStreamDestroy_v2(CUstream stream) { CALL_IN_CONTEXT; return destroy_stream(stream); }
+CUresult cuStreamSynchronize(CUstream stream) { LOCK; return wait_for(stream, is_due); }
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t len, CUstream stream) {
+    CALL_IN_CONTEXT;
+    return queue(shadow_of(to, len, stream), NULL, value, len);
+}
+
+CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t len, CUstream stream) {
+    CALL_IN_CONTEXT;
+    return queue(shadow_of(to, len, stream), from, 0, len);
+}
+
+CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t len, CUstream stream) {
+    CALL_IN_CONTEXT;
+    return queue(to, shadow_of(from, len, stream), 0, len);
+}
 
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdeviceptr address) {
     CALL;
@@ -104,7 +118,7 @@ CUresult cuMemGetHandleForAddressRange(void *fd, CUdeviceptr address, size_t len
                                        unsigned long long flags) {
     CALL_IN_CONTEXT;
     if (has_quirk("no-dmabuf")) return CUDA_ERROR_NOT_SUPPORTED;
-    struct allocation *it = find(address + ALIGNMENT, 1);
+    struct allocation *it = find(address, 1);
     if (!it || (address | len) % getpagesize() || type != CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD || flags) return INVALID_VALUE;
     size_t at = address - (uintptr_t)it->reserved;
     if (!len || len > it->size - at) return INVALID_VALUE;

@@ -3,10 +3,11 @@
  * It does the least that cuda.h, hip_runtime_api.h and hsa_ext_amd.h promise:
  * - The processor cannot touch a device address, and new memory is not cleared.
  * - An allocation is aligned to 256 bytes, not to a page.
- * - A fill, or a copy to the GPU, lands only when something waits for the stream.
+ * - A fill or a copy runs only when something waits for its stream, and never if that wait fails.
+ * - Another thread is always capturing a graph, which the default stream or capture mode would end.
  * - A dmabuf keeps its memory after the allocation is freed. Here it is a memfd.
  *
- * TEST_GPU_QUIRKS  any of no-gpu, no-dmabuf, peer-memory, managed
+ * TEST_GPU_QUIRKS  any of no-gpu, no-dmabuf, peer-memory, managed, untracked, rocm-6.0
  * TEST_GPU_FAIL    the number of the one call that is to fail, from 1
  * TEST_GPU_LEDGER  a file that gets, at exit, the call that failed and what was never given back
  */
@@ -20,7 +21,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { GPUS = 2, ALIGNMENT = 256, MOST_ALLOCATIONS = 1024 };
+enum { GPUS = 2, NON_BLOCKING = 1, ALIGNMENT = 256, MOST_ALLOCATIONS = 1024 };
 static const size_t CAPACITY = (size_t)1 << 30;
 
 /* Both vendors give these the same numbers. */
@@ -38,12 +39,12 @@ struct allocation {
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct allocation allocations[MOST_ALLOCATIONS];
-static struct { char *to, *bytes; size_t len; } pending;
+static struct { char *to; const char *from; int value; size_t len; } pending;
 static pid_t started_in;
 static long calls;
 static const char *failed = "nothing";
 /* What a well-behaved program brings back to zero. */
-static int allocated, retained, entered, relaxed;
+static int allocated, retained, entered, relaxed, streams;
 static __thread int capture_mode;
 
 static int has_quirk(const char *name) {
@@ -72,16 +73,15 @@ static int is_due_to_fail(const char *call) {
 }
 
 /* Opens each call: it takes the lock until the call returns, and may fail it. */
-#define CALL_OR(failure) \
-    __attribute__((cleanup(unlock))) int is_due = is_due_to_fail(__func__); \
-    if (is_due) return failure
+#define LOCK __attribute__((cleanup(unlock))) int is_due = is_due_to_fail(__func__)
+#define CALL_OR(failure) LOCK; if (is_due) return failure
 #define CALL CALL_OR(UNKNOWN); if (!started_in) return NOT_INITIALIZED
 
 __attribute__((destructor)) static void write_ledger(void) {
     const char *path = getenv("TEST_GPU_LEDGER");
     FILE *file = path && calls ? fopen(path, "w") : NULL;
     if (!file) return;
-    fprintf(file, "%s %d %d %d %d", failed, allocated, retained, entered, relaxed);
+    fprintf(file, "%s %d %d %d %d %d", failed, allocated, retained, entered, relaxed, streams);
     fclose(file);
 }
 
@@ -123,22 +123,43 @@ static struct allocation *find(uintptr_t address, size_t len) {
     return NULL;
 }
 
-static char *shadow_of(uintptr_t address, size_t len) {
+static char *shadow_of(uintptr_t address, size_t len, void *stream) {
     struct allocation *it = find(address, len);
-    return it ? it->shadow + (address - (uintptr_t)it->reserved) : NULL;
+    if (!it) misuse("a copy leaves its allocation");
+    if (!stream || *(int *)stream != it->gpu) misuse("a copy is on the default stream, or on another GPU's");
+    return it->shadow + (address - (uintptr_t)it->reserved);
 }
 
-/* Any of these calls, in the default mode, would end a graph's capture on another thread. */
 static void check_capture_mode(void) {
     if (capture_mode != 2) misuse("a call could have broken another thread's capture");
 }
 
 static int finish_stream(void) {
     check_capture_mode();
-    if (pending.bytes) memcpy(pending.to, pending.bytes, pending.len);
-    free(pending.bytes);
-    pending.bytes = NULL;
+    if (pending.to && pending.from) memcpy(pending.to, pending.from, pending.len);
+    if (pending.to && !pending.from) memset(pending.to, pending.value, pending.len);
+    pending.to = NULL;
     return OK;
+}
+
+/* A stream is a block of the heap that holds its GPU's index. They all share one queue. */
+static int create_stream(void *stream, unsigned flags, int gpu) {
+    if (flags != NON_BLOCKING) misuse("a stream would wait for the default one");
+    *(*(int **)stream = malloc(sizeof gpu)) = gpu;
+    streams++;
+    return OK;
+}
+
+static int destroy_stream(void *stream) {
+    free(stream);
+    streams--;
+    return OK;
+}
+
+static int wait_for(void *stream, int fails) {
+    if (!stream) misuse("the default stream was used");
+    if (fails) pending.to = NULL;
+    return fails ? UNKNOWN : finish_stream();
 }
 
 static int allocate(uintptr_t *address, size_t len, int gpu) {
@@ -170,20 +191,10 @@ static int release(uintptr_t address) {
     return OK;
 }
 
-/* Copies the bytes in, or with none fills the range with the value. */
-static int store(uintptr_t address, const void *bytes, int value, size_t len) {
+/* Queues a copy, or with no source a fill. */
+static int queue(void *to, const void *from, int value, size_t len) {
     finish_stream();
-    if (!(pending.to = shadow_of(address, len))) misuse("a write leaves its allocation");
-    pending.bytes = malloc(pending.len = len);
-    bytes ? memcpy(pending.bytes, bytes, len) : memset(pending.bytes, value, len);
-    return OK;
-}
-
-static int load(void *bytes, uintptr_t address, size_t len) {
-    finish_stream();
-    const char *from = shadow_of(address, len);
-    if (!from) misuse("a read leaves its allocation");
-    memcpy(bytes, from, len);
+    pending.to = to, pending.from = from, pending.value = value, pending.len = len;
     return OK;
 }
 

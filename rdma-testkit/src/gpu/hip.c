@@ -1,7 +1,8 @@
 /* Stands in for libamdhip64.so.7, and for the one call of libhsa-runtime64 that is reached through it. */
 #include "gpu.h"
 
-enum { MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE_ORDINAL, RANGE_START_ADDR = 11, RANGE_SIZE };
+enum { MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE_ORDINAL, RANGE_SIZE = 12 };
+enum { NOT_FOUND = 500 };
 enum { TYPE_DEVICE = 2, TYPE_MANAGED };
 enum { HSA_ERROR = 0x1000, HSA_INVALID_ALLOCATION = 0x1003, HSA_INVALID_AGENT, HSA_OUT_OF_RESOURCES = 0x1008 };
 
@@ -12,6 +13,7 @@ int hipGetDeviceCount(int *count) { CALL; *count = GPUS; return OK; }
 int hipDeviceGet(int *gpu, int index) { CALL; *gpu = index; return is_gpu(index) ? OK : INVALID_DEVICE; }
 int hipDeviceGetName(char *text, int len, int gpu) { CALL; return tell_name(text, len, gpu); }
 int hipDeviceGetPCIBusId(char *text, int len, int gpu) { CALL; return tell_address(text, len, gpu); }
+int hipRuntimeGetVersion(int *version) { CALL; *version = has_quirk("rocm-6.0") ? 60032831 : 70051831; return OK; }
 int hipGetLastError(void) { return OK; }
 const char *hipGetErrorString(int code) { return code == OUT_OF_MEMORY ? "out of memory" : "unknown error"; }
 
@@ -34,10 +36,33 @@ int hipMalloc(void **address, size_t len) {
 }
 
 int hipFree(void *address) { CALL; return release((uintptr_t)address); }
-int hipMemsetD8(void *to, unsigned char value, size_t len) { CALL; return store((uintptr_t)to, NULL, value, len); }
-int hipMemcpyHtoD(void *to, const void *from, size_t len) { CALL; return store((uintptr_t)to, from, 0, len); }
-int hipMemcpyDtoH(void *to, void *from, size_t len) { CALL; return load(to, (uintptr_t)from, len); }
-int hipStreamSynchronize(void *stream) { CALL; return stream ? INVALID_VALUE : finish_stream(); }
+int hipStreamCreateWithFlags(void **stream, unsigned flags) { CALL; return create_stream(stream, flags, current); }
+int hipStreamDestroy(void *stream) { CALL; return destroy_stream(stream); }
+int hipStreamSynchronize(void *stream) { LOCK; return wait_for(stream, is_due); }
+
+int hipMemsetD8Async(void *to, unsigned char value, size_t len, void *stream) {
+    CALL;
+    return queue(shadow_of((uintptr_t)to, len, stream), NULL, value, len);
+}
+
+int hipMemcpyHtoDAsync(void *to, const void *from, size_t len, void *stream) {
+    CALL;
+    return queue(shadow_of((uintptr_t)to, len, stream), from, 0, len);
+}
+
+int hipMemcpyDtoHAsync(void *to, void *from, size_t len, void *stream) {
+    CALL;
+    return queue(to, shadow_of((uintptr_t)from, len, stream), 0, len);
+}
+
+/* To HIP, all memory that it did not allocate itself is one allocation without end. */
+int hipMemGetAddressRange(void **start, size_t *size, void *address) {
+    CALL;
+    struct allocation *it = find((uintptr_t)address, 1);
+    if (!it) return NOT_FOUND;
+    *start = (void *)base_of(it), *size = has_quirk("untracked") ? SIZE_MAX : it->len;
+    return OK;
+}
 
 int hipPointerGetAttribute(void *value, int which, void *address) {
     CALL;
@@ -45,10 +70,9 @@ int hipPointerGetAttribute(void *value, int which, void *address) {
     if (!it) return INVALID_VALUE;
     switch (which) {
     case MEMORY_TYPE: *(unsigned *)value = has_quirk("managed") ? TYPE_MANAGED : TYPE_DEVICE; return OK;
-    case IS_MANAGED: *(unsigned *)value = has_quirk("managed"); return OK;
+    case IS_MANAGED: *(_Bool *)value = has_quirk("managed"); return OK;
     case DEVICE_ORDINAL: *(int *)value = it->gpu; return OK;
-    case RANGE_START_ADDR: *(uintptr_t *)value = base_of(it); return OK;
-    case RANGE_SIZE: *(size_t *)value = it->len; return OK;
+    case RANGE_SIZE: misuse("a size was asked for in a way that gives only 32 bits");
     default: return INVALID_VALUE;
     }
 }

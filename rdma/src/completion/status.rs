@@ -54,6 +54,7 @@ coded_enum! {
 
 impl Status {
     fn likely_causes(self, vendor_code: u32) -> Option<&'static str> {
+        const EFA_BAD_ADDRESS: u32 = 7;
         const EFA_UNKNOWN_PEER: u32 = 14;
         Some(match self {
             Self::Flushed => {
@@ -83,7 +84,10 @@ impl Status {
             Self::ReceiverNotReady => {
                 "the peer must post receives sooner, or `rnr_retry` must be higher"
             }
-            // Older providers do not know that code.
+            // Older providers have no status for these two codes.
+            Self::General if vendor_code == EFA_BAD_ADDRESS => {
+                "on SRD, the key is wrong or has ended, the range lies outside the peer's region, or the region lacks the right"
+            }
             Self::General if vendor_code == EFA_UNKNOWN_PEER => {
                 "on SRD, the peer has no address handle for this end"
             }

@@ -133,8 +133,9 @@ impl Context {
         let (connects, srd) = (!quirks.datagrams_only, self.srd().unwrap_or_default());
         match feature {
             Feature::ReliableConnection | Feature::ConnectionManager => connects,
-            Feature::DirectConnect | Feature::UnreliableConnection => connects && !is_iwarp,
-            Feature::ReadIntoAnyMemory => connects && !is_iwarp || srd.reads,
+            Feature::DirectConnect | Feature::UnreliableConnection | Feature::ReadIntoAnyMemory => {
+                connects && !is_iwarp
+            }
             Feature::ScalableReliableDatagram => self.srd().is_some(),
             Feature::DatagramRead => srd.reads,
             Feature::DatagramWrite => srd.writes,

@@ -7,12 +7,14 @@ use std::sync::OnceLock;
 use libloading::os::unix::Library;
 
 use super::Vendor;
-use super::driver::{Code, Common, Dmabuf, Driver, Entry, Specifics, open_library};
+use super::driver::{Code, Common, Dmabuf, Driver, Entry, Loaded, Specifics, open_library};
 use crate::device::sysfs_root;
 use crate::{Error, ErrorKind, Result};
 
 const DEVICE_DMA_BUF_SUPPORTED: c_int = 124;
 const POINTER_SYNC_MEMOPS: c_int = 6;
+const POINTER_RANGE_START: c_int = 11;
+const POINTER_RANGE_SIZE: c_int = 12;
 const HANDLE_TYPE_DMA_BUF_FD: c_int = 1;
 const NOT_SUPPORTED: Code = 801;
 
@@ -39,7 +41,7 @@ pub(super) fn driver() -> Result<&'static Driver> {
     Driver::get(&DRIVER, Vendor::Cuda, load)
 }
 
-fn load() -> Result<(Common, Box<dyn Specifics>)> {
+fn load() -> Result<Loaded> {
     let fix = "install NVIDIA's driver, or start the container with `--gpus all`";
     let library = open_library("libcuda", &["libcuda.so.1".into()], fix)?;
     let common = [
@@ -51,9 +53,11 @@ fn load() -> Result<(Common, Box<dyn Specifics>)> {
         "cuThreadExchangeStreamCaptureMode",
         "cuMemAlloc_v2",
         "cuMemFree_v2",
-        "cuMemsetD8_v2",
-        "cuMemcpyHtoD_v2",
-        "cuMemcpyDtoH_v2",
+        "cuStreamCreate",
+        "cuStreamDestroy_v2",
+        "cuMemsetD8Async",
+        "cuMemcpyHtoDAsync_v2",
+        "cuMemcpyDtoHAsync_v2",
         "cuStreamSynchronize",
         "cuPointerGetAttribute",
     ];
@@ -105,6 +109,12 @@ impl Specifics for Cuda {
         let _nothing_else_to_do = unsafe { call!(self, self.calls.pop, &mut 0) };
     }
 
+    /// Unlike `cuMemGetAddressRange`, these span all the pieces that `cuMemMap` has joined.
+    fn extent(&self, common: &Common, address: u64) -> Result<(u64, u64)> {
+        let attribute = |which| common.attribute(self, which, address);
+        Ok((attribute(POINTER_RANGE_START)?, attribute(POINTER_RANGE_SIZE)?))
+    }
+
     /// NVIDIA's guide to GPUDirect RDMA asks for this. Memory from `cuMemMap` refuses it, and the
     /// library's own copies do not depend on it.
     fn synchronize_copies(&self, address: u64) {
@@ -132,7 +142,7 @@ impl Specifics for Cuda {
         if is_supported == 0 {
             return Err(lacking(needs));
         }
-        // The call takes only whole pages of the host's size.
+        // The call takes only whole pages of the host's size. perftest rounds outwards too.
         let page = rustix::param::page_size();
         let (lead, mut fd) = (address % page as u64, -1);
         let len = (lead as usize + len).next_multiple_of(page);

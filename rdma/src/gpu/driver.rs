@@ -81,12 +81,24 @@ entries!(Common {
     exchange_capture_mode(*mut c_int);
     allocate(*mut u64, usize);
     free(u64);
-    fill(u64, u8, usize);
-    copy_in(u64, *const u8, usize);
-    copy_out(*mut u8, u64, usize);
-    synchronize(*mut c_void);
+    create_stream(*mut usize, c_uint);
+    destroy_stream(usize);
+    fill(u64, u8, usize, usize);
+    copy_in(u64, *const u8, usize, usize);
+    copy_out(*mut u8, u64, usize, usize);
+    synchronize(usize);
     pointer_attribute(*mut c_void, c_int, u64);
 });
+
+impl Common {
+    pub(super) fn attribute(&self, own: &dyn Specifics, which: c_int, address: u64) -> Result<u64> {
+        // They have from one to eight bytes, and both architectures are little-endian.
+        let mut value = 0_u64;
+        // SAFETY: the call takes any address, and each attribute that is asked for fits the local.
+        unsafe { call!(own, self.pointer_attribute, (&raw mut value).cast(), which, address) }?;
+        Ok(value)
+    }
+}
 
 /// A dmabuf, and where in it the range that was asked for starts.
 pub(crate) struct Dmabuf {
@@ -132,6 +144,9 @@ pub(super) trait Specifics: Send + Sync {
     /// It must follow this thread's latest `enter`.
     unsafe fn leave(&self, previous: usize);
 
+    /// The start and the size of the allocation that an address is in.
+    fn extent(&self, common: &Common, address: u64) -> Result<(u64, u64)>;
+
     /// Makes the program's own synchronous copies to this memory end before they return.
     fn synchronize_copies(&self, _address: u64) {}
 
@@ -152,6 +167,8 @@ pub(super) trait Specifics: Send + Sync {
     }
 }
 
+pub(super) type Loaded = (Common, Box<dyn Specifics>);
+
 pub(super) struct Driver {
     pub(super) vendor: Vendor,
     pub(super) calls: Common,
@@ -165,7 +182,7 @@ impl Driver {
     pub(super) fn get(
         cell: &'static OnceLock<Result<Self>>,
         vendor: Vendor,
-        load: fn() -> Result<(Common, Box<dyn Specifics>)>,
+        load: fn() -> Result<Loaded>,
     ) -> Result<&'static Self> {
         let driver = cell.get_or_init(|| {
             let (calls, own) = load()?;

@@ -42,7 +42,7 @@ pub enum Vendor {
     /// NVIDIA's, `libcuda`.
     #[cfg(feature = "cuda")]
     Cuda,
-    /// AMD's, `libamdhip64` of ROCm 6 or later.
+    /// AMD's, `libamdhip64` of ROCm 6.1 or later.
     #[cfg(feature = "rocm")]
     Rocm,
 }

@@ -7,16 +7,19 @@ use std::{env, fs};
 use libloading::os::unix::Library;
 
 use super::Vendor;
-use super::driver::{Code, Common, Dmabuf, Driver, Entry, Specifics, open_library};
+use super::driver::{Code, Common, Dmabuf, Driver, Entry, Loaded, Specifics, open_library};
 use crate::device::sysfs_root;
 use crate::{Error, ErrorKind, Result};
 
+const ROCM_6_1: c_int = 60_100_000;
 const HSA_INVALID_AGENT: c_int = 0x1004;
 
 entries!(Calls {
     get_device(*mut c_int);
     set_device(c_int);
     take_last_error();
+    version(*mut c_int);
+    address_range(*mut u64, *mut u64, u64);
 });
 
 type Export = unsafe extern "C" fn(u64, usize, *mut c_int, *mut u64) -> c_int;
@@ -32,7 +35,7 @@ pub(super) fn driver() -> Result<&'static Driver> {
     Driver::get(&DRIVER, Vendor::Rocm, load)
 }
 
-fn load() -> Result<(Common, Box<dyn Specifics>)> {
+fn load() -> Result<Loaded> {
     // ROCm's packages do not always put their folder on the loader's path.
     let folder = env::var("ROCM_PATH").unwrap_or_else(|_| "/opt/rocm".into()) + "/lib/";
     let files = ["", &folder].map(|at| [7, 6].map(|major| format!("{at}libamdhip64.so.{major}")));
@@ -47,16 +50,25 @@ fn load() -> Result<(Common, Box<dyn Specifics>)> {
         "hipThreadExchangeStreamCaptureMode",
         "hipMalloc",
         "hipFree",
-        "hipMemsetD8",
-        "hipMemcpyHtoD",
-        "hipMemcpyDtoH",
+        "hipStreamCreateWithFlags",
+        "hipStreamDestroy",
+        "hipMemsetD8Async",
+        "hipMemcpyHtoDAsync",
+        "hipMemcpyDtoHAsync",
         "hipStreamSynchronize",
         "hipPointerGetAttribute",
+    ];
+    let own = [
+        "hipGetDevice",
+        "hipSetDevice",
+        "hipGetLastError",
+        "hipRuntimeGetVersion",
+        "hipMemGetAddressRange",
     ];
     // SAFETY: each has the type that its header gives it, with pointers and enums as integers.
     unsafe {
         let rocm = Rocm {
-            calls: Calls::load(library, ["hipGetDevice", "hipSetDevice", "hipGetLastError"])?,
+            calls: Calls::load(library, own)?,
             error_string: Entry::load(library, "hipGetErrorString")?,
             // It is in libhsa-runtime64, on which HIP depends.
             export: Entry::load(library, "hsa_amd_portable_export_dmabuf").ok(),
@@ -78,7 +90,14 @@ impl Specifics for Rocm {
     }
 
     fn retain(&self, device: c_int) -> Result<usize> {
-        Ok(device as usize)
+        let mut version = 0;
+        // SAFETY: the version is written to a local.
+        unsafe { call!(self, self.calls.version, &mut version) }?;
+        // While another thread captures a graph, 6.0 fails a wait and lets the copy run on.
+        match version >= ROCM_6_1 {
+            true => Ok(device as usize),
+            false => Err(Error::new(ErrorKind::Other, "ROCm 6.0 is too old; install 6.1 or later")),
+        }
     }
 
     unsafe fn release(&self, _: c_int) {}
@@ -95,6 +114,15 @@ impl Specifics for Rocm {
     unsafe fn leave(&self, previous: usize) {
         // SAFETY: the call checks the device.
         let _nothing_else_to_do = unsafe { call!(self, self.calls.set_device, previous as c_int) };
+    }
+
+    /// HIP's pointer attribute for the size has only 32 bits.
+    fn extent(&self, _: &Common, address: u64) -> Result<(u64, u64)> {
+        let (mut start, mut size) = (0, 0);
+        // SAFETY: the call takes any address, and writes to the locals.
+        unsafe { call!(self, self.calls.address_range, &mut start, &mut size, address) }?;
+        require!(size != u64::MAX, "HIP did not allocate {address:#x}, and does not know its size");
+        Ok((start, size))
     }
 
     fn export(&self, _: c_int, address: u64, len: usize) -> Result<Dmabuf> {

@@ -1,9 +1,8 @@
 //! The calls on one GPU, each made with its context current.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use super::driver::{Code, Dmabuf, Driver, Entry};
@@ -11,12 +10,11 @@ use crate::device::canonical_pci_address;
 use crate::{Error, Result};
 
 const CAPTURE_MODE_RELAXED: c_int = 2;
+const STREAM_NON_BLOCKING: c_uint = 1;
 
 const POINTER_MEMORY_TYPE: c_int = 2;
 const POINTER_IS_MANAGED: c_int = 8;
 const POINTER_DEVICE_ORDINAL: c_int = 9;
-const POINTER_RANGE_START: c_int = 11;
-const POINTER_RANGE_SIZE: c_int = 12;
 const MEMORY_TYPE_DEVICE: u64 = 2;
 
 pub(super) struct Handle {
@@ -27,6 +25,9 @@ pub(super) struct Handle {
     device: c_int,
     /// Retained on first use, since a context takes hundreds of megabytes of its GPU.
     context: OnceLock<usize>,
+    /// For the copies. On the default stream they would wait for the program's kernels, and end any
+    /// capture of a graph.
+    stream: OnceLock<usize>,
 }
 
 impl Handle {
@@ -44,7 +45,8 @@ impl Handle {
         };
         let (name, address) = (text(&calls.name)?, text(&calls.pci_address)?);
         let pci_address = canonical_pci_address(&address).unwrap_or(address);
-        Ok(Self { driver, index, name, pci_address, device, context: OnceLock::new() })
+        let (context, stream) = Default::default();
+        Ok(Self { driver, index, name, pci_address, device, context, stream })
     }
 
     pub(super) fn enter(&self) -> Result<Session<'_>> {
@@ -57,7 +59,7 @@ impl Handle {
         // SAFETY: the context is retained until `self` is dropped.
         let previous = unsafe { own.enter(*self.context.wait()) }?;
         let mut session = Session { gpu: self, previous, capture_mode: None, thread: PhantomData };
-        // Otherwise a copy here would ruin a graph that another thread is capturing.
+        // Otherwise allocating or waiting would ruin a graph that another thread is capturing.
         let mut mode = CAPTURE_MODE_RELAXED;
         // SAFETY: the old mode is written to a local.
         unsafe { call!(own, calls.exchange_capture_mode, &mut mode) }?;
@@ -68,6 +70,12 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
+        if let Some(stream) = self.stream.take()
+            && let Ok(session) = self.enter()
+        {
+            // SAFETY: it was made there, and every session held `self`.
+            unsafe { session.destroy_stream(stream) };
+        }
         if self.context.get().is_some() && self.driver.check_process().is_ok() {
             // SAFETY: it was retained, and every region and session held `self`.
             unsafe { self.driver.own.release(self.device) };
@@ -91,7 +99,7 @@ impl Session<'_> {
         unsafe {
             call!(own, calls.allocate, &mut address, len)?;
             own.synchronize_copies(address);
-            let zeroed = call!(own, calls.fill, address, 0, len).and_then(|()| self.synchronize());
+            let zeroed = self.run(|stream| call!(own, calls.fill, address, 0, len, stream));
             zeroed.map(|()| address).inspect_err(|_| self.free(address))
         }
     }
@@ -108,15 +116,7 @@ impl Session<'_> {
     /// Refuses a range that is not within one allocation of this GPU's own memory.
     pub(crate) fn accept(&self, range: &Range<u64>) -> Result<()> {
         let (Driver { calls, own, .. }, index) = (self.gpu.driver, self.gpu.index);
-        let attribute = |which| {
-            // They have from one to eight bytes, and both architectures are little-endian.
-            let mut value = 0_u64;
-            // SAFETY: the call takes any address, and each of these attributes fits the local.
-            unsafe {
-                call!(own, calls.pointer_attribute, (&raw mut value).cast(), which, range.start)
-            }
-            .map(|()| value)
-        };
+        let attribute = |which| calls.attribute(&**own, which, range.start);
         let not_device = format!("{:#x} is not an address in a GPU's own memory", range.start);
         let kind = attribute(POINTER_MEMORY_TYPE);
         let kind = kind.map_err(|cause| Error::invalid(format!("{not_device}: {cause}")))?;
@@ -127,7 +127,7 @@ impl Session<'_> {
         require!(kind == MEMORY_TYPE_DEVICE, "{not_device}");
         let owner = attribute(POINTER_DEVICE_ORDINAL)?;
         require!(owner == u64::from(index), "the memory is on GPU {owner}, not on GPU {index}");
-        let (start, size) = (attribute(POINTER_RANGE_START)?, attribute(POINTER_RANGE_SIZE)?);
+        let (start, size) = own.extent(calls, range.start)?;
         require!(
             start <= range.start && range.end - start <= size,
             "the range {range:#x?} leaves its allocation, which has {size} bytes at {start:#x}"
@@ -145,8 +145,8 @@ impl Session<'_> {
     /// The `len` bytes at `from` must be this GPU's, and those at `into` writable.
     pub(crate) unsafe fn copy_out(&self, from: u64, into: *mut u8, len: usize) -> Result<()> {
         let Driver { calls, own, .. } = self.gpu.driver;
-        // SAFETY: the caller's contract. The call returns only once it is done with `into`.
-        unsafe { call!(own, calls.copy_out, into, from, len) }
+        // SAFETY: the caller's contract, which holds until the copy has ended.
+        self.run(|stream| unsafe { call!(own, calls.copy_out, into, from, len, stream) })
     }
 
     /// # Safety
@@ -154,16 +154,40 @@ impl Session<'_> {
     /// The range at `to` must be this GPU's, and the caller's to write.
     pub(crate) unsafe fn copy_in(&self, to: u64, bytes: &[u8]) -> Result<()> {
         let Driver { calls, own, .. } = self.gpu.driver;
-        // SAFETY: the caller's contract. The call returns only once it is done with `bytes`.
-        unsafe { call!(own, calls.copy_in, to, bytes.as_ptr(), bytes.len()) }?;
-        self.synchronize()
+        let (from, len) = (bytes.as_ptr(), bytes.len());
+        // SAFETY: the caller's contract, and the bytes are borrowed until the copy has ended.
+        self.run(|stream| unsafe { call!(own, calls.copy_in, to, from, len, stream) })
     }
 
-    /// A fill or a copy to the GPU can return before its bytes are there for an adapter to read.
-    fn synchronize(&self) -> Result<()> {
+    /// Puts work on the library's stream, and waits until it has ended. In the relaxed capture
+    /// mode the wait fails only if the GPU has faulted, and then the stream runs nothing more.
+    fn run(&self, work: impl FnOnce(usize) -> Result<()>) -> Result<()> {
+        let (Driver { calls, own, .. }, stream) = (self.gpu.driver, self.stream()?);
+        // A call that fails may have queued a part of its work.
+        let queued = work(stream);
+        // SAFETY: the stream lives as long as the handle.
+        queued.and(unsafe { call!(own, calls.synchronize, stream) })
+    }
+
+    fn stream(&self) -> Result<usize> {
+        let (Driver { calls, own, .. }, mut new) = (self.gpu.driver, 0);
+        if self.gpu.stream.get().is_none() {
+            // SAFETY: the stream is written to a local, and is spare if another thread was first.
+            unsafe {
+                call!(own, calls.create_stream, &mut new, STREAM_NON_BLOCKING)?;
+                self.gpu.stream.set(new).unwrap_or_else(|spare| self.destroy_stream(spare));
+            }
+        }
+        Ok(*self.gpu.stream.wait())
+    }
+
+    /// # Safety
+    ///
+    /// The stream must be this GPU's, and is not used again.
+    unsafe fn destroy_stream(&self, stream: usize) {
         let Driver { calls, own, .. } = self.gpu.driver;
-        // SAFETY: null is the default stream.
-        unsafe { call!(own, calls.synchronize, null_mut()) }
+        // SAFETY: the caller's contract.
+        let _leaked_on_failure = unsafe { call!(own, calls.destroy_stream, stream) };
     }
 }
 

@@ -12,7 +12,7 @@ use super::{OpaqueRegion, RegionBuilder, within};
 use crate::gpu::{Allocation, Direct, Dmabuf, Gpu};
 use crate::{Context, Error, ErrorKind, Feature, ProtectionDomain, Refused, Result};
 
-/// The drivers pin memory in pages of this size, so no region shares one with other data.
+/// The drivers pin memory in pages of this size, so the library's own regions get whole ones.
 const GPU_PAGE: usize = 64 << 10;
 
 /// A range of a GPU's memory, which stays allocated while this lives.
@@ -21,26 +21,33 @@ pub(super) struct GpuMemory {
     len: usize,
     /// Exported for the first device that takes one.
     dmabuf: OnceLock<Dmabuf>,
-    /// Absent if the library allocated the memory.
-    framework: Option<Guard>,
+    source: Source,
     gpu: Gpu,
+}
+
+enum Source {
+    /// The library's own allocation, which starts at this address.
+    Allocated(u64),
+    Framework {
+        _owner: Guard,
+    },
 }
 
 impl Drop for GpuMemory {
     fn drop(&mut self) {
         self.dmabuf.take();
-        if self.framework.is_none()
+        if let Source::Allocated(start) = self.source
             && let Ok(session) = self.gpu.enter()
         {
             // SAFETY: it was allocated there, and every registration and copy held `self`.
-            unsafe { session.free(self.address) };
+            unsafe { session.free(start) };
         }
     }
 }
 
 impl GpuMemory {
-    fn new(gpu: &Gpu, address: u64, len: usize, framework: Option<Guard>) -> Self {
-        Self { address, len, dmabuf: OnceLock::new(), framework, gpu: gpu.clone() }
+    fn new(gpu: &Gpu, address: u64, len: usize, source: Source) -> Self {
+        Self { address, len, dmabuf: OnceLock::new(), source, gpu: gpu.clone() }
     }
 
     /// The address of a checked range, unless it is empty.
@@ -208,8 +215,9 @@ impl<R> RegionBuilder<R> {
         let adopt = || {
             require!(!range.is_empty(), "cannot register an empty piece of memory");
             gpu.enter()?.accept(&range)?;
-            let (len, guard) = (range.end - range.start, Guard(Some(Box::new(allocation.clone()))));
-            self.register_on_gpu(GpuMemory::new(gpu, range.start, len as usize, Some(guard)))
+            let source = Source::Framework { _owner: Guard(Some(Box::new(allocation.clone()))) };
+            let len = (range.end - range.start) as usize;
+            self.register_on_gpu(GpuMemory::new(gpu, range.start, len, source))
         };
         adopt().map_err(|error| {
             Refused::new(error, Arc::into_inner(allocation).expect("no registration holds it"))
@@ -224,18 +232,19 @@ impl<R> RegionBuilder<R> {
 
 fn allocate(gpu: &Gpu, len: usize) -> Result<GpuMemory> {
     require!((1..=isize::MAX as usize).contains(&len), "cannot allocate {len} bytes on a GPU");
-    let address = gpu.enter()?.allocate(len.next_multiple_of(GPU_PAGE));
-    let address = address.map_err(|error| {
+    // The drivers promise an alignment of only 256 bytes.
+    let start = gpu.enter()?.allocate(len.next_multiple_of(GPU_PAGE) + GPU_PAGE);
+    let start = start.map_err(|error| {
         Error::new(error.kind(), format!("cannot allocate {len} bytes on {gpu}: {error}"))
     })?;
-    Ok(GpuMemory::new(gpu, address, len, None))
+    Ok(GpuMemory::new(gpu, start.next_multiple_of(GPU_PAGE as u64), len, Source::Allocated(start)))
 }
 
 impl OpaqueRegion {
     /// The device pointer to the first byte, for kernels, if the region is on a GPU.
     ///
     /// Launch a kernel only after the completion or notice that says that its input has landed, and
-    /// wait for a kernel before a request or a peer reads its output.
+    /// wait for a kernel before [`read`](Self::read), a request or a peer takes its output.
     pub fn gpu_address(&self) -> Option<u64> {
         matches!(self.0.backing.owner, Owner::Gpu(_)).then_some(self.0.backing.address)
     }

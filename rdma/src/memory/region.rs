@@ -45,7 +45,11 @@ impl Registration {
             backing.writable || !writes,
             "peers cannot write to a file that was opened read-only"
         );
-        let access = if backing.writable { access | IBV_ACCESS_LOCAL_WRITE } else { access };
+        let mut access = if backing.writable { access | IBV_ACCESS_LOCAL_WRITE } else { access };
+        // An EFA provider that has no WRITE would report a newer peer's immediate data as a message.
+        if context.quirks().datagrams_only && !context.advertises(Feature::DatagramWrite) {
+            access &= !IBV_ACCESS_REMOTE_WRITE;
+        }
         backing
             .written_after_deregistration
             .fetch_or(context.quirks().access_outlasts_key, Ordering::Relaxed);
@@ -57,9 +61,9 @@ impl Registration {
             }
             #[cfg(any(feature = "cuda", feature = "rocm"))]
             // SAFETY: the registration holds the backing from here on, or leaks it.
-            Owner::Gpu(memory) => {
-                unsafe { memory.register(domain, (offset, len), access) }.map(|it| it.0)
-            }
+            Owner::Gpu(memory) => unsafe {
+                memory.register(domain, (offset, len), access).map(|it| it.0)
+            },
             // SAFETY: the registration holds the backing from here on, or leaks it.
             _ => unsafe {
                 Self::of_host(domain, backing.start().wrapping_add(offset), len, access)

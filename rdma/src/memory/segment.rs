@@ -270,8 +270,11 @@ impl Memory {
                 segment.writable,
                 "the adapter cannot write to a shared buffer or a read-only file"
             );
-            if index > 0 || !segment.is_remotely_writable_in(domain) {
-                domain.context().require(crate::Feature::ReadIntoAnyMemory)?;
+            let context = domain.context();
+            let takes_one_piece = segment.is_remotely_writable_in(domain)
+                || context.advertises(crate::Feature::DatagramRead);
+            if index > 0 || !takes_one_piece {
+                context.require(crate::Feature::ReadIntoAnyMemory)?;
             }
         }
         Ok(())

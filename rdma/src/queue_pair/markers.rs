@@ -26,7 +26,8 @@ markers! {
     /// acknowledged, and they take effect and complete in any order.
     ///
     /// A request that the peer refuses fails alone, and the queue pair goes on. A peer admits a READ
-    /// or WRITE only while it has an address handle for this end.
+    /// or WRITE only while it has an address handle for this end, so it must keep one. Dropping that
+    /// revokes nothing, since a queue can hold a clone for long after a request; end the key instead.
     ///
     /// ```no_run
     /// # use rdma::*;

@@ -103,8 +103,12 @@ fn try_create<T: Transport>(
     // A shared queue that may hold a dmabuf takes no queue pair that copies.
     let shared_is_direct = |shared: &SharedHandle| !shared.copies_receives.get_or_init(|| true);
     let would_copy = context.copies_receives_in_poll();
-    let must_not_copy = would_copy
-        && (options.direct_receives || placement.shared.as_deref().is_some_and(shared_is_direct));
+    let must_not_copy =
+        would_copy && placement.shared.as_deref().map_or(options.direct_receives, shared_is_direct);
+    require!(
+        must_not_copy || !(would_copy && options.direct_receives),
+        "its receives are those of a shared receive queue; set `direct_receives` on that one's builder"
+    );
     let without_copies = must_not_copy.then(|| context.without_copies()).transpose()?;
     let own_receives = u32::from(placement.shared.is_none());
     let operations = operations::<T>(context, windows);

@@ -1,7 +1,6 @@
 //! Posting through the `ibv_wr_*` calls.
 
 use std::ffi::c_int;
-use std::mem::offset_of;
 use std::{iter, ptr};
 
 use rdma_sys::*;
@@ -10,12 +9,11 @@ use super::WorkId;
 use super::staging::Staging;
 use crate::AddressHandle;
 
-/// Where a request on a connectionless queue pair goes, laid out as `ibv_send_wr`'s `wr.ud`.
+/// Where a request on a connectionless queue pair goes.
 ///
-/// The C request has no place for that of a READ or WRITE. Only [`post_send`] is given one of those,
-/// so it goes into the unused half of the union, behind `wr.rdma`.
+/// The C request has no place for that of a READ or WRITE. Only the extended calls post those, so it
+/// goes into fields that they leave unused: the last two of `wr.atomic`, and XRC's.
 #[derive(Clone, Copy)]
-#[repr(C)]
 pub(super) struct Destination {
     handle: *mut ibv_ah,
     number: u32,
@@ -30,24 +28,23 @@ impl From<&AddressHandle> for Destination {
 }
 
 impl Destination {
-    /// Which half of the union holds it.
     #[inline(always)]
-    fn half(request: &ibv_send_wr) -> usize {
-        const {
-            assert!(
-                offset_of!(ibv_send_wr, qp_type) - offset_of!(ibv_send_wr, wr)
-                    == 2 * size_of::<Self>()
-            )
-        };
-        usize::from(!matches!(request.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM))
+    fn is_of_send(request: &ibv_send_wr) -> bool {
+        matches!(request.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM)
     }
 
     /// The request's opcode must be set first.
     #[inline(always)]
     pub(super) fn write_to(self, request: &mut ibv_send_wr) {
-        let half = Self::half(request);
-        // SAFETY: the union has room for two, and its members are plain data.
-        unsafe { (&raw mut request.wr).cast::<Self>().add(half).write(self) };
+        if Self::is_of_send(request) {
+            request.wr.ud.ah = self.handle;
+            request.wr.ud.remote_qpn = self.number;
+            request.wr.ud.remote_qkey = self.queue_key;
+        } else {
+            request.wr.atomic.swap = self.handle.expose_provenance() as u64;
+            request.wr.atomic.rkey = self.number;
+            request.qp_type.xrc.remote_srqn = self.queue_key;
+        }
     }
 
     /// # Safety
@@ -55,8 +52,18 @@ impl Destination {
     /// One must have been [written](Self::write_to) to the request.
     #[inline(always)]
     unsafe fn of(request: &ibv_send_wr) -> Self {
+        let ibv_send_wr { wr, qp_type, .. } = request;
         // SAFETY: the caller's contract.
-        unsafe { (&raw const request.wr).cast::<Self>().add(Self::half(request)).read() }
+        let (handle, number, queue_key) = unsafe {
+            match Self::is_of_send(request) {
+                true => (wr.ud.ah, wr.ud.remote_qpn, wr.ud.remote_qkey),
+                false => {
+                    let handle = ptr::with_exposed_provenance_mut(wr.atomic.swap as usize);
+                    (handle, wr.atomic.rkey, qp_type.xrc.remote_srqn)
+                }
+            }
+        };
+        Self { handle, number, queue_key }
     }
 }
 

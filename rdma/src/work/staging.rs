@@ -126,9 +126,9 @@ impl Staging {
         to: RemoteRegion,
     ) -> Option<&ibv_send_wr> {
         let last = self.requests.last()?;
-        let like = (last.opcode, last.send_flags, last.anon1, last.wr);
+        let like = (last.opcode, last.send_flags, last.anon1, last.wr, last.qp_type);
         let request = self.push_one(segment);
-        (request.opcode, request.send_flags, request.anon1, request.wr) = like;
+        (request.opcode, request.send_flags, request.anon1, request.wr, request.qp_type) = like;
         (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (to.address(), to.key());
         Some(request)
     }

@@ -15,6 +15,7 @@ tests! {
     each_call_fails_in_turn,
     with_no_driver_the_error_names_the_library,
     with_no_gpu_the_error_says_so,
+    rocm_must_be_new_enough,
     dmabuf_comes_first_and_peer_memory_second,
     with_neither_the_error_names_the_module,
     only_amds_dmabuf_depends_on_the_kernels_configuration,
@@ -79,8 +80,8 @@ fn assert_outcome(words: impl ToString, quirks: &str, expected: &[&str]) -> Outc
 
 fn each_call_fails_in_turn(fixture: &Fixture, gpu: &Gpu) -> Outcome {
     // What gives things back has nobody to tell, and the last of these is optional.
-    const SILENT: [&str; 6] =
-        ["Free", "Release", "Pop", "SetDevice", "CaptureMode", "SetAttribute"];
+    const SILENT: [&str; 7] =
+        ["Free", "Destroy", "Release", "Pop", "SetDevice", "CaptureMode", "SetAttribute"];
     let (ledger, mut tried) = (tempfile::NamedTempFile::new()?, BTreeSet::new());
     for number in 1..1000 {
         let (ending, open) = outcome_with(&gpu.vendor().to_string(), |it| {
@@ -93,7 +94,7 @@ fn each_call_fails_in_turn(fixture: &Fixture, gpu: &Gpu) -> Outcome {
         // Memory cannot be freed if its context cannot be entered.
         let may_leak =
             SILENT.into_iter().chain(["Push", "GetDevice"]).any(|word| call.contains(word));
-        assert!(may_leak || (left, open) == ("0 0 0 0", 0), "{context}");
+        assert!(may_leak || (left, open) == ("0 0 0 0 0", 0), "{context}");
         if call == "nothing" {
             assert!(ending.starts_with("reached by"), "{context}");
             let exports = tried
@@ -122,6 +123,11 @@ fn with_no_driver_the_error_names_the_library(_: &Fixture, gpu: &Gpu) -> Outcome
 
 fn with_no_gpu_the_error_says_so(_: &Fixture, gpu: &Gpu) -> Outcome {
     assert_outcome(gpu.vendor(), "no-gpu", &["the driver has none", "[NoDevice]"])
+}
+
+fn rocm_must_be_new_enough(_: &Fixture, gpu: &Gpu) -> Outcome {
+    let expected = if gpu.vendor() == Vendor::Rocm { "install 6.1 or later" } else { "reached by" };
+    assert_outcome(gpu.vendor(), "rocm-6.0", &[expected])
 }
 
 fn dmabuf_comes_first_and_peer_memory_second(fixture: &Fixture, gpu: &Gpu) -> Outcome {
@@ -167,5 +173,8 @@ fn managed_memory_and_another_gpus_are_refused(fixture: &Fixture, gpu: &Gpu) -> 
     let (builder, other) =
         (fixture.context().protection_domain()?.region(), Gpu::open(gpu.vendor(), 1)?);
     assert_invalid(builder.adopt_on(gpu, Tensor::new(&other, 0..8)?), &["on GPU 1, not on GPU 0"]);
+    if gpu.vendor() == Vendor::Rocm {
+        assert_outcome(gpu.vendor(), "untracked", &["does not know its size", "[InvalidInput]"])?;
+    }
     assert_outcome(gpu.vendor(), "managed", &["it is managed memory", "[InvalidInput]"])
 }

@@ -96,6 +96,7 @@ fn a_region_starts_as_zeros_and_takes_copies(fixture: &Fixture, gpu: &Gpu) -> Ou
         assert_invalid(region.read(usize::MAX, &mut [0; 2]), &["does not lie within"]);
         assert_eq!(region.gpu_address(), Some(region.remote().address()));
     }
+    assert_eq!(builder.allocate_on(gpu, 1)?.gpu_address().unwrap() % (64 << 10), 0);
     assert_eq!(builder.opaque().allocate(1)?.gpu_address(), None);
     Ok(())
 }
@@ -197,6 +198,11 @@ fn a_shared_receive_queue_takes_it(fixture: &Fixture, gpu: &Gpu) -> Outcome {
     a.run(Request::send(b"small"))?.result()?;
     b.next()?.result()?;
     assert_eq!(contents(&inbox), b"small");
+    if !is_embedded(fixture.context()) {
+        let plain = SharedReceiveQueue::<Rc>::builder(4).build(&b.domain, &b.queue)?;
+        let built = builder().direct_receives(true).build_on_shared(&plain, &b.queue);
+        assert_invalid(built, &["on that one's builder"]);
+    }
     Ok(())
 }
 

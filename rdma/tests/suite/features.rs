@@ -104,9 +104,7 @@ fn try_out(fixture: &Fixture, feature: Feature) -> Outcome {
             let target = b.domain.region().remote_write().allocate(8)?;
             a.run(Request::write(a.domain.buffer(8)?, target.remote()).to(&to_b))?.result()?;
         }
-        Feature::DatagramRead | Feature::ReadIntoAnyMemory
-            if !connects || feature == Feature::DatagramRead =>
-        {
+        Feature::DatagramRead => {
             let ([mut a, b], [to_b, _to_a]) = srd::two(fixture, &builder())?;
             let table = b.domain.region().remote_read().allocate(8)?;
             a.run(Request::read(a.domain.buffer(8)?, table.remote()).to(&to_b))?.result()?;

@@ -242,15 +242,12 @@ fn a_read_needs_the_key_and_the_peers_address_handle(fixture: &Fixture) -> Outco
     let open = b.domain.region().remote_read().adopt(*b"readable")?;
     let closed = b.domain.region().allocate(8)?;
     let mut read = |from| a.run(Request::read(a.domain.buffer(8)?, from).to(&to_b))?.into_buffer();
-    // Its status depends on the provider's age.
+    // The two statuses depend on the provider's age.
     let stranger = read(open.remote()).unwrap_err().to_string();
     assert!(stranger.contains("no address handle"), "{stranger}");
     let _to_a = b.pair.address_handle(&back)?;
-    assert_fails(
-        read(closed.remote()),
-        ErrorKind::Completion(Status::RemoteAccess),
-        &["the right"],
-    );
+    let intruder = read(closed.remote()).unwrap_err().to_string();
+    assert!(intruder.contains("lacks the right"), "{intruder}");
     assert_eq!(&*read(open.remote())?, b"readable");
     Ok(())
 }

@@ -196,6 +196,15 @@ fn a_read_has_no_more_pieces_than_the_device_scatters_to() -> Result<()> {
     Ok(())
 }
 
+/// Its provider would report a newer peer's WRITE with immediate data as a message.
+#[test]
+fn an_efa_that_has_no_write_admits_none() -> Result<()> {
+    let (domain, _) = setup(posing_as("efa"));
+    domain.region().remote_read().remote_write().allocate(8)?;
+    assert_eq!(fake(|it| it.registrations[0]), IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
+    Ok(())
+}
+
 #[test]
 fn the_default_partition_is_the_first_with_full_membership() -> Result<()> {
     let tables =

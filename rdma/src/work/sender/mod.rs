@@ -77,6 +77,7 @@ impl Sender {
         let (context, ring) = (handle.domain.context(), &producer.ring);
         let lacking = Feature::ALL.iter().filter(|&&feature| match feature {
             Feature::MemoryWindows => !limits.windows,
+            Feature::ReadIntoAnyMemory if limits.is_srd => false,
             Feature::DatagramRead | Feature::DatagramWrite if !limits.extended => true,
             _ => !context.advertises(feature),
         });
