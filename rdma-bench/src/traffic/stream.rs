@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rdma::{Completion, OpaqueRegion};
+use rdma::OpaqueRegion;
 
 use super::lists::{Lists, Messages};
 use super::pair::{Action, Local, Order, Pair};
@@ -36,18 +36,22 @@ pub struct Round<'a> {
 }
 
 impl Round<'_> {
-    /// Checks a SEND, which is the lane's `count`th unless it says otherwise.
+    /// Checks a SEND that lies at `at`. A reference to its completion would keep all others out of registers.
     #[cold]
-    fn check(&mut self, received: &Completion, region: &OpaqueRegion, count: u64) -> Result<()> {
-        let (lane, len) = (received.label() as usize, received.received_len());
-        let place = received.immediate().map_or(count - 1, u64::from);
+    fn check(
+        &mut self,
+        (lane, place): (usize, u64),
+        region: &OpaqueRegion,
+        at: usize,
+        len: usize,
+    ) -> Result<()> {
         let message = Message { from_leader: !self.leads, lane, number: self.first + place };
         ensure!(
             self.arrived.insert((lane, place)),
             "--verify: message {} of queue pair {lane} arrived twice",
             message.number
         );
-        self.checker.check(region, received.tag() as usize, len, message)
+        self.checker.check(region, at, len, message)
     }
 }
 
@@ -228,7 +232,9 @@ impl<'a> Stream<'a> {
                             "--verify: a message of {size} bytes arrived with {len}"
                         );
                         if *action == Action::Send {
-                            round.check(&completion, &owner.region, progress.received)?;
+                            let told = completion.immediate().map(u64::from);
+                            let place = told.unwrap_or(progress.received - 1);
+                            round.check((index, place), &owner.region, tag as usize, len)?;
                         }
                     }
                     let depth = u64::from(self.tuning.rx_depth);

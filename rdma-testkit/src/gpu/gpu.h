@@ -5,6 +5,7 @@
  * - An allocation is aligned to 256 bytes, not to a page.
  * - A fill or a copy runs only when something waits for its stream, and never if that wait fails.
  * - Another thread is always capturing a graph, which the default stream or capture mode would end.
+ * - It tears itself down as the process exits.
  * - A dmabuf keeps its memory after the allocation is freed. Here it is a memfd.
  *
  * TEST_GPU_QUIRKS  any of no-gpu, no-dmabuf, peer-memory, managed, untracked, rocm-6.0
@@ -41,6 +42,7 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct allocation allocations[MOST_ALLOCATIONS];
 static struct { char *to; const char *from; int value; size_t len; } pending;
 static pid_t started_in;
+static int is_torn_down;
 static long calls;
 static const char *failed = "nothing";
 /* What a well-behaved program brings back to zero. */
@@ -65,6 +67,7 @@ static void unlock(int *unused) {
 
 static int is_due_to_fail(const char *call) {
     if (started_in && started_in != getpid()) misuse("a forked child called the driver");
+    if (is_torn_down) misuse("the driver was called after its teardown");
     pthread_mutex_lock(&mutex);
     const char *number = getenv("TEST_GPU_FAIL");
     if (!number || ++calls != atol(number)) return 0;
@@ -85,10 +88,15 @@ __attribute__((destructor)) static void write_ledger(void) {
     fclose(file);
 }
 
+static void tear_down(void) {
+    is_torn_down = 1;
+}
+
 static int start(unsigned flags) {
     if (flags) return INVALID_VALUE;
     if (has_quirk("no-gpu")) return NO_DEVICE;
     started_in = getpid();
+    atexit(tear_down);
     return OK;
 }
 

@@ -11,6 +11,7 @@ use libloading::os::unix::Library;
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::Vendor;
+use super::exit::{Visit, precede_teardown};
 use crate::os::Creator;
 use crate::{Error, ErrorKind, Result};
 
@@ -185,24 +186,26 @@ impl Driver {
         load: fn() -> Result<Loaded>,
     ) -> Result<&'static Self> {
         let driver = cell.get_or_init(|| {
+            let _visit = Visit::begin()?;
             let (calls, own) = load()?;
             let count = count_gpus(&calls, &*own).map_err(|error| {
                 error.with_advice(format_args!("the {vendor} driver cannot start"))
             })?;
+            precede_teardown();
             Ok(Self { vendor, calls, own, count, creator: Creator::this_process() })
         });
         let driver = driver.as_ref().map_err(Error::clone)?;
-        driver.check_process().map(|()| driver)
+        driver.visit().map(|_| driver)
     }
 
-    /// Neither driver survives a fork.
-    pub(super) fn check_process(&self) -> Result<()> {
+    /// Must come before any call. Neither driver survives a fork.
+    pub(super) fn visit(&self) -> Result<Visit> {
         require!(
             !self.creator.is_other_process(),
             "a forked child cannot use the {} driver that its parent started; fork first, or call exec",
             self.vendor
         );
-        Ok(())
+        Visit::begin()
     }
 }
 

@@ -21,6 +21,7 @@
 mod driver;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod exit;
 #[cfg(feature = "rocm")]
 mod rocm;
 mod session;
@@ -110,9 +111,9 @@ impl fmt::Display for Direct {
 ///
 /// # Safety
 ///
-/// The driver is asked whether the range is the GPU's, but cannot tell whose it is. If the range is
-/// device memory, it must stay allocated, and on the same pages, until this value is dropped. Its
-/// bytes can change at any time meanwhile, and that must not make any other code unsound.
+/// The driver is asked whether the range is the GPU's, but cannot tell whose it is. If the range lies
+/// in one allocation or reservation, it must stay mapped, to the same pages, until this value is
+/// dropped. Its bytes can change at any time meanwhile, and that must not make any other code unsound.
 pub unsafe trait Allocation: Send + Sync + 'static {
     /// The device pointer, up to that plus the length in bytes.
     fn addresses(&self) -> Range<u64>;

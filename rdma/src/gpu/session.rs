@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use super::driver::{Code, Dmabuf, Driver, Entry};
+use super::exit::Visit;
 use crate::device::canonical_pci_address;
 use crate::{Error, Result};
 
@@ -32,7 +33,7 @@ pub(super) struct Handle {
 
 impl Handle {
     pub(super) fn new(driver: &'static Driver, index: u32) -> Result<Self> {
-        let (Driver { calls, own, .. }, mut device) = (driver, 0);
+        let (Driver { calls, own, .. }, mut device, _visit) = (driver, 0, driver.visit()?);
         // SAFETY: the handle is written to a local.
         unsafe { call!(own, calls.device, &mut device, index as c_int) }?;
         let text = |entry: &Entry<unsafe extern "C" fn(*mut c_char, c_int, c_int) -> Code>| {
@@ -51,14 +52,15 @@ impl Handle {
 
     pub(super) fn enter(&self) -> Result<Session<'_>> {
         let Driver { calls, own, .. } = self.driver;
-        self.driver.check_process()?;
+        let _visit = self.driver.visit()?;
         if self.context.get().is_none() && self.context.set(own.retain(self.device)?).is_err() {
             // SAFETY: another thread retained it first, so this reference is spare.
             unsafe { own.release(self.device) };
         }
         // SAFETY: the context is retained until `self` is dropped.
         let previous = unsafe { own.enter(*self.context.wait()) }?;
-        let mut session = Session { gpu: self, previous, capture_mode: None, thread: PhantomData };
+        let mut session =
+            Session { gpu: self, previous, capture_mode: None, _visit, thread: PhantomData };
         // Otherwise allocating or waiting would ruin a graph that another thread is capturing.
         let mut mode = CAPTURE_MODE_RELAXED;
         // SAFETY: the old mode is written to a local.
@@ -76,7 +78,9 @@ impl Drop for Handle {
             // SAFETY: it was made there, and every session held `self`.
             unsafe { session.destroy_stream(stream) };
         }
-        if self.context.get().is_some() && self.driver.check_process().is_ok() {
+        if self.context.get().is_some()
+            && let Ok(_visit) = self.driver.visit()
+        {
             // SAFETY: it was retained, and every region and session held `self`.
             unsafe { self.driver.own.release(self.device) };
         }
@@ -88,6 +92,7 @@ pub(crate) struct Session<'a> {
     gpu: &'a Handle,
     previous: usize,
     capture_mode: Option<c_int>,
+    _visit: Visit,
     thread: PhantomData<*const ()>,
 }
 

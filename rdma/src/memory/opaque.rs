@@ -85,8 +85,8 @@ impl OpaqueRegion {
 
     /// Copies bytes out, from `offset`. Later reads see memory at least as new.
     ///
-    /// On a GPU this and [`write`](Self::write) are the driver's synchronous copies, which first wait
-    /// for the work on its default stream.
+    /// On a GPU this and [`write`](Self::write) are the driver's copies. They are not ordered with
+    /// any kernel, so wait for those that use the bytes.
     ///
     /// # Errors
     ///

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::process::{Command, ExitCode};
+use std::sync::Mutex;
 use std::{env, fs};
 
 use rdma::gpu::{Direct, Gpu, Vendor};
@@ -16,6 +17,7 @@ tests! {
     with_no_driver_the_error_names_the_library,
     with_no_gpu_the_error_says_so,
     rocm_must_be_new_enough,
+    an_exiting_process_leaves_the_driver_alone,
     dmabuf_comes_first_and_peer_memory_second,
     with_neither_the_error_names_the_module,
     only_amds_dmabuf_depends_on_the_kernels_configuration,
@@ -28,6 +30,10 @@ const SCENARIO: &str = "RDMA_TEST_GPU_SCENARIO";
 pub fn play_scenario() -> Option<ExitCode> {
     let words = env::var(SCENARIO).ok()?;
     let vendor = if words.contains("CUDA") { Vendor::Cuda } else { Vendor::Rocm };
+    if words.contains("exit") {
+        copy_while_exiting(vendor).unwrap();
+        return Some(ExitCode::SUCCESS);
+    }
     let only =
         [Direct::Dmabuf, Direct::PeerMemory].into_iter().find(|it| words.contains(&it.to_string()));
     match scenario(vendor, only)
@@ -54,6 +60,19 @@ fn scenario(vendor: Vendor, only: Option<Direct>) -> Outcome<Option<Direct>> {
     target.read(0, &mut bytes)?;
     assert_eq!(&bytes, b"bytes");
     Ok(gpu.probe(fixture.context())?)
+}
+
+/// The handler is older than the driver's, as the embedded device's is, and so runs later.
+fn copy_while_exiting(vendor: Vendor) -> Result<()> {
+    static TENSOR: Mutex<Option<Tensor>> = Mutex::new(None);
+    extern "C" fn copy() {
+        let tensor = TENSOR.lock().unwrap().take().unwrap();
+        print!("{:?}\n0", tensor.storage.write(0, b"late"));
+    }
+    // SAFETY: the handler can run on any thread.
+    unsafe { libc::atexit(copy) };
+    *TENSOR.lock().unwrap() = Some(Tensor::new(&Gpu::open(vendor, 0)?, 0..4)?);
+    Ok(())
 }
 
 /// How the scenario ended in a process of its own, and how many dmabufs were still open then.
@@ -128,6 +147,10 @@ fn with_no_gpu_the_error_says_so(_: &Fixture, gpu: &Gpu) -> Outcome {
 fn rocm_must_be_new_enough(_: &Fixture, gpu: &Gpu) -> Outcome {
     let expected = if gpu.vendor() == Vendor::Rocm { "install 6.1 or later" } else { "reached by" };
     assert_outcome(gpu.vendor(), "rocm-6.0", &[expected])
+}
+
+fn an_exiting_process_leaves_the_driver_alone(_: &Fixture, gpu: &Gpu) -> Outcome {
+    assert_outcome(format!("{gpu}, exit"), "", &["the process is exiting"])
 }
 
 fn dmabuf_comes_first_and_peer_memory_second(fixture: &Fixture, gpu: &Gpu) -> Outcome {
