@@ -34,8 +34,8 @@ build_workspace() {
   cargo build --quiet "${WORKSPACE[@]}" --lib --bins --examples --tests
 }
 
-# test_programs NAME...: prints the paths of the test programs that have these names.
-test_programs() {
+# named_tests NAME...: prints the paths of the test programs that have these names.
+named_tests() {
   cargo test "${WORKSPACE[@]}" "${@/#/--test=}" --no-run --message-format json |
     jq -r 'select(.profile.test) | .executable // empty'
 }

@@ -92,7 +92,7 @@ check_model() {
 
 # Prints the paths of the programs that test whichever device RDMA_DEVICE names.
 device_tests() {
-  test_programs suite transport
+  named_tests suite transport
 }
 
 # Two at a time, since a model mostly waits.

@@ -5,7 +5,7 @@
  * - An allocation is aligned to 256 bytes, not to a page.
  * - A fill or a copy runs only when something waits for its stream, and never if that wait fails.
  * - Another thread is always capturing a graph, which the default stream or capture mode would end.
- * - It tears itself down as the process exits.
+ * - It tears itself down at exit, by handlers that it adds as it starts and at its first work.
  * - A dmabuf keeps its memory after the allocation is freed. Here it is a memfd.
  *
  * TEST_GPU_QUIRKS  any of no-gpu, no-dmabuf, peer-memory, managed, untracked, rocm-6.0
@@ -42,7 +42,7 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct allocation allocations[MOST_ALLOCATIONS];
 static struct { char *to; const char *from; int value; size_t len; } pending;
 static pid_t started_in;
-static int is_torn_down;
+static long is_torn_down, has_worked;
 static long calls;
 static const char *failed = "nothing";
 /* What a well-behaved program brings back to zero. */
@@ -202,6 +202,7 @@ static int release(uintptr_t address) {
 /* Queues a copy, or with no source a fill. */
 static int queue(void *to, const void *from, int value, size_t len) {
     finish_stream();
+    if (!has_worked++) atexit(tear_down);
     pending.to = to, pending.from = from, pending.value = value, pending.len = len;
     return OK;
 }

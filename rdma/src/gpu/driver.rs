@@ -5,14 +5,13 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 
 use libloading::os::unix::Library;
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::Vendor;
-use super::exit::{Visit, precede_teardown};
-use crate::os::Creator;
+use super::gate::{Visit, precede_teardown};
 use crate::{Error, ErrorKind, Result};
 
 /// A `CUresult` or `hipError_t`.
@@ -175,7 +174,7 @@ pub(super) struct Driver {
     pub(super) calls: Common,
     pub(super) own: Box<dyn Specifics>,
     pub(super) count: u32,
-    pub(super) creator: Creator,
+    pub(super) first_work: Once,
 }
 
 impl Driver {
@@ -185,27 +184,26 @@ impl Driver {
         vendor: Vendor,
         load: fn() -> Result<Loaded>,
     ) -> Result<&'static Self> {
+        if let Some(Err(error)) = cell.get() {
+            return Err(error.clone());
+        }
+        // This comes first, as a fork can leave the cell locked.
+        let _visit = Visit::begin(vendor)?;
         let driver = cell.get_or_init(|| {
-            let _visit = Visit::begin()?;
             let (calls, own) = load()?;
+            precede_teardown();
             let count = count_gpus(&calls, &*own).map_err(|error| {
                 error.with_advice(format_args!("the {vendor} driver cannot start"))
             })?;
             precede_teardown();
-            Ok(Self { vendor, calls, own, count, creator: Creator::this_process() })
+            Ok(Self { vendor, calls, own, count, first_work: Once::new() })
         });
-        let driver = driver.as_ref().map_err(Error::clone)?;
-        driver.visit().map(|_| driver)
+        driver.as_ref().map_err(Error::clone)
     }
 
-    /// Must come before any call. Neither driver survives a fork.
+    /// Must come before any call.
     pub(super) fn visit(&self) -> Result<Visit> {
-        require!(
-            !self.creator.is_other_process(),
-            "a forked child cannot use the {} driver that its parent started; fork first, or call exec",
-            self.vendor
-        );
-        Visit::begin()
+        Visit::begin(self.vendor)
     }
 }
 

@@ -21,7 +21,7 @@
 mod driver;
 #[cfg(feature = "cuda")]
 mod cuda;
-mod exit;
+mod gate;
 #[cfg(feature = "rocm")]
 mod rocm;
 mod session;

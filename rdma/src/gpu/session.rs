@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use super::driver::{Code, Dmabuf, Driver, Entry};
-use super::exit::Visit;
+use super::gate::{Visit, precede_teardown};
 use crate::device::canonical_pci_address;
 use crate::{Error, Result};
 
@@ -170,6 +170,7 @@ impl Session<'_> {
         let (Driver { calls, own, .. }, stream) = (self.gpu.driver, self.stream()?);
         // A call that fails may have queued a part of its work.
         let queued = work(stream);
+        self.gpu.driver.first_work.call_once(precede_teardown);
         // SAFETY: the stream lives as long as the handle.
         queued.and(unsafe { call!(own, calls.synchronize, stream) })
     }

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::process::{Command, ExitCode};
-use std::sync::Mutex;
-use std::{env, fs};
+use std::sync::{Mutex, mpsc};
+use std::time::Duration;
+use std::{env, fs, thread};
 
 use rdma::gpu::{Direct, Gpu, Vendor};
 use rdma::*;
@@ -62,16 +63,27 @@ fn scenario(vendor: Vendor, only: Option<Direct>) -> Outcome<Option<Direct>> {
     Ok(gpu.probe(fixture.context())?)
 }
 
-/// The handler is older than the driver's, as the embedded device's is, and so runs later.
+/// One thread copies all the while. The handler is older than the driver's, as the embedded device's is,
+/// and so runs later.
 fn copy_while_exiting(vendor: Vendor) -> Result<()> {
     static TENSOR: Mutex<Option<Tensor>> = Mutex::new(None);
     extern "C" fn copy() {
         let tensor = TENSOR.lock().unwrap().take().unwrap();
+        // The other thread gets the time to go wrong.
+        thread::sleep(Duration::from_millis(20));
         print!("{:?}\n0", tensor.storage.write(0, b"late"));
     }
     // SAFETY: the handler can run on any thread.
     unsafe { libc::atexit(copy) };
-    *TENSOR.lock().unwrap() = Some(Tensor::new(&Gpu::open(vendor, 0)?, 0..4)?);
+    let tensor = Tensor::new(&Gpu::open(vendor, 0)?, 0..4)?;
+    let (region, (copied, has_copied)) = (tensor.storage.clone(), mpsc::sync_channel(0));
+    *TENSOR.lock().unwrap() = Some(tensor);
+    thread::spawn(move || {
+        while region.write(0, &[1; 1 << 16]).is_ok() {
+            let _heard_once = copied.send(());
+        }
+    });
+    has_copied.recv().unwrap();
     Ok(())
 }
 

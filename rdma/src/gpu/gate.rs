@@ -1,0 +1,73 @@
+//! Keeps threads out of a driver that is unfit to be called: in a forked child, and while `exit` tears
+//! it down. The embedded device's thread would go on copying.
+
+use std::io::{self, Write};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::time::{Duration, Instant};
+use std::{process, thread};
+
+use super::Vendor;
+use crate::{Error, ErrorKind, Result};
+
+const GRACE: Duration = Duration::from_secs(10);
+
+struct Gate {
+    /// The process that came first, or 0.
+    owner: AtomicU32,
+    visits: AtomicUsize,
+}
+
+static GATES: [Gate; Vendor::ALL.len()] =
+    [const { Gate { owner: AtomicU32::new(0), visits: AtomicUsize::new(0) } }; Vendor::ALL.len()];
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+
+/// Leave to call a driver, for which an exit waits.
+pub(super) struct Visit(&'static Gate);
+
+impl Visit {
+    pub(super) fn begin(vendor: Vendor) -> Result<Self> {
+        let (gate, ours) = (&GATES[vendor as usize], process::id());
+        require!(
+            gate.owner.compare_exchange(0, ours, SeqCst, SeqCst).err().is_none_or(|it| it == ours),
+            "a forked child cannot use the {vendor} driver that its parent started; fork first, or call exec"
+        );
+        // The first look keeps threads that try again and again from holding the exit up.
+        if !IS_EXITING.load(SeqCst) {
+            gate.visits.fetch_add(1, SeqCst);
+            let visit = Self(gate);
+            if !IS_EXITING.load(SeqCst) {
+                return Ok(visit);
+            }
+        }
+        let message = format!("the {vendor} driver is gone: the process is exiting");
+        Err(Error::new(ErrorKind::Other, message))
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.0.visits.fetch_sub(1, SeqCst);
+    }
+}
+
+/// Exit handlers run in reverse order, so this precedes those that a driver has added so far. It adds
+/// some as it is loaded, as it starts, and at its first work.
+pub(super) fn precede_teardown() {
+    // SAFETY: the handler can run on any thread, more than once, and does not unwind.
+    unsafe { libc::atexit(close) };
+}
+
+extern "C" fn close() {
+    IS_EXITING.store(true, SeqCst);
+    let (start, ours) = (Instant::now(), process::id());
+    while GATES.iter().any(|gate| gate.owner.load(SeqCst) == ours && gate.visits.load(SeqCst) > 0) {
+        if start.elapsed() > GRACE {
+            // Going on would free the driver's state under that call.
+            let why = b"rdma: cannot exit while a call to a GPU's driver does not return\n";
+            let _nobody_to_tell = io::stderr().write_all(why);
+            process::abort();
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+}
