@@ -16,9 +16,18 @@ pub struct Copied {
 }
 
 impl Copied {
-    fn copy(&self, offset: u64, len: usize, copy: impl FnOnce(u64) -> bool) -> Result<(), Denied> {
-        let inside = offset.checked_add(len as u64).is_some_and(|end| end <= self.len);
-        if inside && copy(self.address + offset) { Ok(()) } else { Err(Denied) }
+    fn copy(
+        &self,
+        offset: u64,
+        len: usize,
+        copy: impl FnOnce(u64) -> Result<(), String>,
+    ) -> Result<(), Denied> {
+        offset.checked_add(len as u64).filter(|&end| end <= self.len).ok_or(Denied)?;
+        // The request's status cannot bear the cause.
+        copy(self.address + offset).map_err(|cause| {
+            trace!(WARN, "GPU copy failed", cause = cause);
+            Denied
+        })
     }
 }
 

@@ -86,14 +86,22 @@ pub struct SrdAttributes {
     pub max_rdma_len: u32,
 }
 
-/// Memory that the processor cannot reach, but that its owner can copy. Each call says whether it did.
+/// Memory that the processor cannot reach, but that its owner can copy.
 ///
 /// A device calls these from any thread, with its lock held.
 pub trait CopiedMemory: Send + Sync {
     /// Copies out the bytes at `address`.
-    fn read(&self, address: u64, into: &mut [u8]) -> bool;
+    ///
+    /// # Errors
+    ///
+    /// Gives the cause, for the device to report.
+    fn read(&self, address: u64, into: &mut [u8]) -> Result<(), String>;
     /// Copies bytes in at `address`.
-    fn write(&self, address: u64, bytes: &[u8]) -> bool;
+    ///
+    /// # Errors
+    ///
+    /// As for [`read`](Self::read).
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<(), String>;
 }
 
 /// Like `ibv_reg_mr`, for such memory: it takes the address, the length and the access flags.

@@ -5,7 +5,8 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::{Once, OnceLock};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use libloading::os::unix::Library;
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -169,12 +170,20 @@ pub(super) trait Specifics: Send + Sync {
 
 pub(super) type Loaded = (Common, Box<dyn Specifics>);
 
+#[derive(Clone, Copy)]
+pub(super) enum Work {
+    Fill,
+    CopyIn,
+    CopyOut,
+}
+
 pub(super) struct Driver {
     pub(super) vendor: Vendor,
     pub(super) calls: Common,
     pub(super) own: Box<dyn Specifics>,
     pub(super) count: u32,
-    pub(super) first_work: Once,
+    /// A bit for each kind of [`Work`] that has succeeded on each GPU.
+    has_done: [AtomicU64; 3],
 }
 
 impl Driver {
@@ -196,9 +205,17 @@ impl Driver {
                 error.with_advice(format_args!("the {vendor} driver cannot start"))
             })?;
             precede_teardown();
-            Ok(Self { vendor, calls, own, count, first_work: Once::new() })
+            Ok(Self { vendor, calls, own, count, has_done: Default::default() })
         });
         driver.as_ref().map_err(Error::clone)
+    }
+
+    /// Notes that work has succeeded. The first of its kind may have added to the driver's teardown.
+    pub(super) fn did(&self, work: Work, gpu: u32) {
+        let bit = 1 << (gpu % u64::BITS);
+        if self.has_done[work as usize].fetch_or(bit, Ordering::Relaxed) & bit == 0 {
+            precede_teardown();
+        }
     }
 
     /// Must come before any call.

@@ -1,11 +1,10 @@
 //! Keeps threads out of a driver that is unfit to be called: in a forked child, and while `exit` tears
 //! it down. The embedded device's thread would go on copying.
 
-use std::io::{self, Write};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::{Duration, Instant};
-use std::{process, thread};
+use std::{io, process, thread};
 
 use super::Vendor;
 use crate::{Error, ErrorKind, Result};
@@ -52,7 +51,7 @@ impl Drop for Visit {
 }
 
 /// Exit handlers run in reverse order, so this precedes those that a driver has added so far. It adds
-/// some as it is loaded, as it starts, and at its first work.
+/// some as it is loaded, as it starts, and at its first work of each kind.
 pub(super) fn precede_teardown() {
     // SAFETY: the handler can run on any thread, more than once, and does not unwind.
     unsafe { libc::atexit(close) };
@@ -63,9 +62,9 @@ extern "C" fn close() {
     let (start, ours) = (Instant::now(), process::id());
     while GATES.iter().any(|gate| gate.owner.load(SeqCst) == ours && gate.visits.load(SeqCst) > 0) {
         if start.elapsed() > GRACE {
-            // Going on would free the driver's state under that call.
+            // Going on would free the driver's state under that call, which may hold stderr's lock.
             let why = b"rdma: cannot exit while a call to a GPU's driver does not return\n";
-            let _nobody_to_tell = io::stderr().write_all(why);
+            let _nobody_to_tell = rustix::io::write(io::stderr(), why);
             process::abort();
         }
         thread::sleep(Duration::from_millis(1));

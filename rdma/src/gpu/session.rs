@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use super::driver::{Code, Dmabuf, Driver, Entry};
-use super::gate::{Visit, precede_teardown};
+use super::driver::{Code, Dmabuf, Driver, Entry, Work};
+use super::gate::Visit;
 use crate::device::canonical_pci_address;
 use crate::{Error, Result};
 
@@ -104,7 +104,8 @@ impl Session<'_> {
         unsafe {
             call!(own, calls.allocate, &mut address, len)?;
             own.synchronize_copies(address);
-            let zeroed = self.run(|stream| call!(own, calls.fill, address, 0, len, stream));
+            let zeroed =
+                self.run(Work::Fill, |stream| call!(own, calls.fill, address, 0, len, stream));
             zeroed.map(|()| address).inspect_err(|_| self.free(address))
         }
     }
@@ -151,7 +152,9 @@ impl Session<'_> {
     pub(crate) unsafe fn copy_out(&self, from: u64, into: *mut u8, len: usize) -> Result<()> {
         let Driver { calls, own, .. } = self.gpu.driver;
         // SAFETY: the caller's contract, which holds until the copy has ended.
-        self.run(|stream| unsafe { call!(own, calls.copy_out, into, from, len, stream) })
+        self.run(Work::CopyOut, |stream| unsafe {
+            call!(own, calls.copy_out, into, from, len, stream)
+        })
     }
 
     /// # Safety
@@ -161,18 +164,19 @@ impl Session<'_> {
         let Driver { calls, own, .. } = self.gpu.driver;
         let (from, len) = (bytes.as_ptr(), bytes.len());
         // SAFETY: the caller's contract, and the bytes are borrowed until the copy has ended.
-        self.run(|stream| unsafe { call!(own, calls.copy_in, to, from, len, stream) })
+        self.run(Work::CopyIn, |stream| unsafe { call!(own, calls.copy_in, to, from, len, stream) })
     }
 
     /// Puts work on the library's stream, and waits until it has ended. In the relaxed capture
     /// mode the wait fails only if the GPU has faulted, and then the stream runs nothing more.
-    fn run(&self, work: impl FnOnce(usize) -> Result<()>) -> Result<()> {
+    fn run(&self, kind: Work, work: impl FnOnce(usize) -> Result<()>) -> Result<()> {
         let (Driver { calls, own, .. }, stream) = (self.gpu.driver, self.stream()?);
         // A call that fails may have queued a part of its work.
         let queued = work(stream);
-        self.gpu.driver.first_work.call_once(precede_teardown);
         // SAFETY: the stream lives as long as the handle.
-        queued.and(unsafe { call!(own, calls.synchronize, stream) })
+        queued.and(unsafe { call!(own, calls.synchronize, stream) })?;
+        self.gpu.driver.did(kind, self.gpu.index);
+        Ok(())
     }
 
     fn stream(&self) -> Result<usize> {

@@ -165,22 +165,18 @@ impl GpuMemory {
             format!("{device} cannot reach the memory of {gpu}: {}", causes.join("; ")),
         )
     }
-
-    /// The embedded device can say only that a request failed.
-    fn succeeded(&self, copy: impl FnOnce(usize) -> Result<()>, address: u64) -> bool {
-        let copied = copy(address.wrapping_sub(self.address) as usize);
-        copied.inspect_err(|error| traced!(warn, cause = %error, "GPU copy failed")).is_ok()
-    }
 }
 
 impl CopiedMemory for GpuMemory {
-    fn read(&self, address: u64, into: &mut [u8]) -> bool {
+    fn read(&self, address: u64, into: &mut [u8]) -> Result<(), String> {
+        let offset = address.wrapping_sub(self.address) as usize;
         // SAFETY: the slice is writable.
-        self.succeeded(|at| unsafe { self.copy_out(at, into.as_mut_ptr(), into.len()) }, address)
+        unsafe { self.copy_out(offset, into.as_mut_ptr(), into.len()) }.map_err(|it| it.to_string())
     }
 
-    fn write(&self, address: u64, bytes: &[u8]) -> bool {
-        self.succeeded(|at| self.copy_in(at, bytes), address)
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<(), String> {
+        let offset = address.wrapping_sub(self.address) as usize;
+        self.copy_in(offset, bytes).map_err(|it| it.to_string())
     }
 }
 
