@@ -5,8 +5,7 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Once, OnceLock};
 
 use libloading::os::unix::Library;
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -26,6 +25,7 @@ const INVALID_DEVICE: Code = 101;
 pub(super) struct Entry<F> {
     pub(super) name: &'static str,
     pub(super) function: F,
+    first_success: Once,
 }
 
 /// Declares a table of entries that return a [`Code`], and how to load it from their names.
@@ -53,18 +53,26 @@ macro_rules! entries {
 /// Calls an entry, and has the vendor's part explain a failure.
 macro_rules! call {
     ($own:expr, $entry:expr $(, $argument:expr)*) => {
-        $own.check($entry.name, ($entry.function)($($argument),*))
+        $own.check($entry.name, $entry.returned(($entry.function)($($argument),*)))
     };
 }
 
 impl<F: Copy> Entry<F> {
+    /// Passes a call's code on. The first success may have added to the driver's teardown.
+    pub(super) fn returned(&self, code: Code) -> Code {
+        if code == 0 {
+            self.first_success.call_once(precede_teardown);
+        }
+        code
+    }
+
     /// # Safety
     ///
     /// `F` must be the function's type.
     pub(super) unsafe fn load(library: &'static Library, name: &'static str) -> Result<Self> {
         // SAFETY: the caller's contract, and the library is never unloaded.
         match unsafe { library.get::<F>(name.as_bytes()) } {
-            Ok(function) => Ok(Self { name, function: *function }),
+            Ok(function) => Ok(Self { name, function: *function, first_success: Once::new() }),
             Err(cause) => Err(Error::new(
                 ErrorKind::Other,
                 format!("the GPU's driver has no {name} ({cause}); install a newer one"),
@@ -170,20 +178,11 @@ pub(super) trait Specifics: Send + Sync {
 
 pub(super) type Loaded = (Common, Box<dyn Specifics>);
 
-#[derive(Clone, Copy)]
-pub(super) enum Work {
-    Fill,
-    CopyIn,
-    CopyOut,
-}
-
 pub(super) struct Driver {
     pub(super) vendor: Vendor,
     pub(super) calls: Common,
     pub(super) own: Box<dyn Specifics>,
     pub(super) count: u32,
-    /// A bit for each kind of [`Work`] that has succeeded on each GPU.
-    has_done: [AtomicU64; 3],
 }
 
 impl Driver {
@@ -204,18 +203,9 @@ impl Driver {
             let count = count_gpus(&calls, &*own).map_err(|error| {
                 error.with_advice(format_args!("the {vendor} driver cannot start"))
             })?;
-            precede_teardown();
-            Ok(Self { vendor, calls, own, count, has_done: Default::default() })
+            Ok(Self { vendor, calls, own, count })
         });
         driver.as_ref().map_err(Error::clone)
-    }
-
-    /// Notes that work has succeeded. The first of its kind may have added to the driver's teardown.
-    pub(super) fn did(&self, work: Work, gpu: u32) {
-        let bit = 1 << (gpu % u64::BITS);
-        if self.has_done[work as usize].fetch_or(bit, Ordering::Relaxed) & bit == 0 {
-            precede_teardown();
-        }
     }
 
     /// Must come before any call.
@@ -228,8 +218,8 @@ fn count_gpus(calls: &Common, own: &dyn Specifics) -> Result<u32> {
     let mut count = 0;
     // SAFETY: the flags must be 0, and the count is written to a local.
     let (call, code) = unsafe {
-        match (calls.init.function)(0) {
-            0 => (calls.count.name, (calls.count.function)(&mut count)),
+        match calls.init.returned((calls.init.function)(0)) {
+            0 => (calls.count.name, calls.count.returned((calls.count.function)(&mut count))),
             code => (calls.init.name, code),
         }
     };

@@ -51,7 +51,7 @@ impl Drop for Visit {
 }
 
 /// Exit handlers run in reverse order, so this precedes those that a driver has added so far. It adds
-/// some as it is loaded, as it starts, and at its first work of each kind.
+/// some as it is loaded, and may at the first call of each function.
 pub(super) fn precede_teardown() {
     // SAFETY: the handler can run on any thread, more than once, and does not unwind.
     unsafe { libc::atexit(close) };

@@ -135,7 +135,7 @@ impl Specifics for Rocm {
         let (mut fd, mut offset) = (-1, 0);
         // SAFETY: the call checks the range, and writes a new descriptor and its offset to the locals.
         unsafe {
-            match (export.function)(address, len, &mut fd, &mut offset) {
+            match export.returned((export.function)(address, len, &mut fd, &mut offset)) {
                 0 => Ok(Dmabuf::adopt(fd, offset)),
                 HSA_INVALID_AGENT => Err(lacking("this GPU cannot export a dmabuf".into())),
                 status => Err(Error::new(

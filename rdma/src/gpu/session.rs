@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use super::driver::{Code, Dmabuf, Driver, Entry, Work};
+use super::driver::{Code, Dmabuf, Driver, Entry};
 use super::gate::Visit;
 use crate::device::canonical_pci_address;
 use crate::{Error, Result};
@@ -104,8 +104,7 @@ impl Session<'_> {
         unsafe {
             call!(own, calls.allocate, &mut address, len)?;
             own.synchronize_copies(address);
-            let zeroed =
-                self.run(Work::Fill, |stream| call!(own, calls.fill, address, 0, len, stream));
+            let zeroed = self.run(|stream| call!(own, calls.fill, address, 0, len, stream));
             zeroed.map(|()| address).inspect_err(|_| self.free(address))
         }
     }
@@ -152,9 +151,7 @@ impl Session<'_> {
     pub(crate) unsafe fn copy_out(&self, from: u64, into: *mut u8, len: usize) -> Result<()> {
         let Driver { calls, own, .. } = self.gpu.driver;
         // SAFETY: the caller's contract, which holds until the copy has ended.
-        self.run(Work::CopyOut, |stream| unsafe {
-            call!(own, calls.copy_out, into, from, len, stream)
-        })
+        self.run(|stream| unsafe { call!(own, calls.copy_out, into, from, len, stream) })
     }
 
     /// # Safety
@@ -164,19 +161,17 @@ impl Session<'_> {
         let Driver { calls, own, .. } = self.gpu.driver;
         let (from, len) = (bytes.as_ptr(), bytes.len());
         // SAFETY: the caller's contract, and the bytes are borrowed until the copy has ended.
-        self.run(Work::CopyIn, |stream| unsafe { call!(own, calls.copy_in, to, from, len, stream) })
+        self.run(|stream| unsafe { call!(own, calls.copy_in, to, from, len, stream) })
     }
 
     /// Puts work on the library's stream, and waits until it has ended. In the relaxed capture
     /// mode the wait fails only if the GPU has faulted, and then the stream runs nothing more.
-    fn run(&self, kind: Work, work: impl FnOnce(usize) -> Result<()>) -> Result<()> {
+    fn run(&self, work: impl FnOnce(usize) -> Result<()>) -> Result<()> {
         let (Driver { calls, own, .. }, stream) = (self.gpu.driver, self.stream()?);
         // A call that fails may have queued a part of its work.
         let queued = work(stream);
         // SAFETY: the stream lives as long as the handle.
-        queued.and(unsafe { call!(own, calls.synchronize, stream) })?;
-        self.gpu.driver.did(kind, self.gpu.index);
-        Ok(())
+        queued.and(unsafe { call!(own, calls.synchronize, stream) })
     }
 
     fn stream(&self) -> Result<usize> {
