@@ -8,7 +8,7 @@
  * - It tears itself down at exit, by handlers that it adds as it starts and at its first work.
  * - A dmabuf keeps its memory after the allocation is freed. Here it is a memfd.
  *
- * TEST_GPU_QUIRKS  any of no-gpu, no-dmabuf, peer-memory, managed, untracked, rocm-6.0
+ * TEST_GPU_QUIRKS  any of no-gpu, no-dmabuf, peer-memory, managed; for HIP, untracked, rocm-6.0, lost-copies
  * TEST_GPU_FAIL    the number of the one call that is to fail, from 1
  * TEST_GPU_LEDGER  a file that gets, at exit, the call that failed and what was never given back
  */

@@ -52,6 +52,7 @@ int hipMemcpyHtoDAsync(void *to, const void *from, size_t len, void *stream) {
 
 int hipMemcpyDtoHAsync(void *to, void *from, size_t len, void *stream) {
     CALL;
+    if (has_quirk("lost-copies")) return OK;
     return queue(to, shadow_of((uintptr_t)from, len, stream), 0, len);
 }
 

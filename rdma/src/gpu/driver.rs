@@ -5,7 +5,8 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::{Once, OnceLock};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use libloading::os::unix::Library;
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -25,7 +26,7 @@ const INVALID_DEVICE: Code = 101;
 pub(super) struct Entry<F> {
     pub(super) name: &'static str,
     pub(super) function: F,
-    first_success: Once,
+    successes: AtomicU64,
 }
 
 /// Declares a table of entries that return a [`Code`], and how to load it from their names.
@@ -58,10 +59,11 @@ macro_rules! call {
 }
 
 impl<F: Copy> Entry<F> {
-    /// Passes a call's code on. The first success may have added to the driver's teardown.
+    /// Passes a call's code on. A call may add to the driver's teardown, most likely an early one. Exit
+    /// handlers cannot be removed, so ours is renewed ever more rarely.
     pub(super) fn returned(&self, code: Code) -> Code {
-        if code == 0 {
-            self.first_success.call_once(precede_teardown);
+        if code == 0 && (self.successes.fetch_add(1, Ordering::Relaxed) + 1).is_power_of_two() {
+            precede_teardown();
         }
         code
     }
@@ -72,7 +74,7 @@ impl<F: Copy> Entry<F> {
     pub(super) unsafe fn load(library: &'static Library, name: &'static str) -> Result<Self> {
         // SAFETY: the caller's contract, and the library is never unloaded.
         match unsafe { library.get::<F>(name.as_bytes()) } {
-            Ok(function) => Ok(Self { name, function: *function, first_success: Once::new() }),
+            Ok(function) => Ok(Self { name, function: *function, successes: 0.into() }),
             Err(cause) => Err(Error::new(
                 ErrorKind::Other,
                 format!("the GPU's driver has no {name} ({cause}); install a newer one"),

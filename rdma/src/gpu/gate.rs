@@ -51,7 +51,7 @@ impl Drop for Visit {
 }
 
 /// Exit handlers run in reverse order, so this precedes those that a driver has added so far. It adds
-/// some as it is loaded, and may at the first call of each function.
+/// some as it is loaded, and may in any call.
 pub(super) fn precede_teardown() {
     // SAFETY: the handler can run on any thread, more than once, and does not unwind.
     unsafe { libc::atexit(close) };

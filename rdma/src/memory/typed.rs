@@ -12,7 +12,11 @@ impl Region {
     fn read_value<T: FromBytes>(&self, offset: usize) -> Result<T> {
         // Not as `[u8]`: `T` may have padding.
         let mut value = MaybeUninit::<T>::uninit();
-        // SAFETY: `value` has room for the copy, which fills it, and any bytes make a valid `T`.
+        if !self.backing.has_host_view() {
+            // HIP can report success for a copy that it did not make.
+            value = MaybeUninit::zeroed();
+        }
+        // SAFETY: `value` has room for the copy, which fills it unless it is zeroed, and any bytes make a valid `T`.
         unsafe {
             self.read_to(offset, value.as_mut_ptr().cast(), size_of::<T>())?;
             Ok(value.assume_init())

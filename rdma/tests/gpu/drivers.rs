@@ -18,6 +18,7 @@ tests! {
     with_no_driver_the_error_names_the_library,
     with_no_gpu_the_error_says_so,
     rocm_must_be_new_enough,
+    a_value_whose_copy_is_lost_is_zero,
     an_exiting_process_leaves_the_driver_alone,
     dmabuf_comes_first_and_peer_memory_second,
     with_neither_the_error_names_the_module,
@@ -33,6 +34,13 @@ pub fn play_scenario() -> Option<ExitCode> {
     let vendor = if words.contains("CUDA") { Vendor::Cuda } else { Vendor::Rocm };
     if words.contains("exit") {
         copy_while_exiting(vendor).unwrap();
+        return Some(ExitCode::SUCCESS);
+    }
+    if words.contains("value") {
+        let tensor = Tensor::new(&Gpu::open(vendor, 0).unwrap(), 0..4).unwrap();
+        tensor.storage.write(0, &[1; 8192]).unwrap();
+        let value: [u8; 8192] = tensor.storage.read_value(0).unwrap();
+        print!("{:?}\n0", BTreeSet::from(value));
         return Some(ExitCode::SUCCESS);
     }
     let only =
@@ -163,6 +171,11 @@ fn rocm_must_be_new_enough(_: &Fixture, gpu: &Gpu) -> Outcome {
 
 fn an_exiting_process_leaves_the_driver_alone(_: &Fixture, gpu: &Gpu) -> Outcome {
     assert_outcome(format!("{gpu}, exit"), "", &["the process is exiting"])
+}
+
+fn a_value_whose_copy_is_lost_is_zero(_: &Fixture, gpu: &Gpu) -> Outcome {
+    let bytes = if gpu.vendor() == Vendor::Rocm { "{0}" } else { "{1}" };
+    assert_outcome(format!("{gpu}, value"), "lost-copies", &[bytes])
 }
 
 fn dmabuf_comes_first_and_peer_memory_second(fixture: &Fixture, gpu: &Gpu) -> Outcome {
