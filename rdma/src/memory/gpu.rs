@@ -170,6 +170,8 @@ impl GpuMemory {
 impl CopiedMemory for GpuMemory {
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), String> {
         let offset = address.wrapping_sub(self.address) as usize;
+        // If HIP loses the copy, a peer must not get what an earlier packet left here.
+        into.fill(0);
         // SAFETY: the slice is writable.
         unsafe { self.copy_out(offset, into.as_mut_ptr(), into.len()) }.map_err(|it| it.to_string())
     }
