@@ -8,3 +8,14 @@ speed_up_guest() {
   mount -t tmpfs none /etc/libibverbs.d
   echo "driver $1" >"/etc/libibverbs.d/$1.driver"
 }
+
+# matrix NAME: runs the command lines of that file in ci/matrix.
+matrix() {
+  /usr/bin/python3 "$CI_DIR/lib/perftest_matrix.py" "$BIN/rdma-bench" "$CI_DIR/matrix/$1"
+}
+
+# The rig only keeps the matrix's ports free.
+matrix_on_soft() {
+  unset RDMA_SOFT_ADDR
+  RDMA_TEST_ADDR=127.0.0.1 LD_PRELOAD=$BIN/librdma_preload.so matrix "$1"
+}
