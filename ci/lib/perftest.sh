@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Running many short programs in a guest.
+# Running rdma-bench against perftest, on the embedded device and in a guest.
 
 # speed_up_guest DEVICE: programs start twice as fast when the emulator can reuse its translations,
 # and when libibverbs loads one provider, not all.
