@@ -99,21 +99,21 @@ fn headlines(document: &Document) -> BTreeMap<u32, f64> {
 }
 
 fn changed_settings(before: &Document, after: &Document) -> Result<Vec<(String, String, String)>> {
+    fn names(group: &Value) -> impl Iterator<Item = &String> {
+        group.as_object().into_iter().flat_map(|settings| settings.keys())
+    }
     let (before, after) = (serde_json::to_value(before)?, serde_json::to_value(after)?);
     let shown = |value: &Value| {
         if value.is_null() { "none".into() } else { printable(&document::cell(value)) }
     };
     let mut changes = Vec::new();
     for group in ["plan", "tuning", "setup"] {
-        let names = |of: &Value| {
-            Vec::from_iter(of.as_object().into_iter().flatten().map(|it| it.0.clone()))
-        };
-        let added =
-            names(&after[group]).into_iter().filter(|name| before[group].get(name).is_none());
-        for name in &Vec::from_iter(names(&before[group]).into_iter().chain(added)) {
-            let old = &before[group][name];
-            if *old != after[group][name] && !INCIDENTAL.contains(&name.as_str()) {
-                changes.push((name.clone(), shown(old), shown(&after[group][name])));
+        let (were, are) = (&before[group], &after[group]);
+        let added = names(are).filter(|name| were.get(name).is_none());
+        for name in names(were).chain(added) {
+            let (old, new) = (&were[name], &are[name]);
+            if old != new && !INCIDENTAL.contains(&name.as_str()) {
+                changes.push((name.clone(), shown(old), shown(new)));
             }
         }
     }

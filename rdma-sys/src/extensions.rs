@@ -143,8 +143,7 @@ pub struct Extensions {
     pub senders: Option<Senders>,
     /// SRD. It is for contexts of the `efa` driver alone.
     pub srd: Option<SrdCalls>,
-    /// Makes a queue pair whose messages never arrive in their completions. It is for contexts of the
-    /// `mlx5` driver alone.
+    /// Makes a queue pair with scatter to CQE off. It is for contexts of the `mlx5` driver alone.
     pub create_qp_without_scatter: Option<CreateQp>,
     /// Registers memory that the device is to reach through its owner's copies.
     pub register_copied: Option<RegisterCopied>,

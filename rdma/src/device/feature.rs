@@ -169,7 +169,7 @@ impl Context {
         self.quirks().copies_receives && !(self.quirks().reads_scatter_variable && turned_off())
     }
 
-    /// What makes a queue pair whose provider copies no message, where one normally does.
+    /// The call that makes a queue pair with scatter to CQE off. Only mlx5 has one.
     pub(crate) fn without_copies(&self) -> Result<CreateQp> {
         let create = self.provider().extensions.create_qp_without_scatter;
         let create = create.filter(|_| self.quirks().reads_scatter_variable);

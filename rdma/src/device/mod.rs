@@ -21,7 +21,7 @@ pub(crate) use ip::{Host, HostAddress, Reach};
 pub use list::Device;
 pub(crate) use list::allow_opening;
 #[cfg(any(feature = "cuda", feature = "rocm"))]
-pub(crate) use nearest::{canonical_pci_address, sysfs_root};
+pub(crate) use nearest::{canonical_pci_address, not_a_pci_address, sysfs_root};
 pub use port::{LinkLayer, Mtu, PhysicalState, Port, PortState, Speed, Width};
 pub(crate) use provider::Provider;
 pub(crate) use quirks::Quirks;

@@ -92,9 +92,7 @@ impl Sysfs {
     }
 
     fn function(&self, address: &str) -> Result<Target> {
-        let name = canonical_pci_address(address).ok_or_else(|| {
-            Error::invalid(format!("{address:?} is not a PCI address; write it as 0000:3b:00.0"))
-        })?;
+        let name = canonical_pci_address(address).ok_or_else(|| not_a_pci_address(address))?;
         let folder =
             fs::canonicalize(self.0.join("bus/pci/devices").join(&name)).map_err(|_| {
                 Error::invalid(format!("there is no PCI function {name}; `lspci -D` lists them"))
@@ -134,6 +132,10 @@ fn pci_path(folder: &Path) -> Vec<String> {
 fn numa_node(folder: &Path) -> Option<u32> {
     let text = folder.ancestors().find_map(|it| fs::read_to_string(it.join("numa_node")).ok());
     text?.trim().parse().ok()
+}
+
+pub(crate) fn not_a_pci_address(text: &str) -> Error {
+    Error::invalid(format!("{text:?} is not a PCI address; write it as 0000:3b:00.0"))
 }
 
 /// `[DOMAIN:]BUS:DEVICE.FUNCTION` as the kernel spells it.

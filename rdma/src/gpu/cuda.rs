@@ -148,8 +148,7 @@ impl Specifics for Cuda {
         let len = (lead as usize + len).next_multiple_of(page);
         // SAFETY: the call checks the range, and writes a new descriptor to the local.
         unsafe {
-            let code = (export.function)(&mut fd, address - lead, len, HANDLE_TYPE_DMA_BUF_FD, 0);
-            match export.returned(code) {
+            match code_of!(export, &mut fd, address - lead, len, HANDLE_TYPE_DMA_BUF_FD, 0) {
                 NOT_SUPPORTED => Err(lacking("the driver cannot export this memory as a dmabuf")),
                 code => self.check(export.name, code).map(|()| Dmabuf::adopt(fd, lead)),
             }

@@ -51,10 +51,17 @@ macro_rules! entries {
     };
 }
 
+/// Calls an entry, and gives its code.
+macro_rules! code_of {
+    ($entry:expr $(, $argument:expr)*) => {
+        $entry.returned(($entry.function)($($argument),*))
+    };
+}
+
 /// Calls an entry, and has the vendor's part explain a failure.
 macro_rules! call {
     ($own:expr, $entry:expr $(, $argument:expr)*) => {
-        $own.check($entry.name, $entry.returned(($entry.function)($($argument),*)))
+        $own.check($entry.name, code_of!($entry $(, $argument)*))
     };
 }
 
@@ -220,8 +227,8 @@ fn count_gpus(calls: &Common, own: &dyn Specifics) -> Result<u32> {
     let mut count = 0;
     // SAFETY: the flags must be 0, and the count is written to a local.
     let (call, code) = unsafe {
-        match calls.init.returned((calls.init.function)(0)) {
-            0 => (calls.count.name, calls.count.returned((calls.count.function)(&mut count))),
+        match code_of!(calls.init, 0) {
+            0 => (calls.count.name, code_of!(calls.count, &mut count)),
             code => (calls.init.name, code),
         }
     };

@@ -21,7 +21,7 @@ static GATES: [Gate; Vendor::ALL.len()] =
     [const { Gate { owner: AtomicU32::new(0), visits: AtomicUsize::new(0) } }; Vendor::ALL.len()];
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
-/// Leave to call a driver, for which an exit waits.
+/// Permission to call a driver. An exit waits until it is dropped.
 pub(super) struct Visit(&'static Gate);
 
 impl Visit {

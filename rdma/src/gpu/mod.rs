@@ -33,7 +33,7 @@ use std::sync::Arc;
 pub(crate) use self::driver::Dmabuf;
 use self::driver::Driver;
 use self::session::{Handle, Session};
-use crate::device::canonical_pci_address;
+use crate::device::{canonical_pci_address, not_a_pci_address};
 use crate::{Device, Error, ErrorKind, Result};
 
 /// Whose driver a GPU has.
@@ -168,11 +168,7 @@ impl Gpu {
         // The drivers let one leave out the function.
         let function = if pci_address.contains('.') { "" } else { ".0" };
         let wanted = canonical_pci_address(&format!("{}{function}", pci_address.trim()));
-        let wanted = wanted.ok_or_else(|| {
-            Error::invalid(format!(
-                "{pci_address:?} is not a PCI address; write it as 0000:3b:00.0"
-            ))
-        })?;
+        let wanted = wanted.ok_or_else(|| not_a_pci_address(pci_address))?;
         let found = Self::list(vendor)?.into_iter().find(|gpu| gpu.pci_address() == wanted);
         found.ok_or_else(|| missing(vendor, format_args!("at {wanted}")))
     }

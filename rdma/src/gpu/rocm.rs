@@ -39,7 +39,7 @@ fn load() -> Result<Loaded> {
     // ROCm's packages do not always put their folder on the loader's path.
     let folder = env::var("ROCM_PATH").unwrap_or_else(|_| "/opt/rocm".into()) + "/lib/";
     let files = ["", &folder].map(|at| [7, 6].map(|major| format!("{at}libamdhip64.so.{major}")));
-    let fix = "install ROCm 6 or 7, and set ROCM_PATH unless it is in /opt/rocm";
+    let fix = "install ROCm 6.1 to 7, and set ROCM_PATH unless it is in /opt/rocm";
     let library = open_library("libamdhip64", files.as_flattened(), fix)?;
     let common = [
         "hipInit",
@@ -135,7 +135,7 @@ impl Specifics for Rocm {
         let (mut fd, mut offset) = (-1, 0);
         // SAFETY: the call checks the range, and writes a new descriptor and its offset to the locals.
         unsafe {
-            match export.returned((export.function)(address, len, &mut fd, &mut offset)) {
+            match code_of!(export, address, len, &mut fd, &mut offset) {
                 0 => Ok(Dmabuf::adopt(fd, offset)),
                 HSA_INVALID_AGENT => Err(lacking("this GPU cannot export a dmabuf".into())),
                 status => Err(Error::new(

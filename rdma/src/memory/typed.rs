@@ -16,7 +16,8 @@ impl Region {
             // HIP can report success for a copy that it did not make.
             value = MaybeUninit::zeroed();
         }
-        // SAFETY: `value` has room for the copy, which fills it unless it is zeroed, and any bytes make a valid `T`.
+        // SAFETY: `value` has room for the copy, which fills it unless it is zeroed, and any
+        // bytes make a valid `T`.
         unsafe {
             self.read_to(offset, value.as_mut_ptr().cast(), size_of::<T>())?;
             Ok(value.assume_init())

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::{Command, ExitCode};
 use std::sync::{Mutex, mpsc};
-use std::time::Duration;
+use std::thread::JoinHandle;
 use std::{env, fs, thread};
 
 use rdma::gpu::{Direct, Gpu, Vendor};
@@ -74,23 +74,23 @@ fn scenario(vendor: Vendor, only: Option<Direct>) -> Outcome<Option<Direct>> {
 /// One thread copies all the while. The handler is older than the driver's, as the embedded device's is,
 /// and so runs later.
 fn copy_while_exiting(vendor: Vendor) -> Result<()> {
-    static TENSOR: Mutex<Option<Tensor>> = Mutex::new(None);
+    static LEFT: Mutex<Option<(Tensor, JoinHandle<()>)>> = Mutex::new(None);
     extern "C" fn copy() {
-        let tensor = TENSOR.lock().unwrap().take().unwrap();
-        // The other thread gets the time to go wrong.
-        thread::sleep(Duration::from_millis(20));
+        let (tensor, copier) = LEFT.lock().unwrap().take().unwrap();
+        // It ends when it is refused. The test driver aborts if it is not.
+        copier.join().unwrap();
         print!("{:?}\n0", tensor.storage.write(0, b"late"));
     }
     // SAFETY: the handler can run on any thread.
     unsafe { libc::atexit(copy) };
     let tensor = Tensor::new(&Gpu::open(vendor, 0)?, 0..4)?;
     let (region, (copied, has_copied)) = (tensor.storage.clone(), mpsc::sync_channel(0));
-    *TENSOR.lock().unwrap() = Some(tensor);
-    thread::spawn(move || {
+    let copier = thread::spawn(move || {
         while region.write(0, &[1; 1 << 16]).is_ok() {
             let _heard_once = copied.send(());
         }
     });
+    *LEFT.lock().unwrap() = Some((tensor, copier));
     has_copied.recv().unwrap();
     Ok(())
 }
