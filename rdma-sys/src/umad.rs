@@ -55,6 +55,9 @@ entries! {
     fn umad_release_ca(ca: *mut umad_ca_t) -> c_int;
     fn umad_get_port(ca_name: *const c_char, portnum: c_int, port: *mut umad_port_t) -> c_int;
     fn umad_release_port(port: *mut umad_port_t) -> c_int;
+    fn umad_get_issm_path(
+        ca_name: *const c_char, portnum: c_int, path: *mut c_char, max: c_int
+    ) -> c_int;
     fn umad_open_port(ca_name: *const c_char, portnum: c_int) -> c_int;
     fn umad_close_port(portid: c_int) -> c_int;
     fn umad_get_fd(portid: c_int) -> c_int;

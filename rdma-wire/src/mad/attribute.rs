@@ -1,11 +1,6 @@
 //! What all attributes share: how one is asked for, and how it is taken from the response.
 
-use super::{BASE_VERSION, Error, Header, Mad, sa, smp};
-
-const GET: u8 = 0x01;
-const GET_RESPONSE: u8 = 0x81;
-/// Only the subnet administrator has this method.
-const DELETE_RESPONSE: u8 = 0x95;
+use super::{BASE_VERSION, Error, Header, Mad, method, sa, smp};
 
 /// What a Get asks for, and its response carries.
 pub trait Attribute: Sized {
@@ -18,25 +13,40 @@ pub trait Attribute: Sized {
     ///
     /// If the datagram is no response, is about something else, or bears an error status.
     fn parse(response: &Mad) -> Result<Self, Error>;
+
+    /// Reads the attribute from its place in a datagram, whatever the header says.
+    fn of(mad: &Mad) -> Self;
+
+    /// Writes the attribute to its place in a datagram, and zeroes the rest of the data.
+    fn put(&self, mad: &mut Mad);
 }
 
-/// Implements [`Attribute`] for records of one class that start `offset` bytes into the datagram.
+/// Implements [`Attribute`] for records of one class, whose data is the `len` bytes at `offset`.
 macro_rules! attributes {
-    (class $class:expr, offset $offset:expr; $($name:ident = $id:literal,)*) => {$(
+    (class $class:expr, offset $offset:expr, len $len:expr; $($name:ident = $id:literal,)*) => {$(
         impl $crate::mad::Attribute for $name {
             const ID: u16 = $id;
 
             fn parse(response: &Mad) -> Result<Self, $crate::mad::Error> {
                 $crate::mad::attribute::check(response, $class, $id)?;
-                Ok(Self::read(response, bytes($offset, $crate::mad::SIZE - $offset)))
+                Ok(Self::of(response))
+            }
+
+            fn of(mad: &Mad) -> Self {
+                Self::read(mad, bytes($offset, $len))
+            }
+
+            fn put(&self, mad: &mut Mad) {
+                mad[$offset..][..$len].fill(0);
+                self.write(mad, bytes($offset, $len));
             }
         }
     )*};
 }
 
 pub(super) fn get(class: u8, class_version: u8, attribute: u16) -> Header {
-    let base_version = BASE_VERSION;
-    Header { base_version, class, class_version, method: GET, attribute, ..Header::default() }
+    let (base_version, method) = (BASE_VERSION, method::GET);
+    Header { base_version, class, class_version, method, attribute, ..Header::default() }
 }
 
 pub(super) fn check(response: &Mad, class: u8, attribute: u16) -> Result<(), Error> {
@@ -45,8 +55,8 @@ pub(super) fn check(response: &Mad, class: u8, attribute: u16) -> Result<(), Err
     let status = if class == smp::CLASS { header.status & 0x7fff } else { header.status };
     if header.class != class {
         Err(Error::Class(header.class))
-    } else if header.method != GET_RESPONSE
-        && (class, header.method) != (sa::CLASS, DELETE_RESPONSE)
+    } else if header.method != method::response_to(method::GET)
+        && (class, header.method) != (sa::CLASS, method::response_to(method::DELETE))
     {
         Err(Error::Method(header.method))
     } else if status != 0 {

@@ -91,6 +91,18 @@ impl<const N: usize> Field for [u8; N] {
     }
 }
 
+impl<const N: usize> Field for [u16; N] {
+    fn read(record: &[u8], span: Span) -> Self {
+        std::array::from_fn(|index| u16::read(&record[span.range()], bytes(2 * index, 2)))
+    }
+
+    fn write(&self, record: &mut [u8], span: Span) {
+        for (index, value) in self.iter().enumerate() {
+            value.write(&mut record[span.range()], bytes(2 * index, 2));
+        }
+    }
+}
+
 /// Declares a struct, and its wire form from the span after each field. The default is all zeros.
 macro_rules! record {
     ($(#[$doc:meta])* pub struct $name:ident {

@@ -22,6 +22,56 @@ pub const BASE_VERSION: u8 = 1;
 /// The Q_Key of queue pair 1.
 pub const GSI_QKEY: u32 = 0x8001_0000;
 
+/// The values of [`Header::method`].
+pub mod method {
+    /// Reads an attribute.
+    pub const GET: u8 = 0x01;
+    /// Writes an attribute.
+    pub const SET: u8 = 0x02;
+    /// Tells the subnet manager of an event.
+    pub const TRAP: u8 = 0x05;
+    /// The response to a trap, although it lacks the [`RESPONSE`] bit.
+    pub const TRAP_REPRESS: u8 = 0x07;
+    /// Reads all matching records of the subnet administrator.
+    pub const GET_TABLE: u8 = 0x12;
+    /// Traces a path at the subnet administrator.
+    pub const GET_TRACE_TABLE: u8 = 0x13;
+    /// Reads several paths of the subnet administrator.
+    pub const GET_MULTI: u8 = 0x14;
+    /// Removes a record of the subnet administrator.
+    pub const DELETE: u8 = 0x15;
+    /// The bit that marks a response.
+    pub const RESPONSE: u8 = 0x80;
+
+    /// Whether a datagram with this method expects a response, and is not one itself.
+    pub fn is_request(method: u8) -> bool {
+        method & RESPONSE == 0 && method != TRAP_REPRESS
+    }
+
+    /// The method of the response to a request.
+    pub fn response_to(request: u8) -> u8 {
+        match request {
+            SET => GET | RESPONSE,
+            TRAP => TRAP_REPRESS,
+            other => other | RESPONSE,
+        }
+    }
+}
+
+/// The values of [`Header::status`] that all classes share.
+pub mod status {
+    /// The request should be sent again later.
+    pub const BUSY: u16 = 1;
+    /// The base version or the class version is not supported.
+    pub const BAD_VERSION: u16 = 1 << 2;
+    /// The method is not supported.
+    pub const UNSUPPORTED_METHOD: u16 = 2 << 2;
+    /// The attribute is not supported with this method.
+    pub const UNSUPPORTED_ATTRIBUTE: u16 = 3 << 2;
+    /// A field of the attribute, or the modifier, has a value that is not allowed.
+    pub const INVALID_VALUE: u16 = 7 << 2;
+}
+
 /// One datagram.
 pub type Mad = [u8; SIZE];
 
@@ -91,6 +141,11 @@ impl Header {
             BASE_VERSION => Ok(header),
             other => Err(Error::BaseVersion(other)),
         }
+    }
+
+    /// The header of a datagram, whatever its version.
+    pub fn of(mad: &Mad) -> Self {
+        Self::read(mad, bytes(0, HEADER_SIZE))
     }
 
     /// A datagram with this header and a zeroed body.

@@ -18,7 +18,7 @@ pub fn get<A: Attribute>(port: u8) -> Mad {
 }
 
 attributes! {
-    class CLASS, offset DATA;
+    class CLASS, offset DATA, len 192;
     ClassPortInfo = 0x01,
     PortCounters = 0x12,
     PortCountersExtended = 0x1d,

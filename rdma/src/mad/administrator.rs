@@ -7,6 +7,7 @@
 use std::thread;
 use std::time::Duration;
 
+use rdma_wire::mad::status::BUSY;
 use rdma_wire::mad::{self, Attribute, Mad, sa};
 
 use super::Agent;
@@ -16,8 +17,6 @@ use crate::{Deadline, Error, ErrorKind, Gid, Result};
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The pause before asking again.
 const RETRY_DELAY: Duration = Duration::from_millis(50);
-/// The MAD status by which the SA asks to be tried again.
-const BUSY: u16 = 1;
 
 impl Agent {
     /// Makes the port with the GID `port` a full member of a multicast group, which is created if
@@ -81,7 +80,8 @@ impl Agent {
             self.ports.gsi.refresh()?;
             let lid = self.ports.gsi.info.manager_lid;
             if lid == 0 {
-                let message = "no subnet manager has set up this port; start one, such as opensm";
+                let message = "no subnet manager has set up this port; start one, such as \
+                               `rdma-fabric manage` or opensm";
                 return Err(Error::new(ErrorKind::NoPath, message));
             }
             let query = self.submit(Some(lid), request, at_most(RESPONSE_TIMEOUT))?;

@@ -1,4 +1,6 @@
-//! [`Agent`]: gives each request a transaction ID, and matches responses and timeouts to the requests that are outstanding. `port_pair` does the sending and receiving, and `administrator` and `path` add the queries to the subnet administrator.
+//! [`Agent`]: gives each request a transaction ID, and matches responses and timeouts to the
+//! requests that are outstanding. `port_pair` does the sending and receiving, and `administrator`
+//! and `path` add the queries to the subnet administrator.
 
 #![forbid(unsafe_code)]
 
@@ -8,6 +10,7 @@ use std::time::Duration;
 
 use rdma_wire::mad::{Mad, smp};
 
+use super::port::ReceivedMad;
 use super::port_pair::PortPair;
 use crate::{Deadline, Error, ErrorKind, Result};
 
@@ -102,7 +105,8 @@ impl Agent {
         self.last_transaction = self.last_transaction.wrapping_add(1);
         let mut request = *request;
         request[TRANSACTION].copy_from_slice(&self.last_transaction.to_be_bytes());
-        self.ports.send(lid.unwrap_or(smp::PERMISSIVE_LID), &request, timeout)?;
+        let [_, class, ..] = request;
+        self.ports.carrying(class).send(lid.unwrap_or(smp::PERMISSIVE_LID), &request, timeout)?;
         let query = QueryId(self.last_transaction);
         self.outstanding.push((query, timeout.into()));
         Ok(query)
@@ -134,21 +138,31 @@ impl Agent {
 
     fn receive(&mut self) -> Result<Option<Answer>> {
         while !self.outstanding.is_empty() {
-            let first = self.outstanding.iter().fold(Deadline::NEVER, |all, it| all.earliest(it.1));
-            // Receive even if a deadline has passed: the process may have been stopped while the
-            // response arrived.
-            let received = self.ports.receive(first.remaining().unwrap_or(Duration::MAX))?;
-            let index = match &received {
-                Some(received) => self.outstanding.iter().position(|(QueryId(transaction), _)| {
-                    received.datagram[TRANSACTION] == transaction.to_be_bytes()
-                }),
-                None => self.outstanding.iter().position(|(_, deadline)| deadline.has_passed()),
-            };
-            if let Some(index) = index {
-                let response = received.filter(|it| !it.timed_out).map(|it| it.datagram);
-                return Ok(Some(Answer { query: self.outstanding.swap_remove(index).0, response }));
+            let received = self.wait(Deadline::NEVER)?;
+            if let Some(answer) = self.settle(received) {
+                return Ok(Some(answer));
             }
         }
         Ok(None)
+    }
+
+    /// Waits for a MAD, until `deadline` or until the first request times out.
+    pub(super) fn wait(&mut self, deadline: Deadline) -> Result<Option<ReceivedMad>> {
+        let first = self.outstanding.iter().fold(deadline, |all, it| all.earliest(it.1));
+        // Receive even if a deadline has passed: the process may have been stopped while the
+        // response arrived.
+        self.ports.receive(first.remaining().unwrap_or(Duration::MAX))
+    }
+
+    /// Ends the request that a MAD answers, or with `None` one that has timed out.
+    pub(super) fn settle(&mut self, received: Option<ReceivedMad>) -> Option<Answer> {
+        let index = match &received {
+            Some(received) => self.outstanding.iter().position(|(QueryId(transaction), _)| {
+                received.datagram[TRANSACTION] == transaction.to_be_bytes()
+            }),
+            None => self.outstanding.iter().position(|(_, deadline)| deadline.has_passed()),
+        }?;
+        let response = received.filter(|it| !it.timed_out).map(|it| it.datagram);
+        Some(Answer { query: self.outstanding.swap_remove(index).0, response })
     }
 }

@@ -27,15 +27,18 @@
 
 #![doc(alias("libibumad", "umad_register2", "umad_register_oui", "umad_set_grh"))]
 #![doc(alias("umad_set_grh_net", "umad_get_fd", "umad_get_mad_addr"))]
-#![doc(alias("umad_get_pkey", "umad_get_issm_path", "umad_get_ca_portguids"))]
+#![doc(alias("umad_get_pkey", "umad_get_ca_portguids"))]
 #![doc(alias("umad_get_ca_device_list", "umad_sort_ca_device_list"))]
 #![doc(alias("umad_free_ca_device_list", "umad_debug", "umad_dump"))]
 #![doc(alias = "umad_addr_dump")]
 
 // From the bottom up: `port` wraps one libibumad port, `port_pair` sends each class on the right
 // port, `agent` matches responses to requests, and `administrator` and `path` query the SA.
+// `manager` receives requests too, for the subnet manager of `rdma-fabric`, and `issm` announces it.
 mod administrator;
 mod agent;
+mod issm;
+mod manager;
 mod path;
 mod port;
 mod port_pair;
@@ -43,4 +46,6 @@ mod port_pair;
 mod tests;
 
 pub use agent::{Agent, Answer, QueryId};
+#[doc(hidden)]
+pub use manager::{Incoming, ManagerAgent, Request};
 pub use path::PathRecord;

@@ -67,12 +67,7 @@ impl PathRecord {
     #[doc(alias("ibv_rate", "ibv_rate_to_mbps", "ibv_rate_to_mult", "mbps_to_ibv_rate"))]
     #[doc(alias = "mult_to_ibv_rate")]
     pub fn rate_gbps(&self) -> Option<f64> {
-        // The rates of `enum ibv_rate`, whose codes start at 2.
-        const FROM_CODE_2: [f64; 23] = [
-            2.5, 10., 30., 5., 20., 40., 60., 80., 120., 14., 56., 112., 168., 25., 100., 200.,
-            300., 28., 50., 400., 600., 800., 1200.,
-        ];
-        FROM_CODE_2.get(usize::from(self.0.rate).checked_sub(2)?).copied()
+        sa::rate_gbps(self.0.rate)
     }
 }
 

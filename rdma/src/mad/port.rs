@@ -1,39 +1,47 @@
-//! [`UmadPort`]: one open port of libibumad, which sends and receives single MADs. It registers a kernel agent for each management class on first use. `port_pair` chooses which port carries which class.
+//! [`UmadPort`]: one open port of libibumad, which sends and receives MADs. It registers a kernel
+//! agent for each management class on first use. `port_pair` chooses which port carries which class.
 
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CString, c_char, c_int, c_long, c_void};
 use std::time::Duration;
 use std::{io, ptr, slice};
 
-use rdma_sys::{Umad, ib_user_mad, umad_port_t};
+use rdma_sys::{Umad, ib_mad_addr_t, ib_user_mad, umad_port_t};
 use rdma_wire::mad::{GSI_QKEY, Mad, SIZE, sa, smp};
 
 use crate::{Error, ErrorKind, Result};
 
-/// The management class of subnet management packets (SMPs) that are routed by LID. `smp::CLASS` is
-/// that of directed-route ones.
-const LID_ROUTED_SMP: u8 = 0x01;
 /// `IsSMdisabled` in the capability mask of PortInfo.
 const SM_DISABLED: u32 = 1 << 10;
 const HEADER: usize = size_of::<ib_user_mad>();
+/// How often the kernel sends an unacknowledged packet of a long response again.
+const RMPP_RETRIES: c_int = 3;
 
 /// What `umad_send` and `umad_recv` take: a header, and then the MAD. The header is shorter on old
-/// kernels, and the MAD then starts earlier than `payload`.
-#[repr(C)]
-struct UmadBuffer {
-    header: ib_user_mad,
-    payload: Mad,
-}
+/// kernels, and the MAD then overlaps the end of `ib_user_mad`.
+struct UmadBuffer(Vec<u64>);
 
 impl UmadBuffer {
-    fn new() -> Self {
-        Self { header: ib_user_mad::default(), payload: [0; SIZE] }
+    /// Zeroed, with room for a MAD of `len` bytes.
+    fn new(len: usize) -> Self {
+        Self(vec![0; (HEADER + len).div_ceil(8)])
     }
 
-    /// The MAD, given the header's length from `umad_size`.
-    fn datagram(&mut self, header_len: usize) -> &mut [u8] {
-        // SAFETY: a packet consists of integers, with no padding.
-        let bytes = unsafe { &mut *ptr::from_mut(self).cast::<[u8; HEADER + SIZE]>() };
-        &mut bytes[header_len..][..SIZE]
+    fn as_mut_ptr(&mut self) -> *mut c_void {
+        self.0.as_mut_ptr().cast()
+    }
+
+    fn header(&mut self) -> &mut ib_user_mad {
+        const { assert!(align_of::<ib_user_mad>() <= align_of::<u64>()) };
+        // SAFETY: the words are aligned for a header and cover one, which is only integers.
+        unsafe { &mut *self.as_mut_ptr().cast() }
+    }
+
+    /// The first `len` bytes of the MAD, given the header's length from `umad_size`.
+    fn datagram(&mut self, header_len: usize, len: usize) -> &mut [u8] {
+        // SAFETY: these are the words' own bytes, and the header has no padding.
+        let bytes =
+            unsafe { slice::from_raw_parts_mut(self.as_mut_ptr().cast(), 8 * self.0.len()) };
+        &mut bytes[header_len..][..len]
     }
 }
 
@@ -100,7 +108,7 @@ pub(super) fn has_qp0(port: &umad_port_t) -> bool {
 
 /// Whether datagrams of this class travel on QP0. All others use QP1.
 pub(super) fn is_smp(class: u8) -> bool {
-    matches!(class, smp::CLASS | LID_ROUTED_SMP)
+    matches!(class, smp::CLASS | smp::LID_ROUTED_CLASS)
 }
 
 pub(super) fn text(field: &[c_char]) -> String {
@@ -108,7 +116,7 @@ pub(super) fn text(field: &[c_char]) -> String {
     String::from_utf8_lossy(&Vec::from_iter(bytes)).into()
 }
 
-fn c_name(device: &str) -> Result<CString> {
+pub(super) fn c_name(device: &str) -> Result<CString> {
     // libibumad copies names into arrays of this size.
     let fits = device.len() < rdma_sys::UMAD_CA_NAME_LEN as usize;
     let name = CString::new(device).ok().filter(|_| fits);
@@ -126,11 +134,25 @@ pub(super) struct ReceivedMad {
     /// Whether the kernel gave up on a request. `datagram` then has that request's header, and not
     /// a response.
     pub timed_out: bool,
+    pub sender: Sender,
+}
+
+/// Where a MAD came from, and the kernel agent that took it. A response goes back the same way.
+#[derive(Clone, Copy)]
+pub(super) struct Sender {
+    agent: c_int,
+    address: ib_mad_addr_t,
+}
+
+impl Sender {
+    pub fn lid(&self) -> u16 {
+        u16::from_be(self.address.lid)
+    }
 }
 
 /// An open `/dev/infiniband/umad*`.
 pub(super) struct UmadPort {
-    umad: &'static Umad,
+    pub umad: &'static Umad,
     id: c_int,
     header_len: usize,
     /// The kernel's agent for each class and class version in use.
@@ -176,12 +198,29 @@ impl UmadPort {
 
     /// The kernel's agent for a class and version, which is registered on first use.
     fn agent(&mut self, class: u8, version: u8) -> Result<c_int> {
-        if let Some(&(_, agent)) = self.agents.iter().find(|(key, _)| *key == [class, version]) {
-            return Ok(agent);
+        match self.agents.iter().find(|(key, _)| *key == [class, version]) {
+            Some(&(_, agent)) => Ok(agent),
+            None => self.register(class, version, &[]),
         }
-        // SAFETY: the port is open. Without a method mask, only responses arrive.
+    }
+
+    /// Registers a kernel agent. It receives the responses to its own requests, and other ports'
+    /// requests with these `methods`.
+    pub fn register(&mut self, class: u8, version: u8, methods: &[u8]) -> Result<c_int> {
+        const BITS: u8 = c_long::BITS as u8;
+        let mut mask: [c_long; 128 / BITS as usize] = Default::default();
+        methods.iter().for_each(|method| mask[usize::from(method / BITS)] |= 1 << (method % BITS));
+        // The kernel splits an administrator's long responses into packets (RMPP).
+        let rmpp = u8::from(class == sa::CLASS && !methods.is_empty());
+        // SAFETY: the port is open, and the mask has its 128 bits.
         let agent = unsafe {
-            (self.umad.umad_register)(self.id, class.into(), version.into(), 0, ptr::null_mut())
+            (self.umad.umad_register)(
+                self.id,
+                class.into(),
+                version.into(),
+                rmpp,
+                mask.as_mut_ptr(),
+            )
         };
         if agent < 0 {
             let action = format!("use management class {class:#04x} on {}", self.info.device);
@@ -201,8 +240,8 @@ impl UmadPort {
     pub fn send(&mut self, lid: u16, request: &Mad, timeout: Duration) -> Result<()> {
         let [_, class, version, ..] = *request;
         let agent = self.agent(class, version)?;
-        let mut packet = UmadBuffer::new();
-        let to = &mut packet.header.addr;
+        let mut packet = UmadBuffer::new(SIZE);
+        let to = &mut packet.header().addr;
         to.lid = lid.to_be();
         if !is_smp(class) {
             (to.qpn, to.qkey) = (1u32.to_be(), GSI_QKEY.to_be());
@@ -210,12 +249,36 @@ impl UmadPort {
         if class == sa::CLASS {
             to.sl = self.info.service_level;
         }
-        packet.datagram(self.header_len).copy_from_slice(request);
-        let pointer = ptr::from_mut(&mut packet).cast();
-        // SAFETY: the port is open, and the packet holds a header and `SIZE` bytes.
+        // SAFETY: the packet holds a header.
+        unsafe {
+            (self.umad.umad_set_pkey)(packet.as_mut_ptr(), self.info.partition_index as c_int)
+        };
+        self.transmit(agent, packet, request, milliseconds(timeout), 0)
+    }
+
+    /// Sends a response of any length.
+    pub fn respond(&mut self, to: &Sender, response: &[u8]) -> Result<()> {
+        let mut packet = UmadBuffer::new(response.len());
+        // The kernel does not report a request's Q_Key. QP0 has none.
+        let qkey = if to.address.qpn == 0 { 0 } else { GSI_QKEY.to_be() };
+        packet.header().addr = ib_mad_addr_t { qkey, ..to.address };
+        self.transmit(to.agent, packet, response, 0, RMPP_RETRIES)
+    }
+
+    /// Sends `mad` to the address in the header of `packet`.
+    fn transmit(
+        &mut self,
+        agent: c_int,
+        mut packet: UmadBuffer,
+        mad: &[u8],
+        timeout_ms: c_int,
+        retries: c_int,
+    ) -> Result<()> {
+        let len = c_int::try_from(mad.len()).map_err(|_| Error::invalid("a MAD of over 2 GiB"))?;
+        packet.datagram(self.header_len, mad.len()).copy_from_slice(mad);
+        // SAFETY: the port is open, and the packet holds a header and `len` bytes.
         let result = unsafe {
-            (self.umad.umad_set_pkey)(pointer, self.info.partition_index as c_int);
-            (self.umad.umad_send)(self.id, agent, pointer, SIZE as c_int, milliseconds(timeout), 0)
+            (self.umad.umad_send)(self.id, agent, packet.as_mut_ptr(), len, timeout_ms, retries)
         };
         if result < 0 {
             return Err(Error::os("send a management datagram", io::Error::last_os_error()));
@@ -223,23 +286,32 @@ impl UmadPort {
         Ok(())
     }
 
+    /// Waits for a MAD. Of one that came in several packets, it returns the first.
     pub fn receive(&mut self, timeout: Duration) -> Result<Option<ReceivedMad>> {
-        let (mut packet, mut len) = (UmadBuffer::new(), SIZE as c_int);
-        let pointer = ptr::from_mut(&mut packet).cast();
-        rdma_sys::set_errno(0);
-        // SAFETY: the port is open, and the packet has room for a header and `len` bytes.
-        let result =
-            unsafe { (self.umad.umad_recv)(self.id, pointer, &mut len, milliseconds(timeout)) };
-        if result < 0 {
-            let cause = io::Error::last_os_error();
-            return match (-result, cause.raw_os_error()) {
-                (libc::ETIMEDOUT, _) | (_, Some(libc::EINTR | libc::EAGAIN)) => Ok(None),
-                _ => Err(Error::os("receive a management datagram", cause)),
+        let mut room = SIZE as c_int;
+        loop {
+            let (mut packet, mut len) = (UmadBuffer::new(room as usize), room);
+            rdma_sys::set_errno(0);
+            // SAFETY: the port is open, and the packet has room for a header and `len` bytes.
+            let agent = unsafe {
+                (self.umad.umad_recv)(self.id, packet.as_mut_ptr(), &mut len, milliseconds(timeout))
             };
+            if agent >= 0 {
+                let ib_user_mad { status, addr: address, .. } = *packet.header();
+                let mut datagram = [0; SIZE];
+                datagram.copy_from_slice(packet.datagram(self.header_len, SIZE));
+                let sender = Sender { agent, address };
+                return Ok(Some(ReceivedMad { datagram, timed_out: status != 0, sender }));
+            }
+            let cause = io::Error::last_os_error();
+            match (-agent, cause.raw_os_error()) {
+                (libc::ETIMEDOUT, _) | (_, Some(libc::EINTR | libc::EAGAIN)) => return Ok(None),
+                // A long MAD stays first in the queue until it is read whole (`ib_umad_read` in
+                // Linux's drivers/infiniband/core/user_mad.c).
+                (libc::ENOSPC, _) if len > room => room = len,
+                _ => return Err(Error::os("receive a management datagram", cause)),
+            }
         }
-        let mut datagram = [0; SIZE];
-        datagram.copy_from_slice(packet.datagram(self.header_len));
-        Ok(Some(ReceivedMad { datagram, timed_out: packet.header.status != 0 }))
     }
 }
 

@@ -12,7 +12,6 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use rdma_sys::{UMAD_CA_NAME_LEN, UMAD_MAX_DEVICES, Umad, umad_ca_t};
-use rdma_wire::mad::Mad;
 
 use super::port::{LocalPortInfo, ReceivedMad, UmadPort, has_qp0, is_smp, milliseconds, text};
 use crate::{Error, Result};
@@ -55,10 +54,9 @@ impl PortPair {
         self.smi.as_ref().filter(|_| self.smi_was_named).unwrap_or(&self.gsi)
     }
 
-    pub fn send(&mut self, lid: u16, request: &Mad, timeout: Duration) -> Result<()> {
-        let [_, class, ..] = *request;
-        let port = self.smi.as_mut().filter(|_| is_smp(class)).unwrap_or(&mut self.gsi);
-        port.send(lid, request, timeout)
+    /// The port that carries a management class.
+    pub fn carrying(&mut self, class: u8) -> &mut UmadPort {
+        self.smi.as_mut().filter(|_| is_smp(class)).unwrap_or(&mut self.gsi)
     }
 
     /// Waits up to `timeout` for a MAD on either port. A signal can make it return `None` early.
