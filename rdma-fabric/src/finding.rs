@@ -84,6 +84,12 @@ pub enum FindingKind {
     FullCounter,
     /// The port or link at the root of a congestion tree, which makes the ports upstream wait.
     Congestion,
+    /// The subnet manager cannot configure the subnet, and has written nothing to it.
+    Unmanageable,
+    /// The subnet manager leaves a port out, for lack of a working link or a free LID.
+    LeftOut,
+    /// A node did not take a setting from the subnet manager.
+    WriteFailed,
 }
 
 /// One thing that is wrong.

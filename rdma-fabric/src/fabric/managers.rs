@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::fmt;
 
 use rdma::Result;
-use rdma_wire::mad::smp::{PortInfo, SmInfo};
+use rdma_wire::mad::smp::{PortInfo, Route, SmInfo};
 use serde::Serialize;
 
 use super::Fabric;
@@ -25,6 +25,19 @@ pub enum ManagerState {
     Discovering,
     /// It has been told to do nothing.
     Inactive,
+}
+
+impl ManagerState {
+    /// By the codes of SMState, as in rdma-core's infiniband-diags/sminfo.c.
+    const BY_CODE: [Self; 4] = [Self::Inactive, Self::Discovering, Self::Standby, Self::Master];
+
+    pub(crate) fn from_code(code: u8) -> Self {
+        Self::BY_CODE.get(usize::from(code)).copied().unwrap_or(Self::Inactive)
+    }
+
+    pub(crate) fn code(self) -> u8 {
+        Self::BY_CODE.iter().position(|&state| state == self).unwrap_or(0) as u8
+    }
 }
 
 impl fmt::Display for ManagerState {
@@ -78,32 +91,16 @@ impl Fabric {
     #[doc(alias = "sminfo")]
     pub fn managers(&mut self) -> Result<Managers> {
         let (mut pipeline, topology) = self.pipeline();
-        for (end, port) in topology.ports() {
-            let claims = port
-                .live
-                .info
-                .as_ref()
-                .is_some_and(|it| it.capabilities & PortInfo::IS_MANAGER != 0);
-            if let Some(route) = port.live.route.filter(|_| claims) {
-                pipeline.query::<SmInfo>(&route, 0, end);
-            }
+        for (end, route) in manager_ports(topology) {
+            pipeline.query::<SmInfo>(&route, 0, end);
         }
         let (mut managers, mut findings) = (Vec::new(), Vec::new());
         while let Some((at, reply)) = pipeline.next()? {
             let Some(SmInfo { guid, activity, priority, state, .. }) = reply.read() else {
-                let message =
-                    format!("the subnet manager on {} does not answer", topology.name_port(at));
-                let advice = "Check whether its process hangs, and restart it.";
-                findings.push(Finding::warning(Unanswered, message, advice).at([at]));
+                findings.push(silent_manager(topology, at));
                 continue;
             };
-            // The codes of SMState, as in rdma-core's infiniband-diags/sminfo.c.
-            let state = match state {
-                3 => ManagerState::Master,
-                2 => ManagerState::Standby,
-                1 => ManagerState::Discovering,
-                _ => ManagerState::Inactive,
-            };
+            let state = ManagerState::from_code(state);
             managers.push(Manager {
                 at,
                 guid: Guid(guid),
@@ -119,6 +116,20 @@ impl Fabric {
     }
 }
 
+/// The ports that claim to have a subnet manager, and the route to each.
+pub(crate) fn manager_ports(topology: &Topology) -> impl Iterator<Item = (End, Route)> {
+    topology.ports().filter_map(|(end, port)| {
+        let claims = port.live.info.as_ref()?.capabilities & PortInfo::IS_MANAGER != 0;
+        Some((end, port.live.route.filter(|_| claims)?))
+    })
+}
+
+pub(crate) fn silent_manager(topology: &Topology, at: End) -> Finding {
+    let message = format!("the subnet manager on {} does not answer", topology.name_port(at));
+    Finding::warning(Unanswered, message, "Check whether its process hangs, and restart it.")
+        .at([at])
+}
+
 /// A finding, unless there is exactly one master and at least one standby.
 fn check_roles(topology: &Topology, managers: &[Manager]) -> Option<Finding> {
     let ports =
@@ -130,7 +141,7 @@ fn check_roles(topology: &Topology, managers: &[Manager]) -> Option<Finding> {
             NoMaster,
             "no subnet manager is master, so new links stay inactive and paths are not resolved"
                 .into(),
-            "Start one, such as opensm. A standby takes over after it has missed a few polls.",
+            "Start one: `rdma-fabric manage`, or opensm. A standby takes over after it has missed a few polls.",
         ),
         1 if standbys.is_empty() => Finding::warning(
             NoStandby,

@@ -2,15 +2,16 @@
 //!
 //! `walk` discovers the topology. `managers`, `trace`, `routes` and `health` each add methods to
 //! `Fabric` that query the discovered nodes further. Subnet management packets (SMPs) and
-//! performance queries all go through `pipeline`, which limits how many are outstanding and retries
-//! lost ones.
+//! performance queries are values of `query`. They all go through `pipeline`, which limits how many
+//! are outstanding and retries lost ones.
 
 mod health;
-mod managers;
-mod pipeline;
-mod routes;
+pub(crate) mod managers;
+pub(crate) mod pipeline;
+pub(crate) mod query;
+pub(crate) mod routes;
 mod trace;
-mod walk;
+pub(crate) mod walk;
 
 use std::time::Duration;
 
@@ -23,7 +24,8 @@ pub use routes::{LinkLoad, Routes};
 pub use trace::{Hop, Trace};
 
 use crate::{End, Finding, FindingKind, Topology};
-use pipeline::Pipeline;
+use pipeline::{Pipeline, Window};
+use walk::Walk;
 
 /// How to reach the fabric.
 #[derive(Clone, Debug)]
@@ -67,11 +69,11 @@ impl Default for Options {
 /// ```
 #[derive(Debug)]
 pub struct Fabric {
-    agent: Agent,
-    options: Options,
+    pub(crate) agent: Agent,
+    pub(crate) options: Options,
     topology: Topology,
     /// The port that queries are sent from.
-    local_port: End,
+    pub(crate) local_port: End,
 }
 
 impl Fabric {
@@ -94,7 +96,11 @@ impl Fabric {
     #[doc(alias = "ibnetdiscover", alias = "ibnd_discover_fabric")]
     pub fn discover(options: &Options) -> Result<Self> {
         let mut agent = Agent::open(options.device.as_deref(), options.port)?;
-        let (topology, local_port) = walk::walk(&mut agent, options)?;
+        let (mut walk, mut window) = (Walk::new(options.management_key), Window::new(options));
+        while let Some((query, reply)) = window.next(&mut agent, &mut walk.queries)? {
+            walk.handle_reply(query, &reply);
+        }
+        let (topology, local_port) = walk.finish()?;
         Ok(Self { agent, options: options.clone(), topology, local_port })
     }
 
@@ -110,7 +116,7 @@ impl Fabric {
 }
 
 /// The finding for a discovered node that did not answer the query for `what`.
-fn unanswered(topology: &Topology, end: End, what: &str) -> Finding {
+pub(crate) fn unanswered(topology: &Topology, end: End, what: &str) -> Finding {
     let message = format!("{} did not give {what}", topology.name_cable(end));
     let advice = "Check the links on the way to it, or try more retries and a smaller window.";
     Finding::warning(FindingKind::Unanswered, message, advice).at(topology.both_ends(end))

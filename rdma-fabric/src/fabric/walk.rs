@@ -7,12 +7,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use rdma::mad::Agent;
 use rdma::{Error, ErrorKind, PhysicalState, PortState, Result};
 use rdma_wire::mad::smp::{MellanoxPortInfo, NodeDescription, NodeInfo, PortInfo, Route};
 
-use super::pipeline::{Pipeline, Reply};
-use super::{Options, unanswered};
+use super::query::{Queries, Reply};
+use super::unanswered;
 use crate::text::counted;
 use crate::topology::MAX_NODES;
 use crate::topology::link::{LinkMasks, Named};
@@ -24,7 +23,7 @@ const MELLANOX: u32 = 0x0002c9;
 const QDR: u8 = 4;
 
 /// What an outstanding query asks for.
-enum WalkQuery {
+pub(crate) enum WalkQuery {
     /// The NodeInfo of the node behind this port, or with `None` of the local node.
     NodeInfo(Option<End>, Route),
     /// The NodeDescription of this port's node.
@@ -47,9 +46,9 @@ enum ProbeFailure {
     DuplicateGuid(Guid),
 }
 
-/// The state of a walk in progress.
-struct Walk<'a> {
-    pipeline: Pipeline<'a, WalkQuery>,
+/// A walk in progress. It is over when all its queries have had their replies.
+pub(crate) struct Walk {
+    pub queries: Queries<WalkQuery>,
     nodes: HashMap<Guid, Node>,
     /// Known once the local node has answered.
     local_port: Option<End>,
@@ -60,30 +59,32 @@ struct Walk<'a> {
     unanswered_counts: BTreeMap<End, u64>,
 }
 
-/// Discovers the subnet. Returns its topology and the local port.
-pub(super) fn walk(agent: &mut Agent, options: &Options) -> Result<(Topology, End)> {
-    let mut walk = Walk {
-        pipeline: Pipeline::new(agent, options),
-        nodes: HashMap::new(),
-        local_port: None,
-        fdr10: HashMap::new(),
-        failed_probes: BTreeMap::new(),
-        unanswered_counts: BTreeMap::new(),
-    };
-    walk.pipeline.query::<NodeInfo>(&Route::LOCAL, 0, WalkQuery::NodeInfo(None, Route::LOCAL));
-    while let Some((query, reply)) = walk.pipeline.next()? {
-        walk.handle_reply(query, &reply)?;
+impl Walk {
+    pub fn new(management_key: u64) -> Self {
+        let mut queries = Queries::new(management_key);
+        queries.get::<NodeInfo>(&Route::LOCAL, 0, WalkQuery::NodeInfo(None, Route::LOCAL));
+        Self {
+            queries,
+            nodes: HashMap::new(),
+            local_port: None,
+            fdr10: HashMap::new(),
+            failed_probes: BTreeMap::new(),
+            unanswered_counts: BTreeMap::new(),
+        }
     }
-    let local_port = walk.local_port.ok_or_else(|| {
-        let message = "the local port does not answer subnet management packets; it may want an \
-                       M_Key, or be a virtual function";
-        Error::new(ErrorKind::Unreachable, message)
-    })?;
-    Ok((walk.finish(), local_port))
-}
 
-impl Walk<'_> {
-    fn handle_reply(&mut self, query: WalkQuery, reply: &Reply) -> Result<()> {
+    /// Whether a query crosses a link that is not Active, to a node that may well be starting up.
+    pub fn probes_new_link(&self, query: &WalkQuery) -> bool {
+        let WalkQuery::NodeInfo(Some(from), _) = query else { return false };
+        let info = self.nodes[&from.node].port(from.port).and_then(|port| port.live.info.as_ref());
+        info.is_some_and(|info| info.state < PortInfo::ACTIVE)
+    }
+
+    pub fn handle_reply(&mut self, query: WalkQuery, reply: &Reply) {
+        // `finish` reports it.
+        if self.nodes.len() > MAX_NODES {
+            return;
+        }
         match query {
             WalkQuery::NodeInfo(from, route) => {
                 let outcome = reply
@@ -93,15 +94,13 @@ impl Walk<'_> {
                 if let (Some(from), Err(failure)) = (from, outcome) {
                     self.failed_probes.insert(from, failure);
                 }
-                if self.nodes.len() > MAX_NODES {
-                    let message = format!("the subnet claims to have over {MAX_NODES} nodes");
-                    return Err(Error::new(ErrorKind::Protocol, message));
-                }
             }
             WalkQuery::NodeDescription(end) => match reply.read::<NodeDescription>() {
                 Some(NodeDescription { text, .. }) => {
-                    let text = text.split(|&byte| byte == 0).next().unwrap_or_default();
-                    self.node(end).name = String::from_utf8_lossy(text).into();
+                    let name = text.split(|&byte| byte == 0).next().unwrap_or_default();
+                    let node = self.node(end);
+                    node.name = String::from_utf8_lossy(name).into();
+                    node.description = Some(text);
                 }
                 None => self.count_unanswered(end),
             },
@@ -112,7 +111,6 @@ impl Walk<'_> {
             // Not every model has the attribute, so a missing answer is not a fault.
             WalkQuery::Fdr10(end) => self.fdr10.extend(reply.read().map(|info| (end, info))),
         }
-        Ok(())
     }
 
     fn node(&mut self, end: End) -> &mut Node {
@@ -161,7 +159,7 @@ impl Walk<'_> {
         }
 
         let node = self.nodes.entry(guid).or_insert_with(|| {
-            self.pipeline.query::<NodeDescription>(&route, 0, WalkQuery::NodeDescription(here));
+            self.queries.get::<NodeDescription>(&route, 0, WalkQuery::NodeDescription(here));
             let mut node = Node::new(guid, kind, info.port_count);
             node.set_device_id(Some(info.device_id));
             node
@@ -172,9 +170,10 @@ impl Walk<'_> {
         let addressed = node.port_mut(*numbers.start());
         if addressed.live.route.is_none() {
             (addressed.guid, addressed.live.route) = (Some(Guid(info.port_guid)), Some(route));
+            addressed.live.node_info = Some(info.clone());
             for port in numbers {
                 let (end, is_mellanox) = (node.end(port), info.vendor_id == MELLANOX);
-                self.pipeline.query::<PortInfo>(
+                self.queries.get::<PortInfo>(
                     &route,
                     port.into(),
                     WalkQuery::PortInfo { end, route, is_mellanox },
@@ -197,26 +196,33 @@ impl Walk<'_> {
             && PhysicalState::from_code(info.physical_state) == Some(PhysicalState::LinkUp);
         // PortInfo reports an FDR10 link as QDR.
         if has_link && is_mellanox && info.speed_active == QDR && info.speed_ext_active == 0 {
-            self.pipeline.query::<MellanoxPortInfo>(&route, end.port.into(), WalkQuery::Fdr10(end));
+            self.queries.get::<MellanoxPortInfo>(&route, end.port.into(), WalkQuery::Fdr10(end));
         }
         let port = self.node(end).port_mut(end.port);
         port.live.info = Some(info);
         // Of an adapter's ports, only the one that we start from has no peer yet.
         if has_link && port.peer.is_none() {
             match route.then(end.port) {
-                Some(route) => self.pipeline.query::<NodeInfo>(
-                    &route,
-                    0,
-                    WalkQuery::NodeInfo(Some(end), route),
-                ),
+                Some(route) => {
+                    self.queries.get::<NodeInfo>(&route, 0, WalkQuery::NodeInfo(Some(end), route))
+                }
                 None => _ = self.failed_probes.insert(end, ProbeFailure::TooManyHops),
             }
         }
     }
 
     /// Builds the topology, with a finding for each failed probe and each node that left queries
-    /// unanswered.
-    fn finish(mut self) -> Topology {
+    /// unanswered. Returns it with the local port.
+    pub fn finish(mut self) -> Result<(Topology, End)> {
+        if self.nodes.len() > MAX_NODES {
+            let message = format!("the subnet claims to have over {MAX_NODES} nodes");
+            return Err(Error::new(ErrorKind::Protocol, message));
+        }
+        let local_port = self.local_port.ok_or_else(|| {
+            let message = "the local port does not answer subnet management packets; it may want \
+                           an M_Key, or be a virtual function";
+            Error::new(ErrorKind::Unreachable, message)
+        })?;
         self.nodes.values_mut().for_each(|node| decode_ports(node, &self.fdr10));
         let mut topology = Topology::new(self.nodes.into_values().collect());
         let failed_probes =
@@ -225,7 +231,7 @@ impl Walk<'_> {
             unanswered(&topology, end, &counted(count, "answer")).counting(count)
         });
         topology.findings = failed_probes.chain(unanswered_counts).collect();
-        topology
+        Ok((topology, local_port))
     }
 }
 

@@ -122,6 +122,13 @@ impl Rate {
         f64::from(self.lanes) * self.speed.lane_gbps().unwrap_or(0.0)
     }
 
+    /// The rate in Gb/s by which the subnet administrator knows the link, before line encoding.
+    pub(crate) fn nominal_gbps(self) -> f64 {
+        const BY_SPEED: [f64; 9] = [2.5, 5., 10., 10., 14., 25., 50., 100., 200.];
+        let index = Speed::ALL.iter().position(|&(speed, _)| speed == self.speed);
+        f64::from(self.lanes) * BY_SPEED[index.unwrap_or(0)]
+    }
+
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let (lanes, speed) = text.split_once('x')?;
         Some(Self { lanes: lanes.parse().ok()?, speed: Speed::from_name(speed)? })

@@ -18,6 +18,7 @@ use std::collections::HashMap;
 use std::ops::Index;
 
 use rdma::{Error, ErrorKind, Result};
+use rdma_wire::mad::smp::Route;
 
 pub use link::Rate;
 pub use node::{End, Guid, Node, NodeKind, Port};
@@ -217,6 +218,27 @@ impl Topology {
 
     pub(crate) fn port(&self, end: End) -> Option<&Port> {
         self.node(end.node)?.port(end.port)
+    }
+
+    /// Panics if there is no such node.
+    pub(crate) fn port_mut(&mut self, end: End) -> &mut Port {
+        self.nodes[self.positions[&end.node]].port_mut(end.port)
+    }
+
+    /// The ports that can have a LID: each switch's port 0, and all ports of other nodes.
+    pub(crate) fn end_ports(&self) -> impl Iterator<Item = (End, &Port)> {
+        self.ports().filter(|(end, _)| end.port == 0 || !self[end.node].is_switch())
+    }
+
+    /// The far end of a port's cable, if that joins two switches.
+    pub(crate) fn trunk_peer(&self, end: End) -> Option<End> {
+        let peer = self.port(end)?.peer?;
+        (self[end.node].is_switch() && self[peer.node].is_switch()).then_some(peer)
+    }
+
+    /// The directed route on which a walk reached the port, or for a switch its port 0.
+    pub(crate) fn route_to(&self, end: End) -> Option<Route> {
+        self.node(end.node)?.addressed_port(end.port)?.live.route
     }
 
     pub(crate) fn ports(&self) -> impl Iterator<Item = (End, &Port)> {

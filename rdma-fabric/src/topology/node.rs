@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use rdma::{Error, ErrorKind, PhysicalState, PortState};
-use rdma_wire::mad::smp::{PortInfo, Route};
+use rdma_wire::mad::smp::{NodeInfo, PortInfo, Route};
 use serde::{Deserialize, Serialize};
 
 use super::link::{LinkMasks, Rate, optional_name};
@@ -123,6 +123,9 @@ pub struct Node {
     /// Set by `Topology::new`.
     #[serde(skip)]
     pub(crate) has_unique_name: bool,
+    /// The NodeDescription as a walk read it.
+    #[serde(skip)]
+    pub(crate) description: Option<[u8; 64]>,
 }
 
 impl Node {
@@ -135,6 +138,7 @@ impl Node {
             ports: Vec::new(),
             aggregates: false,
             has_unique_name: false,
+            description: None,
         }
     }
 
@@ -260,6 +264,8 @@ pub struct Port {
 pub(crate) struct LiveInfo {
     /// The directed route from the local port. Only ports with a GUID have one.
     pub route: Option<Route>,
+    /// What the node says through this port. It comes with the route.
+    pub node_info: Option<NodeInfo>,
     pub info: Option<PortInfo>,
     /// The widths and speeds that the port supports.
     pub supported: LinkMasks,

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use clap::{Args, Parser, Subcommand, value_parser};
-use rdma_fabric::{Checks, Fabric, Options};
+use rdma_fabric::{Checks, Fabric, ManagerOptions, Options};
 
-/// Reads an InfiniBand fabric or a packet capture, and says what is wrong
+/// Brings an InfiniBand fabric up, and says what is wrong with it or with a packet capture
 #[derive(Debug, Parser)]
 #[command(
     version,
@@ -37,6 +37,8 @@ pub enum Command {
     Routes(Common),
     /// Find degraded links, stuck ports, errors and congestion
     Health(Health),
+    /// Be the subnet manager: assign LIDs, route, and keep the subnet up; the only command that writes
+    Manage(Manage),
     /// Check the CRCs in a pcap or pcapng file, and sum up each queue pair's traffic
     Capture(crate::capture::Options),
 }
@@ -73,6 +75,10 @@ const ACCESS: &str = "Access to the fabric";
 impl Common {
     /// Discovers the subnet with these access options.
     pub fn discover(&self) -> Result<Fabric> {
+        Ok(Fabric::discover(&self.access()?)?)
+    }
+
+    pub fn access(&self) -> Result<Options> {
         let mut options = Options::default();
         (options.device, options.port) = (self.device.clone(), self.port);
         (options.window, options.timeout, options.retries) =
@@ -83,7 +89,7 @@ impl Common {
             }
             (key, _) => key.unwrap_or(0),
         };
-        Ok(Fabric::discover(&options)?)
+        Ok(options)
     }
 }
 
@@ -148,6 +154,25 @@ pub struct Health {
     /// The transmit-wait ticks a second from which a port is congested
     #[arg(long, value_name = "N", requires = "interval", default_value_t = Checks::default().congested_ticks)]
     pub congested_ticks: u64,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Debug, Args)]
+pub struct Manage {
+    /// From 0 to 15; a running master gives way only to a higher priority
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(..16))]
+    #[arg(default_value_t = ManagerOptions::default().priority)]
+    pub priority: u8,
+    /// The time between sweeps when no trap arrives
+    #[arg(short, long, value_name = "SECONDS", value_parser = seconds, default_value = "10")]
+    pub interval: Duration,
+    /// Print what would change, and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Plan for a snapshot instead of the fabric; this implies --dry-run
+    #[arg(long, value_name = "SNAPSHOT")]
+    pub from: Option<PathBuf>,
     #[command(flatten)]
     pub common: Common,
 }

@@ -1,14 +1,16 @@
-//! `rdma-fabric`: reads an InfiniBand fabric or a packet capture, and says what is wrong.
+//! `rdma-fabric`: brings an InfiniBand fabric up, and says what is wrong with it or with a packet
+//! capture.
 //!
-//! `cli` defines the command line. `topology`, `managers`, `paths`, `health` and `capture` run the
-//! subcommands by calling the library. Results are printed through `output`, and messages through
-//! `terminal`.
+//! `cli` defines the command line. `topology`, `managers`, `paths`, `health`, `manage` and `capture`
+//! run the subcommands by calling the library. Results are printed through `output`, and messages
+//! through `terminal`.
 
 #![forbid(unsafe_code)]
 
 mod capture;
 mod cli;
 mod health;
+mod manage;
 mod managers;
 mod output;
 mod paths;
@@ -45,6 +47,7 @@ fn run(command: Command) -> Result<Status> {
         Command::Trace(options) => paths::trace(&options),
         Command::Routes(options) => paths::routes(&options),
         Command::Health(options) => health::run(&options),
+        Command::Manage(options) => manage::run(&options),
         Command::Capture(options) => capture::run(&options),
     }
 }

@@ -22,6 +22,16 @@ pub fn report(
     text: &str,
     findings: &[Finding],
 ) -> Result<Status> {
+    if options.json {
+        print(&(serde_json::to_string_pretty(&document(command, result))? + "\n"))?;
+    } else {
+        print(&with_findings(text, findings))?;
+    }
+    Ok(status(findings))
+}
+
+/// `result` with the keys that name its format.
+pub fn document(name: &str, result: &impl Serialize) -> impl Serialize {
     #[derive(Serialize)]
     struct Document<T> {
         format: String,
@@ -29,14 +39,7 @@ pub fn report(
         #[serde(flatten)]
         result: T,
     }
-    if options.json {
-        let document =
-            Document { format: format!("rdma-fabric {command}"), version: JSON_VERSION, result };
-        print(&(serde_json::to_string_pretty(&document)? + "\n"))?;
-    } else {
-        print(&with_findings(text, findings))?;
-    }
-    Ok(status(findings))
+    Document { format: format!("rdma-fabric {name}"), version: JSON_VERSION, result }
 }
 
 /// The JSON result of a subcommand that reports only findings.

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
-use rdma_fabric::{LinkLoad, Topology};
+use rdma_fabric::{LinkLoad, Routes, Topology};
 use serde_json::json;
 
 use crate::Status;
@@ -67,13 +67,14 @@ pub fn routes(options: &Common) -> Result<Status> {
     let mut fabric = options.discover()?;
     let (mut routes, topology) = (fabric.routes()?, fabric.topology());
     routes.findings = output::with_walk_findings(topology, routes.findings);
+    output::report(options, "routes", &routes, &audit(topology, &routes), &routes.findings)
+}
+
+/// How many paths arrive, and the load on the links.
+pub fn audit(topology: &Topology, routes: &Routes) -> String {
     let (arriving, paths, longest) = (routes.arriving, routes.paths, routes.longest);
-    let mut text =
-        format!("{arriving} of {paths} paths arrive; the most cables on one is {longest}\n");
-    if !routes.links.is_empty() {
-        text = text + "\n" + &loads(topology, &routes.links);
-    }
-    output::report(options, "routes", &routes, &text, &routes.findings)
+    let text = format!("{arriving} of {paths} paths arrive; the most cables on one is {longest}\n");
+    if routes.links.is_empty() { text } else { text + "\n" + &loads(topology, &routes.links) }
 }
 
 /// A table of the number of paths per link. Links are grouped by the tiers that they lead from and

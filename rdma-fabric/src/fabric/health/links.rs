@@ -65,7 +65,7 @@ fn inactive(topology: &Topology) -> Vec<Finding> {
             counted(stuck.len(), "cable")
         );
         return vec![
-            Finding::critical(NoMaster, message, "Start one, such as opensm.")
+            Finding::critical(NoMaster, message, "Start one: `rdma-fabric manage`, or opensm.")
                 .counting(stuck.len() as u64),
         ];
     }

@@ -143,7 +143,7 @@ impl<'a> PathCheck<'a> {
                     if let Some(onward) =
                         outputs[successor].filter(|_| successors[successor].is_some())
                     {
-                        channel.onward[usize::from(onward / 64)] |= 1 << (onward % 64);
+                        channel.onward.insert(onward);
                     }
                 }
             }

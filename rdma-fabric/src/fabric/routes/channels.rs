@@ -4,6 +4,8 @@
 //! the next switch, because it gets credits only as those drain. A cycle of dependencies can
 //! deadlock.
 
+use std::iter::successors;
+
 use super::forwarding::{NextHop, next_hop};
 use crate::{End, Topology};
 
@@ -15,9 +17,9 @@ pub struct Channel {
     pub next_switch: usize,
     /// How many paths leave by this port for another switch.
     pub paths: u64,
-    /// The dependencies: a bit for each port by which some of those paths leave the next switch for
-    /// a further one.
-    pub onward: [u64; 4],
+    /// The dependencies: the ports by which some of those paths leave the next switch for a further
+    /// one.
+    pub onward: PortSet,
 }
 
 pub struct Channels {
@@ -26,10 +28,32 @@ pub struct Channels {
     pub of_switch: Vec<Vec<Channel>>,
 }
 
-impl Channel {
-    /// The lowest port in `onward` that is at least `least`.
-    fn onward_port(&self, least: usize) -> Option<usize> {
-        (least..256).find(|port| self.onward[port / 64] >> (port % 64) & 1 == 1)
+/// A set of a switch's ports.
+#[derive(Clone, Copy, Default)]
+pub struct PortSet([u64; 4]);
+
+impl PortSet {
+    /// Returns whether the port is new to the set.
+    pub fn insert(&mut self, port: u8) -> bool {
+        let is_new = !self.contains(port);
+        self.0[usize::from(port / 64)] |= 1 << (port % 64);
+        is_new
+    }
+
+    pub fn contains(&self, port: u8) -> bool {
+        self.0[usize::from(port / 64)] >> (port % 64) & 1 == 1
+    }
+
+    /// The lowest port that is at least `least`.
+    fn first_from(&self, least: usize) -> Option<usize> {
+        (least / 64..self.0.len()).find_map(|word| {
+            let bits = self.0[word] & u64::MAX << least.saturating_sub(64 * word);
+            (bits != 0).then(|| 64 * word + bits.trailing_zeros() as usize)
+        })
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = u8> {
+        successors(self.first_from(0), move |port| self.first_from(port + 1)).map(|port| port as u8)
     }
 }
 
@@ -39,7 +63,7 @@ impl Channels {
             let next = next_hop(topology, from);
             let next_switch =
                 if let NextHop::Switch(to) = next { topology.position(to.node) } else { 0 };
-            Channel { from, next, next_switch, paths: 0, onward: [0; 4] }
+            Channel { from, next, next_switch, paths: 0, onward: PortSet::default() }
         };
         let of_switch = topology.switches().iter().map(|switch| {
             (0..=switch.port_count.saturating_add(1))
@@ -75,7 +99,7 @@ impl Channels {
             let mut stack = vec![(switch, port, 0)];
             while let Some((switch, port, least)) = stack.pop() {
                 let channel = &self.of_switch[switch][port];
-                let Some(onward) = channel.onward_port(least) else {
+                let Some(onward) = channel.onward.first_from(least) else {
                     marks[switch][port] = Mark::Cleared;
                     continue;
                 };

@@ -4,9 +4,9 @@
 //! through the tables, with `forwarding` for a single hop. On the way it fills in the channel
 //! dependency graph of `channels`, in which a cycle is a credit loop.
 
-mod all_paths;
-mod channels;
-pub(super) mod forwarding;
+pub(crate) mod all_paths;
+pub(crate) mod channels;
+pub(crate) mod forwarding;
 
 use std::collections::BTreeSet;
 
@@ -52,7 +52,7 @@ pub struct Routes {
 
 /// A switch's linear forwarding table, in blocks of 64 LIDs. A block is `None` if it was not asked
 /// for, or the switch did not answer.
-type Table = Vec<Option<[u8; 64]>>;
+pub(crate) type Table = Vec<Option<[u8; 64]>>;
 
 impl Fabric {
     /// Reads all forwarding tables, and follows every path between adapters and routers.

@@ -1,0 +1,183 @@
+//! [`Sweeper`]: runs the queries of one stage of a sweep after another, and copes with lost ones.
+//!
+//! A node that a sweep misses loses its routes, and a master that it misses loses the subnet. So a
+//! query that runs out of retries is tried for several more rounds. If it still fails, a cable may
+//! have been pulled under the sweep, and thousands of queries may be about to fail as slowly. The
+//! sweep then starts again, and finds routes that work.
+
+use std::collections::{HashSet, VecDeque};
+use std::mem;
+
+use rdma_wire::mad::Mad;
+
+use super::election::RollCall;
+use super::schedule::Outcome;
+use super::survey::{Reading, Survey};
+use super::writer::{Write, Writer};
+use crate::fabric::query::{Query, Reply};
+use crate::fabric::walk::{Walk, WalkQuery};
+use crate::{End, Finding};
+
+/// How many more times a query goes through its retries.
+const EXTRA_ROUNDS: u8 = 3;
+/// How often one sweep may start again. After that it runs to its end, whatever happens.
+const RESTARTS: u8 = 3;
+
+pub enum Stage {
+    Walk(Walk),
+    RollCall(RollCall),
+    Survey(Survey),
+    Write(Writer),
+}
+
+/// What follows a stage.
+#[expect(clippy::large_enum_variant, reason = "there is one at a time, for a moment")]
+pub enum Next {
+    Stage(Stage),
+    End(Outcome, Vec<Finding>),
+}
+
+/// What a query of each stage is for.
+enum Step {
+    Walk(WalkQuery),
+    RollCall(End),
+    Survey(Reading),
+    Write(Write),
+}
+
+/// The context of a sweep's query.
+pub struct Attempt {
+    /// The `Sweeper::run` that asked.
+    run: u64,
+    /// `None` if silence would be no surprise.
+    rounds_left: Option<u8>,
+    step: Step,
+}
+
+pub struct Sweeper {
+    management_key: u64,
+    /// `None` between sweeps.
+    stage: Option<Stage>,
+    /// Counts starts, so that the replies to an abandoned one are ignored.
+    run: u64,
+    restarts: u8,
+    outstanding: usize,
+    repeats: VecDeque<Query<Attempt>>,
+    /// The requests that have had no answer in this sweep, and in the one before.
+    silent: [HashSet<Mad>; 2],
+}
+
+impl Sweeper {
+    pub fn new(management_key: u64) -> Self {
+        Self {
+            management_key,
+            stage: None,
+            run: 0,
+            restarts: 0,
+            outstanding: 0,
+            repeats: VecDeque::new(),
+            silent: Default::default(),
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.stage.is_none()
+    }
+
+    pub fn start(&mut self) {
+        self.silent = [HashSet::new(), mem::take(&mut self.silent[0])];
+        self.restarts = 0;
+        self.walk_anew();
+    }
+
+    /// Starts the sweep again if it is still reading, since what it has read is out of date.
+    pub fn restart_reading(&mut self) {
+        if !matches!(self.stage, None | Some(Stage::Write(_))) {
+            self.restart();
+        }
+    }
+
+    /// Returns false if the sweep has started again too often.
+    fn restart(&mut self) -> bool {
+        let may = self.restarts < RESTARTS;
+        if may {
+            self.restarts += 1;
+            self.walk_anew();
+        }
+        may
+    }
+
+    fn walk_anew(&mut self) {
+        (self.run, self.outstanding) = (self.run + 1, 0);
+        self.repeats.clear();
+        self.enter(Stage::Walk(Walk::new(self.management_key)));
+    }
+
+    pub fn enter(&mut self, stage: Stage) {
+        self.stage = Some(stage);
+    }
+
+    /// Takes the stage if all its queries have had replies. The sweep ends unless the caller enters
+    /// another.
+    pub fn take_finished(&mut self) -> Option<Stage> {
+        self.stage.take_if(|stage| self.outstanding == 0 && !stage.has_queries())
+    }
+
+    pub fn poll_query(&mut self) -> Option<Query<Attempt>> {
+        if let Some(query) = self.repeats.pop_front() {
+            return Some(query);
+        }
+        let stage = self.stage.as_mut()?;
+        let query = stage.pop()?;
+        let may_be_silent = self.silent.iter().any(|set| set.contains(&query.request))
+            || matches!((&*stage, &query.context),
+                (Stage::Walk(walk), Step::Walk(probe)) if walk.probes_new_link(probe));
+        self.outstanding += 1;
+        let rounds_left = (!may_be_silent).then_some(EXTRA_ROUNDS);
+        Some(query.map(|step| Attempt { run: self.run, rounds_left, step }))
+    }
+
+    pub fn handle_reply(&mut self, mut query: Query<Attempt>, reply: &Reply) {
+        if query.context.run != self.run {
+            return;
+        }
+        if reply.0.is_none() {
+            if let Some(rounds @ 1..) = &mut query.context.rounds_left {
+                *rounds -= 1;
+                return self.repeats.push_back(query);
+            }
+            self.silent[0].insert(query.request);
+            if query.context.rounds_left.is_some() && self.restart() {
+                return;
+            }
+        }
+        self.outstanding -= 1;
+        match (&mut self.stage, query.context.step) {
+            (Some(Stage::Walk(walk)), Step::Walk(query)) => walk.handle_reply(query, reply),
+            (Some(Stage::RollCall(call)), Step::RollCall(end)) => call.handle_reply(end, reply),
+            (Some(Stage::Survey(survey)), Step::Survey(it)) => survey.handle_reply(it, reply),
+            (Some(Stage::Write(writer)), Step::Write(write)) => writer.handle_reply(write, reply),
+            _ => debug_assert!(false, "a stage ends only after its last reply"),
+        }
+    }
+}
+
+impl Stage {
+    fn has_queries(&self) -> bool {
+        !match self {
+            Self::Walk(walk) => walk.queries.is_empty(),
+            Self::RollCall(call) => call.queries.is_empty(),
+            Self::Survey(survey) => survey.queries.is_empty(),
+            Self::Write(writer) => writer.queries.is_empty(),
+        }
+    }
+
+    fn pop(&mut self) -> Option<Query<Step>> {
+        Some(match self {
+            Self::Walk(walk) => walk.queries.pop()?.map(Step::Walk),
+            Self::RollCall(call) => call.queries.pop()?.map(Step::RollCall),
+            Self::Survey(survey) => survey.queries.pop()?.map(Step::Survey),
+            Self::Write(writer) => writer.queries.pop()?.map(Step::Write),
+        })
+    }
+}
