@@ -27,9 +27,10 @@ console() {
   done
 }
 
-# manager_says HOST WORDS
+# manager_says HOST WORDS [TIMES]
 manager_says() {
-  grep -qs "$2" "$SUBNET/$1/log"
+  local count
+  count=$(grep -cs "$2" "$SUBNET/$1/log") && ((count >= ${3-1}))
 }
 
 # start_manager HOST [OPENSM_OPTION...]: waits until the subnet is up, or the manager stands by.
@@ -46,6 +47,18 @@ start_manager() {
   disown
   wait_until 600 manager_says "$1" 'SUBNET UP\|Entering STANDBY' ||
     die "opensm did not start: $(tail "$folder/output" "$folder/log")"
+}
+
+# start_our_manager HOST [OPTION...]: as start_manager, for `rdma-fabric manage`.
+start_our_manager() {
+  local folder=$SUBNET/$1
+  rm -rf "$folder"
+  mkdir "$folder"
+  SIM_HOST=$1 env -C "$folder" ibsim-run "$BIN/rdma-fabric" manage "${@:2}" &>"$folder/log" &
+  echo $! >"$folder/pid"
+  disown
+  wait_until 120 manager_says "$1" 'the subnet is up\|watching the manager' ||
+    die "rdma-fabric manage did not start: $(tail "$folder/log")"
 }
 
 # signal_manager SIGNAL HOST

@@ -3,6 +3,7 @@
 
 fat-tree:LEAVES,SPINES,HOSTS  two tiers, with that many hosts on each leaf
 pods:COUNT                    three tiers, with 324 hosts in each pod
+back-to-back                  two hosts, and no switch
 ring:SWITCHES                 with a host on each
 irregular:SEED                parallel cables, mixed rates, hosts with two ports, and a router
 """
@@ -78,6 +79,11 @@ def pods(subnet: Subnet, count: int) -> None:
                 join(spine, cores[(18 * pod + uplink) % len(cores)])
 
 
+def back_to_back(subnet: Subnet) -> None:
+    subnet.hosts.append(Node("Hca", "node1", "node1"))
+    subnet.host(subnet.hosts[0])
+
+
 def ring(subnet: Subnet, count: int) -> None:
     switches = subnet.switches("switch", count)
     for switch in switches:
@@ -111,11 +117,17 @@ def irregular(subnet: Subnet, seed: int) -> None:
 
 
 def main() -> None:
-    shapes = {"fat-tree": fat_tree, "pods": pods, "ring": ring, "irregular": irregular}
+    shapes = {
+        "fat-tree": fat_tree,
+        "pods": pods,
+        "back-to-back": back_to_back,
+        "ring": ring,
+        "irregular": irregular,
+    }
     subnet = Subnet()
     try:
-        shape, numbers = sys.argv[1].split(":")
-        shapes[shape](subnet, *map(int, numbers.split(",")))
+        shape, *numbers = sys.argv[1].replace(":", ",").split(",")
+        shapes[shape](subnet, *map(int, numbers))
     except (IndexError, KeyError, TypeError, ValueError):
         sys.exit(__doc__)
     subnet.print()

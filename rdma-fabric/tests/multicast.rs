@@ -1,4 +1,4 @@
-//! Joins and leaves a multicast group through the subnet administrator, and checks the result with
+//! Joins and leaves multicast groups through the subnet administrator, and checks the result with
 //! `saquery`.
 
 use std::process::Command;
@@ -28,5 +28,17 @@ fn a_group_lasts_from_the_join_to_the_leave() -> Result<(), Box<dyn std::error::
     assert_eq!(other_key.unwrap_err().kind(), ErrorKind::Rejected);
     agent.leave_multicast(group, port, TIMEOUT)?;
     assert!(groups().contains("ff12:401b") && !groups().contains("ff01:0:2:c985::"));
+    Ok(())
+}
+
+/// The membership stays, so that `ci/test manager` can trace the group's routes.
+#[test]
+#[ignore = "needs a subnet with a manager, which `ci/test fabric` simulates"]
+fn the_host_joins_the_broadcast_group_of_ipoib() -> Result<(), Box<dyn std::error::Error>> {
+    let host = std::env::var("SIM_HOST").unwrap_or("node1".into());
+    let port = Fabric::discover(&Options::default())?.path_record(&host, &host)?.source_gid();
+    let broadcast = "ff12:401b:ffff::ffff:ffff".parse()?;
+    let lid = Agent::open(None, None)?.join_multicast(broadcast, port, 0x0b1b, 0xffff, TIMEOUT)?;
+    assert_eq!(lid, 0xc000);
     Ok(())
 }

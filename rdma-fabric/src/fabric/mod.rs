@@ -90,7 +90,8 @@ impl Fabric {
     ///   libibumad.
     /// - [`Unreachable`](rdma::ErrorKind::Unreachable) if the local port does not answer subnet
     ///   management packets, for example because it wants an M_Key.
-    /// - [`Protocol`](rdma::ErrorKind::Protocol) if the subnet claims over 65,536 nodes.
+    /// - [`Protocol`](rdma::ErrorKind::Protocol) if the subnet claims over 65,536 nodes or
+    ///   1,048,576 ports.
     /// - [`Other`](rdma::ErrorKind::Other), or the kind for the `errno`, if the kernel fails to
     ///   send or receive a datagram.
     #[doc(alias = "ibnetdiscover", alias = "ibnd_discover_fabric")]

@@ -59,6 +59,10 @@ impl<T> Queries<T> {
         self.queued.pop_front()
     }
 
+    pub fn clear(&mut self) {
+        self.queued.clear();
+    }
+
     pub fn is_empty(&self) -> bool {
         self.queued.is_empty()
     }

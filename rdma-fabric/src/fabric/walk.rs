@@ -17,6 +17,8 @@ use crate::topology::MAX_NODES;
 use crate::topology::link::{LinkMasks, Named};
 use crate::{End, Finding, FindingKind, Guid, Node, NodeKind, Port, Topology};
 
+/// Bounds the memory for queued queries.
+const MAX_PORTS: usize = 1 << 20;
 /// Mellanox's vendor ID in NodeInfo.
 const MELLANOX: u32 = 0x0002c9;
 /// QDR in PortInfo's LinkSpeedActive.
@@ -50,6 +52,8 @@ enum ProbeFailure {
 pub(crate) struct Walk {
     pub queries: Queries<WalkQuery>,
     nodes: HashMap<Guid, Node>,
+    /// How many ports have been asked about.
+    port_count: usize,
     /// Known once the local node has answered.
     local_port: Option<End>,
     fdr10: HashMap<End, MellanoxPortInfo>,
@@ -66,6 +70,7 @@ impl Walk {
         Self {
             queries,
             nodes: HashMap::new(),
+            port_count: 0,
             local_port: None,
             fdr10: HashMap::new(),
             failed_probes: BTreeMap::new(),
@@ -82,8 +87,8 @@ impl Walk {
 
     pub fn handle_reply(&mut self, query: WalkQuery, reply: &Reply) {
         // `finish` reports it.
-        if self.nodes.len() > MAX_NODES {
-            return;
+        if self.is_too_large() {
+            return self.queries.clear();
         }
         match query {
             WalkQuery::NodeInfo(from, route) => {
@@ -111,6 +116,10 @@ impl Walk {
             // Not every model has the attribute, so a missing answer is not a fault.
             WalkQuery::Fdr10(end) => self.fdr10.extend(reply.read().map(|info| (end, info))),
         }
+    }
+
+    fn is_too_large(&self) -> bool {
+        self.nodes.len() > MAX_NODES || self.port_count > MAX_PORTS
     }
 
     fn node(&mut self, end: End) -> &mut Node {
@@ -171,6 +180,7 @@ impl Walk {
         if addressed.live.route.is_none() {
             (addressed.guid, addressed.live.route) = (Some(Guid(info.port_guid)), Some(route));
             addressed.live.node_info = Some(info.clone());
+            self.port_count += numbers.len();
             for port in numbers {
                 let (end, is_mellanox) = (node.end(port), info.vendor_id == MELLANOX);
                 self.queries.get::<PortInfo>(
@@ -214,8 +224,9 @@ impl Walk {
     /// Builds the topology, with a finding for each failed probe and each node that left queries
     /// unanswered. Returns it with the local port.
     pub fn finish(mut self) -> Result<(Topology, End)> {
-        if self.nodes.len() > MAX_NODES {
-            let message = format!("the subnet claims to have over {MAX_NODES} nodes");
+        if self.is_too_large() {
+            let message =
+                format!("the subnet claims to have over {MAX_NODES} nodes or {MAX_PORTS} ports");
             return Err(Error::new(ErrorKind::Protocol, message));
         }
         let local_port = self.local_port.ok_or_else(|| {

@@ -15,12 +15,16 @@ use crate::fabric::routes::forwarding::NO_PORT;
 use crate::text::counted;
 use crate::{End, Finding, FindingKind, Routes, Topology};
 
+/// The length of the longest directed route.
+const MAX_HOPS: usize = 63;
+
 /// Returns the subnet and its audit. Ports that are left out become findings of the survey.
 pub fn configure(
     survey: &mut Survey,
     lids: &mut Lids,
     trunks: &mut Trunks,
 ) -> Result<(Subnet, Routes)> {
+    survey.drop_small_switches();
     trunks.observe(&survey.topology);
     let mut topology = working_part(survey, trunks);
     lids.assign(survey, &mut topology);
@@ -37,22 +41,26 @@ pub fn configure(
 /// since all will be Active.
 fn working_part(survey: &Survey, trunks: &Trunks) -> Topology {
     let topology = &survey.topology;
-    let peer = |end| survey.peer(end).filter(|_| !trunks.is_stuck(end));
+    let peer =
+        |end| survey.peer(end).filter(|&peer| !trunks.is_stuck(end) && !trunks.is_stuck(peer));
     let end_port =
         |end: End| if topology[end.node].is_switch() { End { port: 0, ..end } } else { end };
-    let (mut reached, mut pending) = (HashSet::from([survey.local]), vec![survey.local]);
-    while let Some(at) = pending.pop() {
+    let exits = |at: End| {
         let node = &topology[at.node];
-        let exits =
-            node.ports.iter().map(|port| node.end(port.number)).filter(|&it| end_port(it) == at);
-        pending.extend(exits.filter_map(peer).map(end_port).filter(|&next| reached.insert(next)));
+        node.ports.iter().map(|port| node.end(port.number)).filter(move |&it| end_port(it) == at)
+    };
+    let (mut reached, mut ring) = (HashSet::from([survey.local]), vec![survey.local]);
+    for _ in 0..MAX_HOPS {
+        let next = ring.into_iter().flat_map(exits).filter_map(peer).map(end_port);
+        ring = next.filter(|&end| reached.insert(end)).collect();
     }
+    let is_reached = |end: End| reached.contains(&end_port(end));
     let nodes = topology.nodes().iter().filter_map(|node| {
         let mut kept = node.clone();
-        kept.ports.retain(|port| reached.contains(&end_port(node.end(port.number))));
+        kept.ports.retain(|port| is_reached(node.end(port.number)));
         for port in &mut kept.ports {
-            (port.peer, port.state, port.physical_state) =
-                (peer(node.end(port.number)), None, None);
+            port.peer = peer(node.end(port.number)).filter(|&peer| is_reached(peer));
+            (port.state, port.physical_state) = (None, None);
         }
         (!kept.ports.is_empty()).then_some(kept)
     });
@@ -73,7 +81,7 @@ fn left_out(found: &Topology, planned: &Topology) -> Vec<Finding> {
     let findings = [
         finding(
             cut_off.collect(),
-            "no working link leads there",
+            "no working path of up to 63 hops leads there",
             "Check the links and switches on the way.",
         ),
         finding(

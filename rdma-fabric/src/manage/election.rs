@@ -1,94 +1,34 @@
-//! Which subnet manager is master: the roll call of a sweep, the decision that follows, a standby's
-//! polls, and this manager's own SMInfo.
+//! Which subnet manager is master: the decision after a roll call, a standby's polls, and this
+//! manager's own SMInfo.
 //!
-//! Managers rank by priority, and then by the lower GUID. The rules are those that OpenSM follows in
-//! `opensm/osm_sminfo_rcv.c` and `opensm/osm_state_mgr.c`, with one difference: a running master
-//! keeps the subnet against an equal priority. OpenSM would hand it to the lower GUID unasked, but
-//! overlooks a manager that is not active. So that is what this one claims to be, until it has seen
-//! who is master, and whenever only its GUID would win against a master of another make.
+//! The rules are those that OpenSM follows in `opensm/osm_sminfo_rcv.c` and `opensm/osm_state_mgr.c`,
+//! with one difference: a running master keeps the subnet against an equal priority. OpenSM would hand
+//! it to the lower GUID unasked, but overlooks a manager that is not active. So that is what this one
+//! claims to be, until it has seen who is master, and whenever only its GUID would win against a
+//! master of another make.
 
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use rdma_wire::mad::smp::{self, Notice, PortInfo, Route, SmInfo};
+use rdma_wire::mad::smp::{self, Notice, SmInfo};
 use rdma_wire::mad::status::INVALID_VALUE;
 
+use super::roll_call::{Peer, Rank, RollCall};
 use super::{Event, SM_KEY, Time};
-use crate::fabric::managers::{manager_ports, silent_manager};
+use crate::ManagerState;
 use crate::fabric::query::{Queries, Reply};
-use crate::{End, Finding, ManagerState, Topology};
 
 /// How often a standby asks the master whether it is alive.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// After how many polls a standby with a higher priority reminds the master of it again.
 const POLLS_PER_REMINDER: u64 = 10;
+/// How long to wait for a manager that should lead and does not. OpenSM can fall silent while it
+/// routes, and its own standby waits 50 seconds.
+const GRACE: Duration = Duration::from_secs(60);
+/// How long a master keeps the subnet from a standby that has failed to take it.
+const HANDOVER_PAUSE: Duration = Duration::from_secs(600);
 /// In SMInfo's padding, this marks a master that keeps the subnet against an equal priority.
 const KEEPS_TIES: [u8; 8] = *b"rdma-sm1";
-
-/// Another subnet manager.
-#[derive(Clone)]
-pub struct Peer {
-    name: String,
-    route: Route,
-    lid: Option<u16>,
-    info: SmInfo,
-}
-
-impl Peer {
-    fn state(&self) -> ManagerState {
-        ManagerState::from_code(self.info.state)
-    }
-
-    fn rank(&self) -> Rank {
-        (self.info.priority, Reverse(self.info.guid))
-    }
-}
-
-type Rank = (u8, Reverse<u64>);
-
-/// The stage of a sweep that asks the other managers for their SMInfo.
-pub struct RollCall {
-    pub queries: Queries<End>,
-    pub topology: Topology,
-    pub local: End,
-    peers: Vec<Peer>,
-    pub findings: Vec<Finding>,
-}
-
-impl RollCall {
-    pub fn new(topology: Topology, local: End, management_key: u64) -> Self {
-        let mut queries = Queries::new(management_key);
-        for (end, route) in manager_ports(&topology).filter(|&(end, _)| end != local) {
-            queries.get::<SmInfo>(&route, 0, end);
-        }
-        let findings = topology.findings().to_vec();
-        Self { queries, topology, local, peers: Vec::new(), findings }
-    }
-
-    pub fn handle_reply(&mut self, at: End, reply: &Reply) {
-        let (Some(info), Some(route)) = (reply.read(), self.topology.route_to(at)) else {
-            return self.findings.push(silent_manager(&self.topology, at));
-        };
-        let (name, lid) = (self.topology.name_port(at), self.topology[at].lid);
-        self.peers.push(Peer { name, route, lid, info });
-    }
-
-    /// The manager of the highest rank among those in one of these states.
-    fn best(&self, states: &[ManagerState]) -> Option<&Peer> {
-        self.peers.iter().filter(|peer| states.contains(&peer.state())).max_by_key(|it| it.rank())
-    }
-
-    /// The trap by which this manager has the master look at its priority.
-    fn reminder(&self) -> Option<Notice> {
-        let (port, mut notice) = (&self.topology[self.local], Notice::default());
-        (notice.is_generic, notice.urgency, notice.number) = (true, 4, Notice::LOCAL_CHANGE);
-        notice.producer = port.live.node_info.as_ref()?.node_type.into();
-        (notice.issuer, notice.lid) = (port.lid?, port.lid?);
-        notice.capabilities = port.live.info.as_ref()?.capabilities | PortInfo::IS_MANAGER;
-        (notice.has_changes, notice.changes) = (true, Notice::PRIORITY_CHANGED);
-        Some(notice)
-    }
-}
 
 enum Role {
     /// It has not seen the subnet yet, or has lost its link.
@@ -105,6 +45,8 @@ enum Role {
 struct Watch {
     peer: Peer,
     reminder: Option<Notice>,
+    /// How many end ports the subnet had.
+    size: usize,
     next_poll: Time,
     polls: u64,
 }
@@ -112,10 +54,13 @@ struct Watch {
 /// What a sweep does after the roll call.
 pub enum Verdict {
     Configure,
-    /// Another manager is master too, and must give way first.
-    Contested,
+    /// Another manager is master too, and must give way first. It is named if that is overdue.
+    Contested(Option<String>),
     SweepAgain,
+    /// A master may be running, and a later sweep must tell.
+    Wait,
     StandBy,
+    NoLink,
 }
 
 /// The context of a query to another manager.
@@ -134,12 +79,23 @@ pub struct Election {
     role: Role,
     /// Why it has its role. Empty while that is not worth reporting.
     reason: String,
+    /// Since when the subnet has had no master, or two.
+    waiting_since: Option<Time>,
+    next_handover: Time,
 }
 
 impl Election {
     pub fn new(guid: u64, priority: u8, management_key: u64) -> Self {
-        let queries = Queries::new(management_key);
-        Self { queries, guid, priority, activity: 0, role: Role::Starting, reason: String::new() }
+        Self {
+            queries: Queries::new(management_key),
+            guid,
+            priority,
+            activity: 0,
+            role: Role::Starting,
+            reason: String::new(),
+            waiting_since: None,
+            next_handover: Time::ZERO,
+        }
     }
 
     fn rank(&self) -> Rank {
@@ -188,44 +144,95 @@ impl Election {
         (self.role, self.reason) = (role, reason.into());
     }
 
-    /// A manager that is cut off must not come back as a second master.
-    pub fn lose_link(&mut self) {
-        self.assume(Role::Starting, "the local port has no link, or nothing answers behind it");
-    }
-
     pub fn decide(&mut self, now: Time, call: &RollCall) -> Verdict {
-        use ManagerState::{Discovering, Inactive, Master, Standby};
-        let master = call.best(&[Master]);
+        let master = call.best(&[ManagerState::Master]);
         match (&self.role, master) {
             (Role::Disabled, _) => Verdict::StandBy,
-            // Two subnets have been joined, or a master that seemed dead is back.
-            (Role::Master, Some(rival)) if rival.rank() > self.rank() => {
-                self.hand_over(now, call, rival)
+            // A manager that is cut off must not come back as a second master.
+            _ if !call.has_link() => {
+                self.assume(
+                    Role::Starting,
+                    "the local port has no link, or nothing answers behind it",
+                );
+                self.waiting_since = None;
+                Verdict::NoLink
             }
-            (Role::Master, Some(rival)) => {
-                self.reason = format!("waiting for the master on {} to give way", rival.name);
-                self.remind(rival, call.reminder());
-                Verdict::Contested
-            }
-            (Role::Master, None) => match call.best(&[Standby]) {
-                Some(heir) if heir.info.priority > self.priority => self.hand_over(now, call, heir),
+            (Role::Master, Some(rival)) => self.meet_rival(now, call, rival),
+            (Role::Master, None) => match call.best(&[ManagerState::Standby]) {
+                Some(heir) if heir.info.priority > self.priority && now >= self.next_handover => {
+                    self.hand_over(now, call, heir)
+                }
                 _ => self.lead(),
             },
-            (_, Some(master)) => self.stand_by(now, call, master),
-            // Two managers that start together must not both conclude that they are alone.
-            _ if self.state() == Inactive && !call.peers.is_empty() => {
-                self.assume(Role::Discovering, "");
-                Verdict::SweepAgain
+            (_, Some(master)) => {
+                self.waiting_since = None;
+                self.stand_by(now, call, master)
             }
-            _ => match call.best(&[Standby, Discovering]) {
-                Some(better) if better.rank() > self.rank() => self.stand_by(now, call, better),
-                _ => self.lead(),
-            },
+            (_, None) => self.fill_vacancy(now, call),
+        }
+    }
+
+    /// Starts or goes on waiting, and returns whether the grace has run out.
+    fn has_waited(&mut self, now: Time) -> bool {
+        now >= *self.waiting_since.get_or_insert(now) + GRACE
+    }
+
+    /// Two subnets have been joined, or a master that seemed dead is back. At equal priorities, the one
+    /// that has fewer ports gives way.
+    fn meet_rival(&mut self, now: Time, call: &RollCall, rival: &Peer) -> Verdict {
+        let claim = |(priority, guid): Rank, at| (priority, call.followers(at), guid);
+        let is_weaker = claim(self.rank(), call.local) < claim(rival.rank(), rival.at);
+        // Another make of manager gives way only by rank.
+        if is_weaker || rival.info.padding != KEEPS_TIES && rival.rank() > self.rank() {
+            return self.hand_over(now, call, rival);
+        }
+        self.reason = format!("waiting for the master on {} to give way", rival.name);
+        self.remind(rival, call.reminder());
+        Verdict::Contested(self.has_waited(now).then(|| rival.name.clone()))
+    }
+
+    /// No manager has answered as master.
+    fn fill_vacancy(&mut self, now: Time, call: &RollCall) -> Verdict {
+        let has_waited = self.has_waited(now);
+        if let Some(doubt) = self.doubt(call).filter(|_| !has_waited) {
+            self.reason = format!("{doubt}; taking over after {} s", GRACE.as_secs());
+            return Verdict::Wait;
+        }
+        // Two managers that start together must not both conclude that they are alone.
+        if self.state() == ManagerState::Inactive {
+            self.assume(Role::Discovering, "");
+            return Verdict::SweepAgain;
+        }
+        let others = call.best(&[ManagerState::Standby, ManagerState::Discovering]);
+        match others.filter(|other| other.rank() > self.rank()) {
+            Some(better) if !has_waited => return self.stand_by(now, call, better),
+            Some(_) => self.next_handover = now + HANDOVER_PAUSE,
+            None => {}
+        }
+        self.lead()
+    }
+
+    /// Why a master may be running after all. One whose process has ended leaves no such doubt, since
+    /// its port no longer claims to have a manager.
+    fn doubt(&self, call: &RollCall) -> Option<String> {
+        let silent = |name| format!("the manager on {name} does not answer");
+        match &self.role {
+            Role::Starting => call.silent.first().map(|&at| silent(call.topology.name_port(at))),
+            Role::Standby(watch) if call.silent.contains(&watch.peer.at) => {
+                Some(silent(watch.peer.name.clone()))
+            }
+            Role::Standby(watch)
+                if call.topology.port(watch.peer.at).is_none() && 2 * call.size() < watch.size =>
+            {
+                Some(format!("cut off from {} and most of the subnet", watch.peer.name))
+            }
+            _ => None,
         }
     }
 
     fn lead(&mut self) -> Verdict {
         self.assume(Role::Master, "no other subnet manager is master");
+        self.waiting_since = None;
         Verdict::Configure
     }
 
@@ -234,6 +241,7 @@ impl Election {
     fn hand_over(&mut self, now: Time, call: &RollCall, heir: &Peer) -> Verdict {
         let info = self.info();
         self.queries.set(&heir.route, SmInfo::HAND_OVER, &info, Message::Notification);
+        self.waiting_since = Some(now);
         self.stand_by(now, call, heir)
     }
 
@@ -243,9 +251,11 @@ impl Election {
         if self.must_hide_from(peer) {
             reason += ", which would hand over to a standby with this GUID";
         }
-        let watch =
-            Watch { peer: peer.clone(), reminder: call.reminder(), next_poll: now, polls: 0 };
-        self.assume(Role::Standby(Box::new(watch)), reason);
+        let (peer, reminder, size) = (peer.clone(), call.reminder(), call.size());
+        self.assume(
+            Role::Standby(Box::new(Watch { peer, reminder, size, next_poll: now, polls: 0 })),
+            reason,
+        );
         Verdict::StandBy
     }
 
@@ -284,7 +294,7 @@ impl Election {
         watch.peer.info = info;
         match watch.peer.state() {
             ManagerState::Master => {
-                watch.polls += 1;
+                (watch.polls, self.waiting_since) = (watch.polls + 1, None);
                 if watch.peer.info.priority < rank.0 && watch.polls % POLLS_PER_REMINDER == 1 {
                     let (master, reminder) = (watch.peer.clone(), watch.reminder.clone());
                     self.remind(&master, reminder);
@@ -301,6 +311,7 @@ impl Election {
     pub fn command(&mut self, command: u32, sender: &SmInfo) -> Result<bool, u16> {
         let from_master = ManagerState::from_code(sender.state) == ManagerState::Master;
         match (command, &self.role) {
+            _ if sender.key != SM_KEY => Err(INVALID_VALUE),
             (SmInfo::ACKNOWLEDGE, Role::Standby(_)) => Ok(false),
             _ if !from_master => Err(INVALID_VALUE),
             (SmInfo::STAND_BY, Role::Disabled) => {

@@ -9,14 +9,16 @@ use rdma_wire::mad::smp::{self, Notice, SmInfo};
 use rdma_wire::mad::status::{BAD_VERSION, UNSUPPORTED_ATTRIBUTE};
 use rdma_wire::mad::{Attribute, Header, Mad, method, sa};
 
-use super::election::{Election, Message, RollCall, Verdict};
+use super::election::{Election, Message, Verdict};
 use super::lids::Lids;
 use super::master::Master;
 use super::multicast::Block;
+use super::roll_call::RollCall;
 use super::schedule::{Outcome, Schedule};
 use super::sweep::{Attempt, Next, Stage, Sweeper};
 use super::{Event, ManagerOptions, Time};
 use crate::fabric::query::{Query, Reply};
+use crate::fabric::walk::Walk;
 use crate::{Finding, FindingKind};
 
 /// Tells which part of the machine a reply is for.
@@ -95,7 +97,7 @@ impl Machine {
     /// The response to any datagram from the port with the LID `from`, if it deserves one.
     pub fn handle_request(&mut self, now: Time, from: u16, mad: &Mad) -> Option<Vec<u8>> {
         if let Some(request) = sa::Request::new(mad) {
-            return Some(self.master.as_mut()?.administer(from, &request));
+            return self.master.as_mut()?.administer(from, &request);
         }
         let header = Header::parse(mad).ok().filter(|header| method::is_request(header.method))?;
         if !matches!(header.class, smp::CLASS | smp::LID_ROUTED_CLASS) {
@@ -183,29 +185,35 @@ impl Machine {
         })
     }
 
-    fn elect(&mut self, now: Time, call: RollCall) -> rdma::Result<Next> {
-        let has_link = call.local.port == 0 || call.topology[call.local].peer.is_some();
-        let verdict = has_link.then(|| self.election.decide(now, &call));
-        if !has_link {
-            self.election.lose_link();
+    fn elect(&mut self, now: Time, mut call: RollCall) -> rdma::Result<Next> {
+        let verdict = self.election.decide(now, &call);
+        if !self.election.is_master() {
+            self.master = None;
+            self.lids.observe(&call.topology);
         }
-        self.master.take_if(|_| !self.election.is_master());
         self.report_role();
         let outcome = match verdict {
-            None => Outcome::NoLink,
-            Some(Verdict::StandBy) => Outcome::StandingBy,
-            Some(Verdict::SweepAgain) => {
-                self.schedule.hurry(now);
-                Outcome::Unsettled
-            }
-            Some(Verdict::Contested) => {
-                self.master.iter_mut().for_each(Master::forget_writes);
-                Outcome::Unsettled
-            }
-            Some(Verdict::Configure) => {
+            Verdict::Configure => {
                 let master = self.master.get_or_insert_with(|| Master::new(self.management_key));
                 return Ok(Next::Stage(Stage::Survey(master.survey(call)?)));
             }
+            Verdict::SweepAgain => {
+                return Ok(Next::Stage(Stage::Walk(Walk::new(self.management_key))));
+            }
+            Verdict::Contested(overdue) => {
+                self.master.iter_mut().for_each(Master::forget_writes);
+                call.findings.extend(overdue.map(|rival| {
+                    let message =
+                        format!("the master on {rival} does not give way, so nothing is written");
+                    let advice =
+                        "Stop one of the two managers. The other may have an SM_Key other than 1.";
+                    Finding::critical(FindingKind::SeveralMasters, message, advice)
+                }));
+                Outcome::Unsettled
+            }
+            Verdict::Wait => Outcome::Unsettled,
+            Verdict::StandBy => Outcome::StandingBy,
+            Verdict::NoLink => Outcome::NoLink,
         };
         Ok(Next::End(outcome, call.findings))
     }

@@ -5,13 +5,12 @@ use std::mem;
 
 use rdma::Result;
 use rdma_wire::mad::sa::Request;
-use rdma_wire::mad::status::BUSY;
 
 use super::administrator::{self, Groups};
 use super::configure::configure;
-use super::election::RollCall;
 use super::lids::Lids;
 use super::multicast::{Block, Multicast};
+use super::roll_call::RollCall;
 use super::routing::Table;
 use super::schedule::Outcome;
 use super::subnet::Subnet;
@@ -61,11 +60,10 @@ impl Master {
         self.registered.clear();
     }
 
-    pub fn administer(&mut self, from: u16, request: &Request) -> Vec<u8> {
-        match &self.subnet {
-            Some(subnet) => administrator::respond(subnet, &mut self.groups, from, request),
-            None => request.refuse(BUSY),
-        }
+    /// There is no response before the first plan. Linux would take a busy status for a failure, but
+    /// it waits for one that is late.
+    pub fn administer(&mut self, from: u16, request: &Request) -> Option<Vec<u8>> {
+        Some(administrator::respond(self.subnet.as_ref()?, &mut self.groups, from, request))
     }
 
     pub fn poll_query(&mut self) -> Option<Query<Block>> {
@@ -96,6 +94,8 @@ impl Master {
         self.changes = changes;
         // Until the writes are done, nobody knows what the switches hold.
         self.tables.clear();
+        // A port that is gone loses its memberships now, even if this sweep does not finish.
+        self.registered.retain(|&end| subnet.has_lid(end));
         self.groups.follow(&survey, &subnet);
         self.multicast.follow(&survey);
         let writer = Writer::new(survey, &subnet, ports, self.management_key);
@@ -121,7 +121,7 @@ impl Master {
             return Next::Stage(Stage::Write(writer));
         }
 
-        self.trunks.mark_routed();
+        self.trunks.mark_routed(&subnet.topology);
         let tables = subnet.topology.switches().iter().zip(&subnet.tables);
         let written = tables.filter(|(switch, _)| !writer.has_failed_at(switch.end(0)));
         self.tables = written.map(|(switch, table)| (switch.guid, table.clone())).collect();

@@ -6,8 +6,8 @@
 //! `schedule` says when to sweep. A `sweep` has four stages:
 //!
 //! 1. The walk discovers the topology.
-//! 2. `election` asks the other managers for their state, and decides who is master. Only a
-//!    `master` goes on.
+//! 2. `roll_call` asks the other managers for their state, and `election` decides who is master.
+//!    Only a `master` goes on.
 //! 3. `survey` reads the switches' tables. From that, `configure` works out the `subnet` as it
 //!    should be, with `lids`, `trunks` and `routing`, and audits it.
 //! 4. `writer` writes what differs, with the port settings of `ports`. `changes` sums that up.
@@ -27,6 +27,7 @@ mod machine;
 mod master;
 mod multicast;
 mod ports;
+mod roll_call;
 mod routing;
 mod schedule;
 #[cfg(feature = "simulation")]

@@ -61,7 +61,11 @@ impl Multicast {
         let is_known = |switch| survey.switches.get(&switch).is_some_and(|it| it.is_known);
         self.written.retain(|block, _| is_known(block.switch));
         self.stale.clone_from(&self.used);
-        // Their routes may lead over a cable that is gone.
+        self.drop_queued();
+    }
+
+    /// For when their routes may lead over a cable that is gone.
+    fn drop_queued(&mut self) {
         while let Some(query) = self.queries.pop() {
             self.pending.remove(&query.context);
             self.written.remove(&query.context);
@@ -88,6 +92,11 @@ impl Multicast {
         if !is_taken {
             self.written.remove(&block);
             self.failed.insert(block.switch);
+        }
+        // The rest would time out one by one, and hold up the sweep that finds a new way.
+        if reply.0.is_none() {
+            self.drop_queued();
+            self.stale.clear();
         }
         is_taken
     }
@@ -141,8 +150,7 @@ fn outputs(subnet: &Subnet, group: &Group) -> Vec<End> {
     let (mut outputs, mut members_below, mut members) =
         (Vec::new(), BTreeMap::<usize, usize>::new(), 0);
     for (member, receives) in group.members() {
-        let last_hop = if member.port == 0 { Some(member) } else { topology[member].peer };
-        let Some(last_hop) = last_hop.filter(|it| topology[it.node].is_switch()) else { continue };
+        let Some(last_hop) = topology.last_hop(member) else { continue };
         outputs.extend(receives.then_some(last_hop));
         members += 1;
         for switch in successors(Some(topology.position(last_hop.node)), |&it| Some(parent(it)?.to))

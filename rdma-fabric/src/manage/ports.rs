@@ -100,10 +100,7 @@ fn unchanged(present: &PortInfo) -> PortInfo {
 /// Whether a port has a link that should carry data. A link between switches always should, since
 /// it may be the way to the rest. A host needs its LID first.
 fn may_activate(survey: &Survey, subnet: &Subnet, end: End) -> bool {
-    let is_ready = |end: End| {
-        survey.topology[end.node].is_switch()
-            || subnet.topology.port(end).is_some_and(|port| port.lid.is_some())
-    };
+    let is_ready = |end: End| survey.topology[end.node].is_switch() || subnet.has_lid(end);
     match end.port {
         0 => survey.switches.get(&end.node).is_some_and(|switch| switch.info.has_enhanced_port0),
         _ => survey.peer(end).is_some_and(|peer| is_ready(end) && is_ready(peer)),

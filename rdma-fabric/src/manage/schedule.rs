@@ -10,6 +10,9 @@ const REST: Duration = Duration::from_millis(100);
 /// How often a port without a link looks for one. No trap tells an adapter of its own link.
 const LINK_CHECK: Duration = Duration::from_secs(1);
 
+/// How often a standby sweeps, to know the subnet that it may have to take over.
+const STANDBY_INTERVAL: Duration = Duration::from_secs(30);
+
 /// How a sweep ended.
 #[derive(Clone, Copy)]
 pub enum Outcome {
@@ -19,7 +22,7 @@ pub enum Outcome {
     Unsettled,
     /// The local port has no link.
     NoLink,
-    /// This manager is not master, and sweeps only when it has a reason.
+    /// Another manager leads.
     StandingBy,
 }
 
@@ -67,7 +70,7 @@ impl Schedule {
             Outcome::Settled => self.within(now, self.interval),
             Outcome::Unsettled => self.retry(now),
             Outcome::NoLink => self.within(now, LINK_CHECK.min(self.interval)),
-            Outcome::StandingBy => {}
+            Outcome::StandingBy => self.within(now, STANDBY_INTERVAL),
         }
     }
 

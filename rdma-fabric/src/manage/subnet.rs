@@ -37,8 +37,9 @@ pub struct Subnet {
     pub tables: Vec<Table>,
     /// How many multicast LIDs every switch can route.
     pub multicast_capacity: u16,
-    /// The code of the smallest MTU of any link.
-    pub smallest_mtu: u8,
+    /// The code of the largest MTU that can cross the whole subnet. Of the hosts' links, only the
+    /// manager's counts.
+    pub common_mtu: u8,
     by_lid: BTreeMap<u16, End>,
     by_guid: HashMap<u64, End>,
 }
@@ -59,11 +60,14 @@ impl Subnet {
         }
         let switches = topology.switches().iter().filter_map(|it| survey.switches.get(&it.guid));
         let capacities = switches.map(|switch| switch.info.multicast_capacity);
-        let mtus = topology.cables().map(|(end, _)| ports::link_mtu(&topology, end));
+        let trunks = topology.cables().filter_map(|(end, _)| topology.trunk_peer(end));
+        let mtus = trunks
+            .chain([survey.local].into_iter().filter(|it| it.port != 0))
+            .map(|end| ports::link_mtu(&topology, end));
         Self {
             manager_lid: topology[survey.local].lid.unwrap_or(0),
             multicast_capacity: capacities.fold(u16::MAX - FIRST_MULTICAST_LID, u16::min),
-            smallest_mtu: mtus.fold(ports::LARGEST_MTU, u8::min),
+            common_mtu: mtus.fold(ports::LARGEST_MTU, u8::min),
             topology,
             prefix,
             router,
@@ -77,6 +81,10 @@ impl Subnet {
     pub fn end_ports(&self) -> impl Iterator<Item = (End, u16)> {
         let all = self.by_lid.iter().map(|(&lid, &end)| (end, lid));
         all.filter(|&(end, lid)| self.topology[end].lid == Some(lid))
+    }
+
+    pub fn has_lid(&self, end: End) -> bool {
+        self.topology.port(end).is_some_and(|port| port.lid.is_some())
     }
 
     pub fn port_with_lid(&self, lid: u16) -> Option<End> {

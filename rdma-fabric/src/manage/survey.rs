@@ -6,11 +6,11 @@ use std::collections::{BTreeSet, HashMap};
 use rdma::{Error, ErrorKind, PortState, Result};
 use rdma_wire::mad::smp::{ForwardingBlock, PartitionBlock, SwitchInfo};
 
-use super::routing::Table;
+use super::routing::{Table, entry};
 use crate::fabric::query::{Queries, Reply};
 use crate::fabric::routes::forwarding::NO_PORT;
 use crate::fabric::unanswered;
-use crate::{End, Finding, Guid, Topology};
+use crate::{End, Finding, FindingKind, Guid, Topology};
 
 /// The highest unicast LID.
 pub const LAST_LID: u16 = 0xbfff;
@@ -135,7 +135,9 @@ impl Survey {
     fn add_switch(&mut self, node: Guid, info: SwitchInfo) {
         let port = &self.topology[End { node, port: 0 }];
         let (Some(route), Some(port_info)) = (port.live.route, &port.live.info) else { return };
-        let top = info.linear_top.min(info.linear_capacity.saturating_sub(1)).min(LAST_LID);
+        // Some switches start with a top that cannot be (`opensm/osm_sw_info_rcv.c` in OpenSM).
+        let is_valid = info.linear_top < info.linear_capacity && info.linear_top <= LAST_LID;
+        let top = if is_valid { info.linear_top } else { 0 };
         let len = usize::from(top) + 1;
         let is_ours = Some(port_info.manager_lid) == self.topology[self.local].lid;
         let known = self.known_tables.remove(&node).filter(|table| is_ours && table.len() == len);
@@ -148,6 +150,31 @@ impl Survey {
         let is_known = known.is_some();
         let table = known.unwrap_or_else(|| vec![NO_PORT; len]);
         self.switches.insert(node, Switch { info, table, is_known });
+    }
+
+    /// Sets aside each switch whose table is too small for the LIDs in service. Taking it in would mean
+    /// giving those ports new ones.
+    pub fn drop_small_switches(&mut self) {
+        let ports = self.topology.end_ports().filter(|(_, port)| port.is_active());
+        let lids = ports
+            .filter_map(|(end, port)| port.lids().filter(|it| self.delivers(end, *it.start())));
+        let highest = lids.map(|lids| *lids.end()).fold(1, u16::max);
+        for switch in self.topology.switches().iter().filter(|it| it.guid != self.local.node) {
+            let capacity = self.switches.get(&switch.guid).map(|it| it.info.linear_capacity);
+            let Some(capacity) = capacity.filter(|&it| it <= highest) else { continue };
+            self.switches.remove(&switch.guid);
+            let message = format!(
+                "{switch} can route only {capacity} LIDs, and the subnet needs LID {highest}"
+            );
+            let advice = "Replace the switch, or check its firmware.";
+            self.findings
+                .push(Finding::critical(FindingKind::LeftOut, message, advice).at([switch.end(0)]));
+        }
+    }
+
+    /// Whether the last switch on the way to an end port sends it the packets for this LID.
+    pub fn delivers(&self, end: End, lid: u16) -> bool {
+        self.topology.last_hop(end).is_some_and(|it| entry(self.table(it.node), lid) == it.port)
     }
 
     /// The far end of a port's cable, if both ends have answered and have a link.

@@ -10,7 +10,7 @@ use std::mem;
 
 use rdma_wire::mad::Mad;
 
-use super::election::RollCall;
+use super::roll_call::RollCall;
 use super::schedule::Outcome;
 use super::survey::{Reading, Survey};
 use super::writer::{Write, Writer};
@@ -18,8 +18,8 @@ use crate::fabric::query::{Query, Reply};
 use crate::fabric::walk::{Walk, WalkQuery};
 use crate::{End, Finding};
 
-/// How many more times a query goes through its retries.
-const EXTRA_ROUNDS: u8 = 3;
+/// How many times a query goes through its retries.
+const ROUNDS: u8 = 4;
 /// How often one sweep may start again. After that it runs to its end, whatever happens.
 const RESTARTS: u8 = 3;
 
@@ -49,8 +49,9 @@ enum Step {
 pub struct Attempt {
     /// The `Sweeper::run` that asked.
     run: u64,
-    /// `None` if silence would be no surprise.
-    rounds_left: Option<u8>,
+    /// Whether silence would be a surprise.
+    expects_answer: bool,
+    rounds: u8,
     step: Step,
 }
 
@@ -63,8 +64,10 @@ pub struct Sweeper {
     restarts: u8,
     outstanding: usize,
     repeats: VecDeque<Query<Attempt>>,
-    /// The requests that have had no answer in this sweep, and in the one before.
-    silent: [HashSet<Mad>; 2],
+    /// The requests that have had no answer in this sweep.
+    silent: HashSet<Mad>,
+    /// Those of the sweep before.
+    was_silent: HashSet<Mad>,
 }
 
 impl Sweeper {
@@ -76,7 +79,8 @@ impl Sweeper {
             restarts: 0,
             outstanding: 0,
             repeats: VecDeque::new(),
-            silent: Default::default(),
+            silent: HashSet::new(),
+            was_silent: HashSet::new(),
         }
     }
 
@@ -85,7 +89,7 @@ impl Sweeper {
     }
 
     pub fn start(&mut self) {
-        self.silent = [HashSet::new(), mem::take(&mut self.silent[0])];
+        self.was_silent = mem::take(&mut self.silent);
         self.restarts = 0;
         self.walk_anew();
     }
@@ -129,12 +133,17 @@ impl Sweeper {
         }
         let stage = self.stage.as_mut()?;
         let query = stage.pop()?;
-        let may_be_silent = self.silent.iter().any(|set| set.contains(&query.request))
+        let may_be_silent = self.silent.contains(&query.request)
+            || self.was_silent.contains(&query.request)
             || matches!((&*stage, &query.context),
                 (Stage::Walk(walk), Step::Walk(probe)) if walk.probes_new_link(probe));
         self.outstanding += 1;
-        let rounds_left = (!may_be_silent).then_some(EXTRA_ROUNDS);
-        Some(query.map(|step| Attempt { run: self.run, rounds_left, step }))
+        Some(query.map(|step| Attempt {
+            run: self.run,
+            expects_answer: !may_be_silent,
+            rounds: 1,
+            step,
+        }))
     }
 
     pub fn handle_reply(&mut self, mut query: Query<Attempt>, reply: &Reply) {
@@ -142,12 +151,12 @@ impl Sweeper {
             return;
         }
         if reply.0.is_none() {
-            if let Some(rounds @ 1..) = &mut query.context.rounds_left {
-                *rounds -= 1;
+            if query.context.expects_answer && query.context.rounds < ROUNDS {
+                query.context.rounds += 1;
                 return self.repeats.push_back(query);
             }
-            self.silent[0].insert(query.request);
-            if query.context.rounds_left.is_some() && self.restart() {
+            self.silent.insert(query.request);
+            if query.context.expects_answer && self.restart() {
                 return;
             }
         }

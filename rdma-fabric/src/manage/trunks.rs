@@ -1,7 +1,6 @@
-//! [`Trunks`]: the links between switches that are not yet in service.
+//! [`Trunks`]: which links between switches are new, and which cannot be activated.
 //!
-//! Routes that work are never moved, except onto a link that has just come up. Such a link must be
-//! remembered until its routes are written, and left out if it cannot be activated.
+//! Routes that work are never moved, except onto a link that has just come into service.
 
 use std::collections::HashSet;
 
@@ -10,26 +9,28 @@ use crate::{End, Topology};
 /// Each set has both ends of a link.
 #[derive(Default)]
 pub struct Trunks {
-    /// Seen before they were Active, and not yet given routes.
-    new: HashSet<End>,
-    /// Those of `new` that have failed to become Active.
+    /// Those that the tables were written for, and that have been Active since. Before the first
+    /// sweep, that is taken to be all that are Active.
+    routed: Option<HashSet<End>>,
+    /// Those that have failed to become Active.
     stuck: HashSet<End>,
+}
+
+fn ends(topology: &Topology) -> impl Iterator<Item = End> {
+    topology.ports().filter_map(|(end, _)| topology.trunk_peer(end))
 }
 
 impl Trunks {
     /// Brings the sets up to date with a walk.
     pub fn observe(&mut self, topology: &Topology) {
-        let is_inactive = |end: End| {
-            topology.trunk_peer(end).is_some()
-                && !topology.both_ends(end).all(|end| topology[end].is_active())
-        };
-        self.stuck.retain(|&end| is_inactive(end));
-        self.new.retain(|&end| topology.trunk_peer(end).is_some());
-        self.new.extend(topology.ports().map(|(end, _)| end).filter(|&end| is_inactive(end)));
+        let is_active = |end: &End| topology.both_ends(*end).all(|end| topology[end].is_active());
+        let (active, inactive): (HashSet<_>, HashSet<_>) = ends(topology).partition(is_active);
+        self.stuck.retain(|end| inactive.contains(end));
+        self.routed.get_or_insert_with(|| active.clone()).retain(|end| active.contains(end));
     }
 
     pub fn is_new(&self, end: End) -> bool {
-        self.new.contains(&end)
+        self.routed.as_ref().is_none_or(|routed| !routed.contains(&end))
     }
 
     pub fn is_stuck(&self, end: End) -> bool {
@@ -40,8 +41,8 @@ impl Trunks {
         self.stuck.extend(ends);
     }
 
-    /// Notes that the tables now use every link that is not stuck.
-    pub fn mark_routed(&mut self) {
-        self.new.clone_from(&self.stuck);
+    /// Notes that the tables have been written for this topology.
+    pub fn mark_routed(&mut self, topology: &Topology) {
+        self.routed = Some(ends(topology).collect());
     }
 }

@@ -189,7 +189,8 @@ impl Batches<'_> {
 
     fn add_switch(&mut self, node: &Node, switch: &Switch, table: &[u8], multicast_capacity: u16) {
         let (end, mut info) = (node.end(0), switch.info.clone());
-        if info.linear_top == 0 {
+        // An empty table is a switch that no manager has set up.
+        if switch.table.len() <= 1 {
             info.packet_life = PACKET_LIFE;
         }
         info.linear_top = table.len() as u16 - 1;

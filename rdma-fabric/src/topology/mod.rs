@@ -236,6 +236,12 @@ impl Topology {
         (self[end.node].is_switch() && self[peer.node].is_switch()).then_some(peer)
     }
 
+    /// The switch port by which packets leave for an end port. For a switch that is its port 0.
+    pub(crate) fn last_hop(&self, end: End) -> Option<End> {
+        let hop = if end.port == 0 { end } else { self.port(end)?.peer? };
+        self[hop.node].is_switch().then_some(hop)
+    }
+
     /// The directed route on which a walk reached the port, or for a switch its port 0.
     pub(crate) fn route_to(&self, end: End) -> Option<Route> {
         self.node(end.node)?.addressed_port(end.port)?.live.route

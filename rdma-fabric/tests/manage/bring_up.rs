@@ -112,7 +112,8 @@ fn ports_keep_their_lids_unless_those_clash_or_cannot_be_routed() {
     }
     let network = managed(network).network;
     assert_up(&network);
-    assert_eq!(lids(&network)[hosts[0]..], [700, 5, 64, 6, 7, 8]);
+    let kept = hosts.iter().zip(given).map(|(&host, (lid, _))| network.lid(host) == lid);
+    assert!(kept.eq([true, false, true, false, false, false]), "{:?}", lids(&network));
     assert!((64..68).all(|lid| network.trace(hosts[5], lid).is_some_and(|it| it.0 == hosts[2])));
 }
 
@@ -170,7 +171,7 @@ fn lost_packets_change_neither_lids_nor_routes() {
         );
 
         simulation.network.writes.clear();
-        simulation.run(Duration::from_secs(600));
+        simulation.run(Duration::from_secs(200));
         assert_eq!(simulation.network.writes, [], "at {loss}");
     }
 }

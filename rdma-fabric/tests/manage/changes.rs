@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use rdma_fabric::FindingKind;
 use rdma_fabric::simulation::Simulation;
 use rdma_wire::mad::Attribute;
 use rdma_wire::mad::smp::ForwardingBlock;
@@ -82,7 +83,48 @@ fn a_newcomer_gets_neither_the_lid_of_a_host_that_is_away_nor_one_in_use() {
     simulation.network.plug(cable);
     simulation.run(MOMENT);
     assert_up(&simulation.network);
-    assert_eq!(lids(&simulation.network), [&before[..], &[9, 10]].concat());
+    assert_eq!(lids(&simulation.network), [&before[..], &[10, 9]].concat());
+}
+
+#[test]
+fn a_switch_that_was_silent_for_a_while_gets_its_routes_back() {
+    let mut simulation = managed(shapes::fat_tree(4, 2, 2));
+    let before = paths(&simulation.network);
+    simulation.network.nodes[5].is_silent = true;
+    simulation.run(6 * INTERVAL);
+    let its_ports = trunks(&simulation.network).into_iter().filter(|it| it.0 == 5);
+    assert_eq!(load(&simulation.network, its_ports), (0, 0));
+    simulation.network.nodes[5].is_silent = false;
+    simulation.run(3 * INTERVAL);
+    assert_eq!(moved(&before, &assert_up(&simulation.network)), []);
+}
+
+#[test]
+fn a_new_switch_with_too_small_a_table_is_left_out() {
+    for capacity in [0, 8] {
+        let mut simulation = managed(shapes::fat_tree(2, 2, 2));
+        let before = paths(&simulation.network);
+        let small = simulation.network.add_switch(2);
+        simulation.network.nodes[small].switch.as_mut().unwrap().info.linear_capacity = capacity;
+        simulation.network.join(small, 0);
+        simulation.run(INTERVAL);
+        assert!(paths(&simulation.network) == before);
+        assert_eq!(faults(&simulation), [FindingKind::LeftOut; 2]);
+    }
+}
+
+#[test]
+fn a_cable_that_will_not_come_up_may_be_moved_unseen() {
+    let mut network = shapes::torus(1, 4);
+    let edge = network.add_switch(2);
+    let [stuck, _] = network.join(edge, 1);
+    network.port(stuck).refuses_to_arm = true;
+    let mut simulation = managed(network);
+    simulation.network.pull(stuck);
+    simulation.network.join(edge, 2);
+    simulation.network.port(stuck).refuses_to_arm = false;
+    simulation.run(INTERVAL);
+    assert_up(&simulation.network);
 }
 
 #[test]
@@ -134,6 +176,5 @@ fn an_irregular_subnet_stays_up_and_seldom_loses_a_working_route() {
         assert_eq!((lids(&simulation.network), faults(&simulation)), (lids_before, vec![]));
     }
     // Some sets of routes cannot be completed without a credit loop.
-    assert!(pulls > 100 && upsets * 10 < pulls, "{upsets} of {pulls}");
-    println!("{upsets} of {pulls}");
+    assert!(pulls > 100 && upsets * 30 < pulls, "{upsets} of {pulls}");
 }

@@ -2,19 +2,22 @@
 
 use std::time::Duration;
 
+use rdma_fabric::FindingKind;
 use rdma_fabric::ManagerState::{self, Inactive, Master, Standby};
 use rdma_fabric::simulation::{Network, Simulation};
 use rdma_wire::mad::smp::{self, PortInfo, Route, SmInfo};
 use rdma_wire::mad::{Attribute, Error, Mad};
 
 use crate::judge::{assert_up, has_credit_loop, hosts, lids, moved, paths, trunks};
-use crate::{INTERVAL, MOMENT, managed, shapes};
+use crate::{INTERVAL, MOMENT, faults, managed, shapes};
 
 /// The hosts of [`tree`], in the order of their GUIDs. A and B share a leaf, as do C and D.
 const A: usize = 4;
 const B: usize = 5;
 const C: usize = 6;
 const D: usize = 7;
+
+const MINUTE: Duration = Duration::from_secs(60);
 
 fn tree() -> Simulation {
     Simulation::new(shapes::fat_tree(2, 2, 2), 1)
@@ -85,12 +88,12 @@ fn the_best_standby_takes_over_from_a_dead_master() {
 }
 
 #[test]
-fn a_hung_master_is_given_ten_seconds_and_gets_the_subnet_back() {
+fn a_hung_master_is_given_a_minute_and_gets_the_subnet_back() {
     let mut simulation = started(&[(A, 9), (D, 5)]);
     simulation.set_stopped(A, true);
-    simulation.run(Duration::from_secs(10));
+    simulation.run(MINUTE);
     assert_eq!(simulation.state(D), Some(Standby));
-    simulation.run(Duration::from_secs(10));
+    simulation.run(MINUTE);
     assert_led_by(&mut simulation, D);
     simulation.set_stopped(A, false);
     simulation.run(2 * INTERVAL);
@@ -104,7 +107,7 @@ fn lost_packets_and_a_pulled_cable_do_not_unseat_a_master() {
     simulation.loss = 0.15;
     let trunk = trunks(&simulation.network)[0];
     simulation.network.pull(trunk);
-    simulation.run(Duration::from_secs(1800));
+    simulation.run(Duration::from_secs(600));
     assert_led_by(&mut simulation, D);
     assert_eq!(simulation.events[&A].len(), 1, "{:?}", simulation.events[&A]);
 }
@@ -158,6 +161,47 @@ fn a_master_that_was_cut_off_comes_back_as_a_standby() {
 }
 
 #[test]
+fn a_standby_whose_leaf_is_cut_off_takes_neither_the_subnet_nor_its_lids() {
+    for outage in [INTERVAL, 3 * MINUTE] {
+        let mut simulation = started(&[(D, 0), (A, 0)]);
+        let before = lids(&simulation.network);
+        let uplinks = trunks(&simulation.network).into_iter().filter(|it| it.0 == 0);
+        let cables = Vec::from_iter(uplinks.filter_map(|it| simulation.network.pull(it)));
+        simulation.network.restart(0);
+        simulation.run(outage);
+        assert_eq!(simulation.state(A), Some(if outage < MINUTE { Standby } else { Master }));
+        cables.into_iter().for_each(|cable| simulation.network.plug(cable));
+        simulation.run(2 * INTERVAL);
+        assert_eq!(states(&mut simulation, [A, D]), [Standby, Master]);
+        assert_led_by(&mut simulation, D);
+        assert_eq!(lids(&simulation.network), before);
+    }
+}
+
+#[test]
+fn a_standby_that_never_takes_over_is_passed_over() {
+    let mut simulation = started(&[(A, 0)]);
+    simulation.start_stranger(D, 9, Standby);
+    simulation.run(INTERVAL);
+    assert_eq!(simulation.state(A), Some(Standby));
+    simulation.run(3 * MINUTE);
+    assert_eq!(simulation.state(A), Some(Master));
+}
+
+#[test]
+fn a_master_that_will_not_give_way_is_reported_and_not_fought() {
+    let mut simulation = started(&[(A, 9)]);
+    simulation.start_stranger(D, 0, Master);
+    simulation.network.writes.clear();
+    simulation.network.restart(C);
+    simulation.run(2 * MINUTE);
+    assert_eq!(
+        (faults(&simulation), simulation.network.writes),
+        (vec![FindingKind::SeveralMasters], vec![])
+    );
+}
+
+#[test]
 fn it_hides_from_another_make_of_master_that_would_hand_over_by_guid() {
     for (ours, priority, expected) in
         [(A, 4, Inactive), (A, 3, Standby), (D, 4, Standby), (A, 5, Standby)]
@@ -179,7 +223,7 @@ fn commands_count_only_from_a_master_and_a_false_handover_does_nothing() {
     let mut simulation = started(&[(C, 0), (A, 0)]);
     let mut command = |command, state| {
         let mut sender = SmInfo::default();
-        sender.state = state;
+        (sender.key, sender.state) = (1, state);
         let response = simulation.request(A, 0xffff, &smp::set(&Route::LOCAL, command, 0, &sender));
         simulation.run(3 * MOMENT);
         (

@@ -1,5 +1,7 @@
 //! Multicast groups: who may join, and who then gets a packet.
 
+use std::time::Duration;
+
 use rdma_fabric::simulation::Simulation;
 use rdma_wire::mad::method::{DELETE, GET_TABLE, SET};
 use rdma_wire::mad::sa::member_component::*;
@@ -112,12 +114,10 @@ fn a_host_that_restarts_is_no_member_and_a_switch_that_does_gets_its_table_back(
 
 #[test]
 fn a_wrong_join_or_leave_is_refused_and_changes_nothing() {
-    let mut network = shapes::fat_tree(2, 1, 2);
-    network.end_port(6).info.mtu_capacity = 4;
-    let mut simulation = managed(network);
+    let mut simulation = managed(shapes::fat_tree(2, 1, 2));
     let [own, other] = [3, 4].map(|host| gid(&simulation, host));
     let made = create(&mut simulation, 4, [0; 16]).unwrap();
-    assert_eq!((&made.group[..6], made.mtu), (&[0xff, 0x12, 0xa0, 0x1b, 0xfe, 0x80][..], 4));
+    assert_eq!((&made.group[..6], made.mtu), (&[0xff, 0x12, 0xa0, 0x1b, 0xfe, 0x80][..], 5));
     for (request, expected) in [
         (sa::join(group(1), other, 7, 0xffff), status::DENIED),
         (sa::leave(made.group, other), status::DENIED),
@@ -142,6 +142,31 @@ fn a_wrong_join_or_leave_is_refused_and_changes_nothing() {
 }
 
 #[test]
+fn a_host_with_a_small_mtu_shrinks_no_group_of_the_others() {
+    let mut network = shapes::fat_tree(2, 1, 2);
+    network.end_port(6).info.mtu_capacity = 3;
+    let mut simulation = managed(network);
+    assert_eq!(membership(&mut simulation, SET, 6, BROADCAST, 1), Err(status::INVALID));
+    assert_eq!(membership(&mut simulation, SET, 5, BROADCAST, 1).unwrap().mtu, 4);
+    assert_eq!([5, 6].map(|host| create(&mut simulation, host, [0; 16]).unwrap().mtu), [5, 3]);
+}
+
+#[test]
+fn a_host_that_loses_its_memberships_unawares_is_told_to_join_again() {
+    let mut simulation = managed(shapes::fat_tree(2, 1, 1));
+    membership(&mut simulation, SET, 4, BROADCAST, 1).unwrap();
+    let cable = simulation.network.pull(trunks(&simulation.network)[1]).unwrap();
+    // A link that fails to come up ends the sweep before its last writes.
+    let edge = simulation.network.add_switch(1);
+    let [stuck, _] = simulation.network.join(edge, 0);
+    simulation.network.port(stuck).refuses_to_arm = true;
+    simulation.run(Duration::from_millis(50));
+    simulation.network.plug(cable);
+    simulation.run(INTERVAL);
+    assert_eq!(simulation.network.end_port(4).reregistrations, 1);
+}
+
+#[test]
 fn no_host_can_take_every_group_and_the_switches_set_the_limit() {
     let mut simulation = managed(shapes::fat_tree(2, 1, 2));
     let mut numbers = 1..2000;
@@ -155,4 +180,5 @@ fn no_host_can_take_every_group_and_the_switches_set_the_limit() {
     assert_eq!([3, 4, 5].map(|host| fill(&mut simulation, host)), [256, 255, 0]);
     membership(&mut simulation, DELETE, 3, group(1), 1).unwrap();
     assert_eq!(fill(&mut simulation, 3), 1);
+    assert!(membership(&mut simulation, SET, 3, group(300), 1).is_ok());
 }

@@ -58,6 +58,13 @@ fn duplicate_lids_are_resolved_and_an_island_is_left_out() {
 }
 
 #[test]
+fn what_no_directed_route_can_reach_is_left_out() {
+    // The manager is on the second switch. The host of the 65th is the first to be 64 hops away.
+    let plan = switches(70, 69).plan().unwrap();
+    assert_eq!((plan.routes.arriving, plan.findings[0].count), (64 * 63, Some(11)));
+}
+
+#[test]
 fn too_large_a_subnet_is_refused() {
     let error = switches(2049, 0).plan().unwrap_err();
     assert!(

@@ -251,7 +251,7 @@ impl Port {
         let advice = match (self.state(), self.physical_state()) {
             (PortState::Active | PortState::ActiveDefer, _) => return Ok(()),
             (PortState::Init | PortState::Armed, _) => {
-                "it waits for a subnet manager: start opensm"
+                "it waits for a subnet manager: start `rdma-fabric manage` or opensm"
             }
             (_, PhysicalState::Disabled) => {
                 "bring it up with `ip link set INTERFACE up` or `ibportstate`"

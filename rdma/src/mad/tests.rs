@@ -1,4 +1,5 @@
-//! Tests that each class of MAD goes out on the right port, against a fake libibumad.
+//! Tests against a fake libibumad: that each class of MAD goes out on the right port, and that a
+//! manager copes with MADs of several packets.
 //!
 //! The fake host has a multi-plane adapter (`mlx5_0` with `smi0`), an ordinary adapter (`mlx5_1`)
 //! and a virtual function (`mlx5_2`). Each port answers with the request itself, with its own index
@@ -15,11 +16,11 @@ use std::slice;
 use std::time::Duration;
 
 use rdma_sys::{Umad, ib_user_mad, umad_ca_t, umad_port_t};
-use rdma_wire::mad::{SIZE, sa, smp};
+use rdma_wire::mad::{SIZE, method, sa, smp};
 
-use super::Agent;
 use super::port::is_smp;
 use super::port_pair::PortPair;
+use super::{Agent, Incoming, ManagerAgent};
 
 const HEADER: usize = size_of::<ib_user_mad>();
 /// The performance management class, which travels on QP1.
@@ -111,20 +112,37 @@ unsafe extern "C" fn send(
     fd: c_int,
     _: c_int,
     packet: *mut c_void,
-    _: c_int,
+    len: c_int,
     _: c_int,
     _: c_int,
 ) -> c_int {
-    let mut packet = unsafe { slice::from_raw_parts(packet.cast::<u8>(), HEADER + SIZE) }.to_vec();
+    let mut packet =
+        unsafe { slice::from_raw_parts(packet.cast::<u8>(), HEADER + len as usize) }.to_vec();
     OPEN.with_borrow(|open| {
         packet[HEADER + SIZE - 1] = open[&fd].0 as u8;
         open[&fd].2.send(&packet).map_or(-1, |_| 0)
     })
 }
 
-unsafe extern "C" fn recv(fd: c_int, packet: *mut c_void, _: *mut c_int, _: c_int) -> c_int {
-    let received = unsafe { libc::recv(fd, packet, HEADER + SIZE, libc::MSG_DONTWAIT) };
-    if received < 0 { -libc::ETIMEDOUT } else { 0 }
+/// As in the kernel, a MAD that does not fit stays in the queue.
+unsafe extern "C" fn recv(fd: c_int, packet: *mut c_void, len: *mut c_int, _: c_int) -> c_int {
+    let room = HEADER + unsafe { *len } as usize;
+    let peek = libc::MSG_DONTWAIT | libc::MSG_PEEK | libc::MSG_TRUNC;
+    let Ok(waiting) = usize::try_from(unsafe { libc::recv(fd, packet, room, peek) }) else {
+        return -libc::ETIMEDOUT;
+    };
+    unsafe { *len = (waiting - HEADER) as c_int };
+    if waiting > room {
+        rdma_sys::set_errno(libc::ENOSPC);
+        return -libc::ENOSPC;
+    }
+    unsafe { libc::recv(fd, packet, room, 0) };
+    0
+}
+
+unsafe extern "C" fn issm_path(_: *const c_char, _: c_int, path: *mut c_char, _: c_int) -> c_int {
+    unsafe { libc::strcpy(path, c"/dev/null".as_ptr()) };
+    0
 }
 
 extern "C" fn size() -> usize {
@@ -141,7 +159,7 @@ static UMAD: Umad = {
     (umad.umad_release_ca, umad.umad_get_port) = (release_ca, get_port);
     (umad.umad_open_port, umad.umad_close_port) = (open_port, close_port);
     (umad.umad_register, umad.umad_send, umad.umad_recv) = (register, send, recv);
-    (umad.umad_size, umad.umad_get_fd) = (size, get_fd);
+    (umad.umad_size, umad.umad_get_fd, umad.umad_get_issm_path) = (size, get_fd, issm_path);
     umad
 };
 
@@ -178,4 +196,30 @@ fn a_port_with_no_smi_device_says_how_to_add_one() {
     assert_eq!(answering_ports(&mut agent, &[sa::CLASS]).unwrap(), [2]);
     let message = answering_ports(&mut agent, &[smp::CLASS]).unwrap_err().to_string();
     assert!(message.contains("type SMI"), "{message}");
+}
+
+#[test]
+fn a_manager_takes_a_long_request_off_the_queue_and_answers_its_sender_at_length() {
+    let agent = Agent::new(PortPair::open(&UMAD, Some("mlx5_1"), 1).unwrap());
+    let mut manager = ManagerAgent::new(agent).unwrap();
+    let (near, far) = OPEN.with_borrow(|open| {
+        let (_, near, far) = open.values().next().unwrap();
+        (near.try_clone().unwrap(), far.try_clone().unwrap())
+    });
+    // The address is the queue pair, the Q_Key and the LID.
+    let address = std::mem::offset_of!(ib_user_mad, addr);
+    let mut packet = vec![0; HEADER + 3 * SIZE];
+    packet[address..][..10].copy_from_slice(&[0, 0, 0, 1, 0, 0, 0, 0, 0, 77]);
+    packet[HEADER..][..4].copy_from_slice(&[1, sa::CLASS, 2, method::GET_MULTI]);
+    far.send(&packet).unwrap();
+
+    let Some(Incoming::Request(request)) = manager.receive(Duration::ZERO.into()).unwrap() else {
+        panic!("the request did not arrive");
+    };
+    assert_eq!((request.lid(), request.datagram()[3]), (77, method::GET_MULTI));
+    assert!(manager.receive(Duration::ZERO.into()).unwrap().is_none());
+
+    manager.respond(&request, &[0; 2 * SIZE]).unwrap();
+    assert_eq!(near.recv(&mut packet).unwrap(), HEADER + 2 * SIZE);
+    assert_eq!(packet[address..][..10], [0, 0, 0, 1, 0x80, 1, 0, 0, 0, 77]);
 }

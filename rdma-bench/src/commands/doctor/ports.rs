@@ -130,7 +130,9 @@ fn link_fault(context: &Context, port: &Port, interface: &str) -> Option<Fault> 
         (PortState::Init | PortState::Armed, _) => fault(
             "has a link, and is waiting for a subnet manager",
             &[
-                "Enable the switch's, or start one on any host of the fabric:",
+                "Enable the switch's, or start one on any host of the fabric, and leave it running:",
+                &format!("  sudo rdma-fabric manage -d {name} -p {number}"),
+                "For partitions or quality of service, use OpenSM instead:",
                 "  sudo systemctl start opensm",
             ],
         ),

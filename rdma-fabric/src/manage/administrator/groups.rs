@@ -26,8 +26,10 @@ const BROADCAST_MTU: u8 = 4;
 const BROADCAST_RATE: (u8, f64) = (3, 10.0);
 const LINK_LOCAL_SCOPE: u8 = 2;
 
-/// So that one host cannot take every multicast LID.
-const MAX_GROUPS_PER_PORT: usize = 256;
+/// So that one host cannot take every multicast LID. It may join any number, as IPv6 does to send.
+const MAX_GROUPS_PER_CREATOR: usize = 256;
+/// Bounds the memory for all groups together.
+const MAX_MEMBERSHIPS: usize = 1 << 20;
 /// The kinds of member that can create a group, and keep it in being.
 const FULL: u8 = MemberRecord::FULL_MEMBER | MemberRecord::SEND_ONLY_FULL_MEMBER;
 const RECEIVING: u8 = MemberRecord::FULL_MEMBER | MemberRecord::NON_MEMBER;
@@ -35,6 +37,8 @@ const RECEIVING: u8 = MemberRecord::FULL_MEMBER | MemberRecord::NON_MEMBER;
 pub struct Group {
     /// What all members share. It has no port and no join state.
     record: MemberRecord,
+    /// `None` for the broadcast group.
+    creator: Option<End>,
     /// Each member's join state.
     members: BTreeMap<End, u8>,
 }
@@ -89,8 +93,8 @@ fn limits(Query { template: it, components }: &Query<MemberRecord>) -> [Limit; 3
 pub struct Groups {
     by_lid: BTreeMap<u16, Group>,
     lids: HashMap<[u8; 16], u16>,
-    /// How many groups each port is in.
-    counts: HashMap<End, usize>,
+    /// The sum of the groups' sizes.
+    memberships: usize,
     /// The LIDs of the groups whose members have changed.
     changed: BTreeSet<u16>,
 }
@@ -107,8 +111,7 @@ impl Groups {
     /// Drops the members that are gone, or whose link has been down. They join again once Active.
     pub fn follow(&mut self, survey: &Survey, subnet: &Subnet) {
         let is_gone = |&end: &End| {
-            subnet.topology.port(end).is_none_or(|port| port.lid.is_none())
-                || survey.topology[end].state == Some(PortState::Init)
+            !subnet.has_lid(end) || survey.topology[end].state == Some(PortState::Init)
         };
         let mut gone = Vec::new();
         for (&lid, group) in &self.by_lid {
@@ -120,9 +123,9 @@ impl Groups {
             let mut record = MemberRecord::default();
             (record.group, record.lid) = (BROADCAST_GID, FIRST_MULTICAST_LID);
             (record.queue_key, record.scope) = (BROADCAST_QUEUE_KEY, LINK_LOCAL_SCOPE);
-            (record.mtu, record.rate) = (BROADCAST_MTU.min(subnet.smallest_mtu), BROADCAST_RATE.0);
+            (record.mtu, record.rate) = (BROADCAST_MTU.min(subnet.common_mtu), BROADCAST_RATE.0);
             record.packet_life = manage::PACKET_LIFE;
-            self.insert(record);
+            self.insert(record, None);
         }
     }
 
@@ -135,21 +138,21 @@ impl Groups {
         is_trusted: bool,
     ) -> impl Iterator<Item = MemberRecord> {
         let (wanted, components) = (&query.template, query.components);
-        let port = components.given(PORT, wanted.port).map(|gid| subnet.port_with_gid(gid));
         let state = components.given(JOIN_STATE, wanted.join_state).unwrap_or(0);
         let groups = self.by_lid.values().filter(move |group| {
             components.given(GROUP, wanted.group).is_none_or(|gid| gid == group.record.group)
                 && group.fits(query)
         });
         groups.flat_map(move |group| {
-            let members = match port {
-                Some(port) => port.map(|end| group.members.range(end..=end)),
-                None => (is_trusted && !group.members.is_empty()).then(|| group.members.range(..)),
+            let members = match components.given(PORT, wanted.port) {
+                Some(gid) => Vec::from_iter(
+                    subnet.port_with_gid(gid).and_then(|it| group.members.get_key_value(&it)),
+                ),
+                None if is_trusted && !group.members.is_empty() => Vec::from_iter(&group.members),
+                None => return vec![group.record.clone()],
             };
-            let whole = (port.is_none() && members.is_none()).then(|| group.record.clone());
-            let members =
-                members.into_iter().flatten().filter(move |(_, has)| *has & state == state);
-            members.map(|(&end, &state)| group.record_of(subnet.gid(end), state)).chain(whole)
+            let members = members.into_iter().filter(|(_, has)| *has & state == state);
+            members.map(|(&end, &state)| group.record_of(subnet.gid(end), state)).collect()
         })
     }
 
@@ -162,7 +165,7 @@ impl Groups {
         let wanted = check_sender(subnet, sender, query)?;
         let existing = self.lids.get(&wanted.group).map(|lid| &self.by_lid[lid]);
         let state = existing.and_then(|group| group.members.get(&sender)).copied();
-        if state.is_none() && self.counts.get(&sender) >= Some(&MAX_GROUPS_PER_PORT) {
+        if state.is_none() && self.memberships >= MAX_MEMBERSHIPS {
             return Err(status::NO_RESOURCES);
         }
         let lid = match existing {
@@ -215,12 +218,12 @@ impl Groups {
             return Err(status::INVALID_GID);
         }
         let [mtu, rate, life] = limits(query);
-        let gbps =
-            Some(subnet.link_capacity(sender).gbps).filter(|it| it.is_finite()).unwrap_or(0.0);
+        let link = subnet.link_capacity(sender);
+        let gbps = if link.gbps.is_finite() { link.gbps } else { 0.0 };
         let is_in_partition = is_default_partition(record.partition_key);
         let (true, Some(mtu), Some(rate), Some(life)) = (
             is_in_partition,
-            mtu.mtu(subnet.smallest_mtu),
+            mtu.mtu(subnet.common_mtu.min(link.mtu)),
             // IPoIB gives all its groups the broadcast group's rate.
             rate.rate(gbps.max(BROADCAST_RATE.1)),
             life.packet_life(true),
@@ -243,44 +246,38 @@ impl Groups {
         let is_free = |lid: &u16| {
             !self.by_lid.contains_key(lid) && (has_gid || !self.lids.contains_key(&own_gid(*lid)))
         };
-        let lid = lids.find(is_free).ok_or(status::NO_RESOURCES)?;
+        let created = self.by_lid.values().filter(|group| group.creator == Some(sender)).count();
+        let lid = lids
+            .find(is_free)
+            .filter(|_| created < MAX_GROUPS_PER_CREATOR)
+            .ok_or(status::NO_RESOURCES)?;
         (record.group, record.lid) = (if has_gid { record.group } else { own_gid(lid) }, lid);
-        self.insert(record);
+        self.insert(record, Some(sender));
         Ok(lid)
     }
 
-    fn insert(&mut self, mut record: MemberRecord) {
+    fn insert(&mut self, mut record: MemberRecord, creator: Option<End>) {
         (record.port, record.join_state, record.partition_key) = ([0; 16], 0, DEFAULT_PARTITION);
         (record.mtu_selector, record.rate_selector, record.life_selector) =
             (EXACTLY, EXACTLY, EXACTLY);
         self.lids.insert(record.group, record.lid);
-        self.by_lid.insert(record.lid, Group { record, members: BTreeMap::new() });
+        self.by_lid.insert(record.lid, Group { record, creator, members: BTreeMap::new() });
     }
 
     /// Sets a port's join state, where 0 is no member. A group ends with its last full member.
     fn set_state(&mut self, lid: u16, port: End, state: u8) {
         let Some(group) = self.by_lid.get_mut(&lid) else { return };
         self.changed.insert(lid);
-        let before = if state == 0 {
-            group.members.remove(&port)
-        } else {
-            group.members.insert(port, state)
+        self.memberships -= group.members.len();
+        match state {
+            0 => group.members.remove(&port),
+            _ => group.members.insert(port, state),
         };
-        let mut left = Vec::from_iter((state == 0 && before.is_some()).then_some(port));
-        if state != 0 && before.is_none() {
-            *self.counts.entry(port).or_default() += 1;
-        }
-        if group.record.group != BROADCAST_GID
-            && group.members.values().all(|state| state & FULL == 0)
-        {
-            left.extend(group.members.keys());
+        if group.creator.is_none() || group.members.values().any(|state| state & FULL != 0) {
+            self.memberships += group.members.len();
+        } else {
             self.lids.remove(&group.record.group);
             self.by_lid.remove(&lid);
-        }
-        for port in left {
-            if let Some(count @ 2..) = self.counts.remove(&port) {
-                self.counts.insert(port, count - 1);
-            }
         }
     }
 }

@@ -4,26 +4,29 @@
 use super::graph::{Destination, Graph, Link};
 use super::tree::Tree;
 use super::turns::{AnyTurn, Turns};
+use super::up_down::UpDown;
 use crate::Topology;
 use crate::fabric::routes::channels::{Channels, PortSet};
 
-pub struct Dependencies {
+pub struct Dependencies<'a> {
+    order: &'a UpDown,
     channels: Channels,
     /// By link, the onward ports that have been found to close a cycle. They always will, since no
     /// dependency is ever removed.
     forbidden: Vec<PortSet>,
 }
 
-impl Dependencies {
+impl<'a> Dependencies<'a> {
     /// The turns of the routes to `destinations` that work in these tables.
     pub fn of(
         topology: &Topology,
         graph: &Graph,
+        order: &'a UpDown,
         destinations: &[Destination],
         tables: &[&[u8]],
     ) -> Self {
         let forbidden = vec![PortSet::default(); graph.links().count()];
-        let mut dependencies = Self { channels: Channels::new(topology), forbidden };
+        let mut dependencies = Self { order, channels: Channels::new(topology), forbidden };
         for destination in destinations {
             let tree = Tree::working(graph, destination, tables, &mut AnyTurn);
             tree.turns().for_each(|(into, onward)| dependencies.take(into, onward));
@@ -35,12 +38,13 @@ impl Dependencies {
         self.channels.credit_loop().is_some()
     }
 
-    pub fn all_allowed_by(&self, graph: &Graph, rule: &mut impl Turns) -> bool {
+    /// Whether all turns so far follow the up/down order.
+    pub fn follow_order(&self, graph: &Graph) -> bool {
         graph.links().all(|into| {
             let onward = self.onward(into.from, into.from_port).iter();
             onward
                 .filter_map(|port| graph.link(into.to, port))
-                .all(|onward| rule.allows(into, onward))
+                .all(|onward| self.order.is_followed_by(into, onward))
         })
     }
 
@@ -65,7 +69,7 @@ impl Dependencies {
     }
 }
 
-impl Turns for Dependencies {
+impl Turns for Dependencies<'_> {
     fn allows(&mut self, into: &Link, onward: &Link) -> bool {
         if self.onward(into.from, into.from_port).contains(onward.from_port) {
             return true;
@@ -75,6 +79,12 @@ impl Turns for Dependencies {
         }
         self.forbidden[into.id].insert(onward.from_port);
         false
+    }
+
+    /// Turns that follow one order cannot block one another, so those make a dead end less likely.
+    fn discourages(&self, into: &Link, onward: &Link) -> bool {
+        !self.order.is_followed_by(into, onward)
+            && !self.onward(into.from, into.from_port).contains(onward.from_port)
     }
 
     fn take(&mut self, into: &Link, onward: &Link) {

@@ -81,10 +81,7 @@ impl Destination {
     pub fn all(topology: &Topology) -> Vec<Self> {
         let mut all = Vec::new();
         for (end, port) in topology.end_ports() {
-            let last_hop = if end.port == 0 { Some(end) } else { port.peer };
-            let Some(last_hop) = last_hop.filter(|it| topology[it.node].is_switch()) else {
-                continue;
-            };
+            let Some(last_hop) = topology.last_hop(end) else { continue };
             let (switch, is_host) =
                 (topology.position(last_hop.node), topology[end.node].is_host());
             let lids = port.lids().into_iter().flatten();

@@ -62,27 +62,34 @@ impl Router {
         is_new: impl Fn(End) -> bool,
     ) -> Vec<Table> {
         let new = Vec::from_iter(self.graph.links().map(|link| is_new(link.start(topology))));
-        if !new.contains(&false) {
-            return self.follow_order(&vec![&[][..]; present.len()]);
+        // No link is in service, or there is none.
+        if new.iter().all(|&is_new| is_new) {
+            return self.route_afresh();
         }
-        let shifted = new.contains(&true).then(|| self.shift_onto(&new, present));
-        let shifted =
-            shifted.as_ref().map(|tables| Vec::from_iter(tables.iter().map(Vec::as_slice)));
-        let start = shifted.as_deref().unwrap_or(present);
-        self.keep_working(topology, start, present)
-            // An idle link is better than moving routes that work. But on a fat tree the order moves
-            // no route between hosts, and there the even load counts for more.
-            .or_else(|| {
-                let may_stay_idle = shifted.is_some() && !self.order.is_fat_tree();
-                may_stay_idle.then(|| self.keep_working(topology, present, present))?
-            })
-            .unwrap_or_else(|| self.follow_order(start))
+        if !new.contains(&true) {
+            return self
+                .keep_working(topology, present, present)
+                .unwrap_or_else(|| self.follow_order(present));
+        }
+        let shifted = self.shift_onto(&new, present);
+        let shifted = Vec::from_iter(shifted.iter().map(Vec::as_slice));
+        let mut tables = self.keep_working(topology, &shifted, present);
+        // An idle link is better than moving routes that work. But on a fat tree the order moves no
+        // route between hosts, and there the even load counts for more.
+        if tables.is_none() && !self.order.is_fat_tree() {
+            tables = self.keep_working(topology, present, present);
+        }
+        tables.unwrap_or_else(|| self.follow_order(&shifted))
+    }
+
+    fn route_afresh(&self) -> Vec<Table> {
+        self.follow_order(&vec![&[][..]; self.graph.switch_count()])
     }
 
     /// The present tables, with the routes that an empty subnet would send over the `new` links. So a
     /// cable that is put back gets the very routes that it had.
     fn shift_onto(&self, new: &[bool], present: &[&[u8]]) -> Vec<Table> {
-        let mut tables = self.follow_order(&vec![&[][..]; present.len()]);
+        let mut tables = self.route_afresh();
         for destination in &self.destinations {
             let tree = Tree::working(&self.graph, destination, &tables, &mut AnyTurn);
             for (switch, table) in tables.iter_mut().enumerate() {
@@ -94,18 +101,20 @@ impl Router {
         tables
     }
 
-    /// Completes `start` without changing a route that works, unless that takes a credit loop.
+    /// Completes `start` without changing a route that works, unless that takes a credit loop. `start`
+    /// is the `present` tables, perhaps with routes shifted onto new links.
     fn keep_working(
         &self,
         topology: &Topology,
         start: &[&[u8]],
         present: &[&[u8]],
     ) -> Option<Vec<Table>> {
-        let dependencies =
-            |destinations, tables| Dependencies::of(topology, &self.graph, destinations, tables);
+        let dependencies = |destinations, tables| {
+            Dependencies::of(topology, &self.graph, &self.order, destinations, tables)
+        };
         let all = &self.destinations[..];
         let mut used = dependencies(all, start);
-        if used.all_allowed_by(&self.graph, &mut &self.order) {
+        if used.follow_order(&self.graph) {
             return Some(self.follow_order(start));
         }
         if !used.has_loop() {

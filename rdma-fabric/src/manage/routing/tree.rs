@@ -88,10 +88,8 @@ impl<'a> Tree<'a> {
         Some(self.next[switch].map_or(self.destination.port, |link| link.from_port))
     }
 
-    /// Gives routes to the switches that have none, ring by ring outwards from the destination.
-    ///
-    /// Of its shortest ways, a switch takes the port that it has in `tables`, or else the least loaded
-    /// path. Ties go to the neighbour that was reached first, however the cables are numbered.
+    /// Gives routes to the switches that have none, ring by ring outwards from the destination. So each
+    /// takes a shortest way, and of those the one with the least [`Cost`].
     ///
     /// In the up/down order this leaves no switch out. The earliest switch that has a route can only
     /// route down, so the one above it may join, and so on up to the root. Any other can go up.
@@ -111,15 +109,17 @@ impl<'a> Tree<'a> {
         // which is then that host's own. A repair has no free way to take, and spreads out instead.
         let is_repair = missing.len() + 1 < count;
         let mut rings = vec![Vec::new(); count + 1];
-        (0..count)
-            .for_each(|switch| self.hops[switch].into_iter().for_each(|it| rings[it].push(switch)));
-        // By switch: its path's load and its place in its ring, and the last ring that it tried.
-        let (mut costs, mut tried) = (vec![(0, 0); count], vec![None; count]);
+        for (switch, hops) in self.hops.iter().enumerate() {
+            hops.iter().for_each(|&hops| rings[hops].push(switch));
+        }
+        // By switch: the load of its path, its place in its ring, and the last ring that it has tried.
+        let (mut path_loads, mut places, mut tried) =
+            (vec![0; count], vec![0; count], vec![None; count]);
 
         for distance in 0..count {
             let ring = mem::take(&mut rings[distance]);
             for (place, &switch) in ring.iter().enumerate() {
-                costs[switch] = (loads.along(self, switch), place);
+                (path_loads[switch], places[switch]) = (loads.along(self, switch), place);
             }
             for &Link { to: switch, .. } in ring.iter().flat_map(|&switch| &graph.exits[switch]) {
                 if self.hops[switch].is_some() || tried[switch].replace(distance) == Some(distance)
@@ -130,9 +130,15 @@ impl<'a> Tree<'a> {
                 for link in
                     graph.exits[switch].iter().filter(|it| self.hops[it.to] == Some(distance))
                 {
-                    let (load, place) = costs[link.to];
-                    let load = if is_repair { loads.along(self, link.to) } else { load };
-                    let cost = (link.from_port != present, load + loads.0[link.id], place);
+                    let onward_load =
+                        if is_repair { loads.along(self, link.to) } else { path_loads[link.to] };
+                    let cost = Cost {
+                        is_discouraged: self.next[link.to]
+                            .is_some_and(|it| rule.discourages(link, it)),
+                        changes_entry: link.from_port != present,
+                        load: loads.0[link.id] + onward_load,
+                        place: places[link.to],
+                    };
                     if best.is_none_or(|(least, _)| cost < least) && self.may_join(link, rule) {
                         best = Some((cost, link));
                     }
@@ -150,4 +156,16 @@ impl<'a> Tree<'a> {
             missing.into_iter().for_each(|switch| loads.add(graph, self, switch));
         }
     }
+}
+
+/// What speaks against a link, with the weightiest first.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+struct Cost {
+    is_discouraged: bool,
+    changes_entry: bool,
+    /// Of the link and of the path that follows.
+    load: u64,
+    /// Ties go to the neighbour that was reached first. That gives all switches the same answer, however
+    /// their cables are numbered.
+    place: usize,
 }

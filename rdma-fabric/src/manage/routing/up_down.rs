@@ -75,6 +75,10 @@ impl UpDown {
         Some(parents[choice.checked_rem(parents.len())?])
     }
 
+    pub fn is_followed_by(&self, into: &Link, onward: &Link) -> bool {
+        self.leads_up(into) || !self.leads_up(onward)
+    }
+
     fn leads_up(&self, link: &Link) -> bool {
         self.ranks[link.to] < self.ranks[link.from]
     }
@@ -82,6 +86,6 @@ impl UpDown {
 
 impl Turns for &UpDown {
     fn allows(&mut self, into: &Link, onward: &Link) -> bool {
-        self.leads_up(into) || !self.leads_up(onward)
+        self.is_followed_by(into, onward)
     }
 }

@@ -4,7 +4,7 @@
 //! what ibsim lacks: timeouts, links of different MTUs, ClientReregister, multicast delivery, and
 //! responses of several packets.
 
-#![allow(missing_debug_implementations, reason = "not an interface")]
+#![allow(missing_docs, missing_debug_implementations, reason = "not an interface")]
 
 mod agent;
 mod fuzz;
