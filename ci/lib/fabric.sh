@@ -144,14 +144,14 @@ sm_agrees() {
   done < <(jq -r '.managers[] | "\(.lid) \(.guid) \(.priority) \(.state)"' "$RESULT")
 }
 
-# path_agrees [FROM TO]
+# path_agrees FROM TO
 path_agrees() {
   local ends
-  finds 0 '' path "${1-node3:1}" "${2-node9:1}"
+  finds 0 '' path "$1" "$2"
   ends=$(jq -r '"\(.source_gid)-\(.destination_gid)"' "$RESULT")
   simulated saquery --sgid-to-dgid "$ends" | sed -nE 's/^\s*(\w+)\.\.+(.*)/\1 \2/p' | awk '!seen[$1]++' >"$SUBNET/record"
   field() { awk -v name="$1" '$1 == name { print $2 }' "$SUBNET/record"; }
   holds "[.source_lid, .destination_lid, .service_level, .partition_key, .mtu]
     == [$(field slid), $(field dlid), $(($(field sl))), $(($(field pkey))), $((128 << ($(field mtu) & 63)))]"
-  says 3 'has no path' path "${1-node3:1}" fe80::dead
+  says 3 'has no path' path "$1" fe80::dead
 }

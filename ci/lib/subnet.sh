@@ -34,12 +34,12 @@ manager_says() {
 }
 
 # start_manager HOST [OPENSM_OPTION...]: waits until the subnet is up, or the manager stands by.
-# It sweeps only on a trap or SIGHUP, and a standby takes over in about five seconds.
+# It sweeps only on a trap or SIGHUP, and a standby takes over in under two seconds.
 start_manager() {
   local folder=$SUBNET/$1
   rm -rf "$folder"
   mkdir "$folder"
-  printf '%s\n' 'force_log_flush TRUE' 'sminfo_polling_timeout 1000' 'polling_retry_number 4' \
+  printf '%s\n' 'force_log_flush TRUE' 'sminfo_polling_timeout 250' 'polling_retry_number 4' \
     "${MANAGER_SETTINGS-}" >"$folder/settings"
   SIM_HOST=$1 OSM_TMP_DIR=$folder OSM_CACHE_DIR=$folder env -C "$folder" ibsim-run \
     opensm -F settings -f "$folder/log" --sweep 0 "${@:2}" &>"$folder/output" &
