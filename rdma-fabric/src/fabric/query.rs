@@ -63,6 +63,10 @@ impl<T> Queries<T> {
         self.queued.clear();
     }
 
+    pub fn len(&self) -> usize {
+        self.queued.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.queued.is_empty()
     }

@@ -12,13 +12,13 @@ use crate::fabric::routes::forwarding::NO_PORT;
 use crate::text::counted;
 use crate::{End, Guid};
 
-/// A port that gets another LID.
+/// A port that gets another LID, or keeps only the first of several.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct LidChange {
     /// The port.
     pub port: End,
-    /// The LID that it has, which is another port's or too high for a switch.
+    /// The first LID that it has. Its LIDs clash with another port's, or are too high for a switch.
     pub from: Option<u16>,
     /// The LID that it gets.
     pub to: u16,
@@ -62,7 +62,9 @@ impl Changes {
         let links = planned.cables().filter(|&(near, far)| is_inactive(near) || is_inactive(far));
         let tables = planned.switches().iter().zip(&subnet.tables);
         Self {
-            lids: lids.filter(|change| change.from != Some(change.to)).collect(),
+            lids: lids
+                .filter(|change| present[change.port].lids() != planned[change.port].lids())
+                .collect(),
             adopted: ports.iter().filter(|it| it.has_new_manager).map(|it| it.end).collect(),
             links: links.map(|(near, _)| near).collect(),
             tables: tables
@@ -99,7 +101,7 @@ impl fmt::Display for Changes {
         let sum = |count: fn(&TableChange) -> u32| self.tables.iter().map(count).sum::<u32>();
         let (added, moved, removed) =
             (sum(|it| it.added), sum(|it| it.moved), sum(|it| it.removed));
-        let routes = format!(" ({added} entries added, {moved} moved, {removed} removed)");
+        let routes = format!(" (entries: {added} added, {moved} moved, {removed} removed)");
         let parts = [
             (self.lids.len(), "", "LID", ""),
             (self.adopted.len(), "the manager of ", "port", ""),

@@ -1,11 +1,12 @@
 //! From the subnet as it is to the subnet as it should be: its working part, LIDs and routes. The
 //! audit of `rdma-fabric routes` then checks the result, before anything is written.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use rdma::{Error, ErrorKind, Result};
 
 use super::lids::Lids;
+use super::reach::{end_port, reach};
 use super::routing::{Router, Table};
 use super::subnet::{LINK_LOCAL_PREFIX, Subnet};
 use super::survey::Survey;
@@ -14,9 +15,6 @@ use crate::fabric::routes::all_paths::PathCheck;
 use crate::fabric::routes::forwarding::NO_PORT;
 use crate::text::counted;
 use crate::{End, Finding, FindingKind, Routes, Topology};
-
-/// The length of the longest directed route.
-const MAX_HOPS: usize = 63;
 
 /// Returns the subnet and its audit. Ports that are left out become findings of the survey.
 pub fn configure(
@@ -43,18 +41,8 @@ fn working_part(survey: &Survey, trunks: &Trunks) -> Topology {
     let topology = &survey.topology;
     let peer =
         |end| survey.peer(end).filter(|&peer| !trunks.is_stuck(end) && !trunks.is_stuck(peer));
-    let end_port =
-        |end: End| if topology[end.node].is_switch() { End { port: 0, ..end } } else { end };
-    let exits = |at: End| {
-        let node = &topology[at.node];
-        node.ports.iter().map(|port| node.end(port.number)).filter(move |&it| end_port(it) == at)
-    };
-    let (mut reached, mut ring) = (HashSet::from([survey.local]), vec![survey.local]);
-    for _ in 0..MAX_HOPS {
-        let next = ring.into_iter().flat_map(exits).filter_map(peer).map(end_port);
-        ring = next.filter(|&end| reached.insert(end)).collect();
-    }
-    let is_reached = |end: End| reached.contains(&end_port(end));
+    let reached = reach(topology, survey.local, peer);
+    let is_reached = |end: End| reached.contains(&end_port(topology, end));
     let nodes = topology.nodes().iter().filter_map(|node| {
         let mut kept = node.clone();
         kept.ports.retain(|port| is_reached(node.end(port.number)));

@@ -59,6 +59,11 @@ impl SubnetManager {
         Ok(Self { port, window: Window::new(access), machine, started: Instant::now() })
     }
 
+    /// Has the next sweep start as soon as it can.
+    pub fn sweep(&mut self) {
+        self.machine.request_sweep(self.started.elapsed());
+    }
+
     /// Manages the subnet until there is something to report. Returns `None` at the deadline.
     ///
     /// # Errors
@@ -80,6 +85,9 @@ impl SubnetManager {
 
     /// Sends what is due, and handles one thing that arrives.
     fn step(&mut self, deadline: Deadline) -> Result<()> {
+        if self.machine.poll_lost_claim() {
+            self.port.claim_anew()?;
+        }
         self.window.fill(self.port.agent(), || self.machine.poll_query())?;
         let due = self.machine.deadline().and_then(|time| self.started.checked_add(time));
         let incoming = self.port.receive(due.map_or(deadline, |due| deadline.earliest(due)))?;

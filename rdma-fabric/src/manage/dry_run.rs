@@ -71,7 +71,7 @@ impl Topology {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidInput`] if it has no ports, over 2,048 switches, or over 16,384 ports that
+    /// [`ErrorKind::InvalidInput`] if it has no switch and no cable, over 2,048 switches, or over 16,384 ports that
     /// need a LID.
     pub fn plan(&self) -> Result<Plan> {
         Plan::of(Survey::of_snapshot(self.clone())?)

@@ -15,8 +15,8 @@ use rdma_wire::mad::status::INVALID_VALUE;
 
 use super::roll_call::{Peer, Rank, RollCall};
 use super::{Event, SM_KEY, Time};
-use crate::ManagerState;
 use crate::fabric::query::{Queries, Reply};
+use crate::{End, ManagerState};
 
 /// How often a standby asks the master whether it is alive.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -45,10 +45,18 @@ enum Role {
 struct Watch {
     peer: Peer,
     reminder: Option<Notice>,
-    /// How many end ports the subnet had.
-    size: usize,
     next_poll: Time,
     polls: u64,
+}
+
+/// The subnet when another manager was last seen to lead it.
+struct Sighting {
+    leader: End,
+    name: String,
+    /// The number of end ports.
+    size: usize,
+    /// The managers that did not answer even then.
+    silent: Vec<End>,
 }
 
 /// What a sweep does after the roll call.
@@ -81,7 +89,9 @@ pub struct Election {
     reason: String,
     /// Since when the subnet has had no master, or two.
     waiting_since: Option<Time>,
-    next_handover: Time,
+    last_sighting: Option<Sighting>,
+    /// The GUID of the manager that was left to take over, and when.
+    heir: Option<(u64, Time)>,
 }
 
 impl Election {
@@ -94,7 +104,8 @@ impl Election {
             role: Role::Starting,
             reason: String::new(),
             waiting_since: None,
-            next_handover: Time::ZERO,
+            last_sighting: None,
+            heir: None,
         }
     }
 
@@ -144,28 +155,30 @@ impl Election {
         (self.role, self.reason) = (role, reason.into());
     }
 
+    /// Leaves the election until the next roll call.
+    pub fn withdraw(&mut self, reason: &str) {
+        self.assume(Role::Starting, reason);
+        self.waiting_since = None;
+    }
+
     pub fn decide(&mut self, now: Time, call: &RollCall) -> Verdict {
         let master = call.best(&[ManagerState::Master]);
         match (&self.role, master) {
             (Role::Disabled, _) => Verdict::StandBy,
             // A manager that is cut off must not come back as a second master.
             _ if !call.has_link() => {
-                self.assume(
-                    Role::Starting,
-                    "the local port has no link, or nothing answers behind it",
-                );
-                self.waiting_since = None;
+                self.withdraw("the local port has no link, or nothing answers behind it");
                 Verdict::NoLink
             }
             (Role::Master, Some(rival)) => self.meet_rival(now, call, rival),
             (Role::Master, None) => match call.best(&[ManagerState::Standby]) {
-                Some(heir) if heir.info.priority > self.priority && now >= self.next_handover => {
+                Some(heir) if heir.info.priority > self.priority && !self.has_failed(now, heir) => {
                     self.hand_over(now, call, heir)
                 }
                 _ => self.lead(),
             },
             (_, Some(master)) => {
-                self.waiting_since = None;
+                (self.waiting_since, self.heir) = (None, None);
                 self.stand_by(now, call, master)
             }
             (_, None) => self.fill_vacancy(now, call),
@@ -205,34 +218,48 @@ impl Election {
         }
         let others = call.best(&[ManagerState::Standby, ManagerState::Discovering]);
         match others.filter(|other| other.rank() > self.rank()) {
-            Some(better) if !has_waited => return self.stand_by(now, call, better),
-            Some(_) => self.next_handover = now + HANDOVER_PAUSE,
-            None => {}
+            Some(better) if !self.has_failed(now, better) => self.defer(now, call, better),
+            _ => self.lead(),
         }
-        self.lead()
     }
 
     /// Why a master may be running after all. One whose process has ended leaves no such doubt, since
     /// its port no longer claims to have a manager.
     fn doubt(&self, call: &RollCall) -> Option<String> {
-        let silent = |name| format!("the manager on {name} does not answer");
-        match &self.role {
-            Role::Starting => call.silent.first().map(|&at| silent(call.topology.name_port(at))),
-            Role::Standby(watch) if call.silent.contains(&watch.peer.at) => {
-                Some(silent(watch.peer.name.clone()))
-            }
-            Role::Standby(watch)
-                if call.topology.port(watch.peer.at).is_none() && 2 * call.size() < watch.size =>
-            {
-                Some(format!("cut off from {} and most of the subnet", watch.peer.name))
-            }
-            _ => None,
+        let last = self.last_sighting.as_ref();
+        let was_silent = |at: &End| last.is_some_and(|last| last.silent.contains(at));
+        if let Some(&at) = call.silent.iter().find(|at| !was_silent(at)) {
+            return Some(format!("the manager on {} does not answer", call.topology.name_port(at)));
         }
+        let is_cut_off = |last: &&Sighting| {
+            call.topology.port(last.leader).is_none() && 2 * call.size() < last.size
+        };
+        last.filter(is_cut_off).map(|_| "cut off from the master and most of the subnet".into())
+    }
+
+    /// Whether this manager has lately been left to take over, and has not.
+    fn has_failed(&self, now: Time, peer: &Peer) -> bool {
+        let since = self.heir.filter(|&(guid, _)| guid == peer.info.guid).map(|(_, since)| since);
+        since.is_some_and(|since| (GRACE..GRACE + HANDOVER_PAUSE).contains(&(now - since)))
+    }
+
+    /// Stands by for a manager that is to take over.
+    fn defer(&mut self, now: Time, call: &RollCall, heir: &Peer) -> Verdict {
+        let is_awaited =
+            |&(guid, since): &(u64, Time)| guid == heir.info.guid && now < since + GRACE;
+        self.heir = self.heir.filter(is_awaited).or(Some((heir.info.guid, now)));
+        self.stand_by(now, call, heir)
     }
 
     fn lead(&mut self) -> Verdict {
-        self.assume(Role::Master, "no other subnet manager is master");
-        self.waiting_since = None;
+        let reason = match &self.last_sighting {
+            Some(last) => format!("taking over from the manager on {}", last.name),
+            None if !self.is_master() => "no other subnet manager is master".into(),
+            None if self.waiting_since.is_some() => "the other master has given way".into(),
+            None => self.reason.clone(),
+        };
+        self.assume(Role::Master, reason);
+        (self.waiting_since, self.last_sighting) = (None, None);
         Verdict::Configure
     }
 
@@ -241,8 +268,8 @@ impl Election {
     fn hand_over(&mut self, now: Time, call: &RollCall, heir: &Peer) -> Verdict {
         let info = self.info();
         self.queries.set(&heir.route, SmInfo::HAND_OVER, &info, Message::Notification);
-        self.waiting_since = Some(now);
-        self.stand_by(now, call, heir)
+        self.waiting_since = None;
+        self.defer(now, call, heir)
     }
 
     fn stand_by(&mut self, now: Time, call: &RollCall, peer: &Peer) -> Verdict {
@@ -251,11 +278,15 @@ impl Election {
         if self.must_hide_from(peer) {
             reason += ", which would hand over to a standby with this GUID";
         }
-        let (peer, reminder, size) = (peer.clone(), call.reminder(), call.size());
-        self.assume(
-            Role::Standby(Box::new(Watch { peer, reminder, size, next_poll: now, polls: 0 })),
-            reason,
-        );
+        self.last_sighting = Some(Sighting {
+            leader: peer.at,
+            name: peer.name.clone(),
+            size: call.size(),
+            silent: call.silent.clone(),
+        });
+        let watch =
+            Watch { peer: peer.clone(), reminder: call.reminder(), next_poll: now, polls: 0 };
+        self.assume(Role::Standby(Box::new(watch)), reason);
         Verdict::StandBy
     }
 
@@ -294,7 +325,7 @@ impl Election {
         watch.peer.info = info;
         match watch.peer.state() {
             ManagerState::Master => {
-                (watch.polls, self.waiting_since) = (watch.polls + 1, None);
+                (watch.polls, self.waiting_since, self.heir) = (watch.polls + 1, None, None);
                 if watch.peer.info.priority < rank.0 && watch.polls % POLLS_PER_REMINDER == 1 {
                     let (master, reminder) = (watch.peer.clone(), watch.reminder.clone());
                     self.remind(&master, reminder);
@@ -311,7 +342,8 @@ impl Election {
     pub fn command(&mut self, command: u32, sender: &SmInfo) -> Result<bool, u16> {
         let from_master = ManagerState::from_code(sender.state) == ManagerState::Master;
         match (command, &self.role) {
-            _ if sender.key != SM_KEY => Err(INVALID_VALUE),
+            // `sminfo` sends no key.
+            _ if ![0, SM_KEY].contains(&sender.key) => Err(INVALID_VALUE),
             (SmInfo::ACKNOWLEDGE, Role::Standby(_)) => Ok(false),
             _ if !from_master => Err(INVALID_VALUE),
             (SmInfo::STAND_BY, Role::Disabled) => {

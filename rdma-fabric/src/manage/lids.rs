@@ -63,11 +63,18 @@ impl Round {
 pub struct Lids(HashMap<End, Lease>);
 
 impl Lids {
-    /// Notes the LIDs that another master has given out.
+    /// Notes the LIDs that another master has given out. A LID that two ports have shows no owner.
     pub fn observe(&mut self, topology: &Topology) {
+        let leases =
+            || topology.end_ports().filter_map(|(end, port)| Some((end, Lease::of(port)?)));
+        let mut claims = HashMap::<usize, usize>::new();
+        leases()
+            .flat_map(|(_, lease)| lease.lids())
+            .for_each(|lid| *claims.entry(lid).or_default() += 1);
         let mut round = Round::new(LAST_LID + 1);
-        for (end, port) in topology.end_ports() {
-            round.offer(end, Lease::of(port));
+        for (end, lease) in leases().filter(|(_, lease)| lease.lids().all(|lid| claims[&lid] == 1))
+        {
+            round.offer(end, Some(lease));
         }
         self.remember(round);
     }

@@ -15,6 +15,7 @@ use super::master::Master;
 use super::multicast::Block;
 use super::roll_call::RollCall;
 use super::schedule::{Outcome, Schedule};
+use super::survey::check_size;
 use super::sweep::{Attempt, Next, Stage, Sweeper};
 use super::{Event, ManagerOptions, Time};
 use crate::fabric::query::{Query, Reply};
@@ -28,6 +29,15 @@ pub enum Context {
     Sweep(Attempt),
 }
 
+/// Whether the local port has the IsSM capability, without which no other manager finds this one.
+#[derive(Clone, Copy, PartialEq)]
+enum Claim {
+    Held,
+    Lost,
+    /// Each attempt causes a trap and so a sweep, which is why there is only one.
+    Renewed,
+}
+
 pub struct Machine {
     management_key: u64,
     election: Election,
@@ -37,6 +47,7 @@ pub struct Machine {
     master: Option<Master>,
     /// Outlasts a term as master.
     lids: Lids,
+    claim: Claim,
     events: VecDeque<Event>,
     reported_role: Option<Event>,
     /// The messages of the last sweep's findings.
@@ -52,6 +63,7 @@ impl Machine {
             sweeper: Sweeper::new(management_key),
             master: None,
             lids: Lids::default(),
+            claim: Claim::Held,
             events: VecDeque::new(),
             reported_role: None,
             reported_faults: HashSet::new(),
@@ -60,6 +72,20 @@ impl Machine {
 
     pub fn poll_event(&mut self) -> Option<Event> {
         self.events.pop_front()
+    }
+
+    /// Whether the driver should claim the port anew. ibsim forgets the claim when a cable is plugged
+    /// in, or when it notices that an earlier manager on the port was killed.
+    pub fn poll_lost_claim(&mut self) -> bool {
+        let is_lost = self.claim == Claim::Lost;
+        if is_lost {
+            self.claim = Claim::Renewed;
+        }
+        is_lost
+    }
+
+    pub fn request_sweep(&mut self, now: Time) {
+        self.schedule.hurry(now);
     }
 
     /// The next query to send. Those that someone waits for go before the bulk of a sweep.
@@ -186,6 +212,16 @@ impl Machine {
     }
 
     fn elect(&mut self, now: Time, mut call: RollCall) -> rdma::Result<Next> {
+        self.claim = match self.claim {
+            _ if !call.has_lost_claim() => Claim::Held,
+            Claim::Held => Claim::Lost,
+            unchanged => unchanged,
+        };
+        // A standby must not take a subnet that it cannot manage from one that can.
+        if !self.election.is_master() {
+            check_size(&call.topology)
+                .inspect_err(|_| self.election.withdraw("the subnet is too large"))?;
+        }
         let verdict = self.election.decide(now, &call);
         if !self.election.is_master() {
             self.master = None;
@@ -203,8 +239,9 @@ impl Machine {
             Verdict::Contested(overdue) => {
                 self.master.iter_mut().for_each(Master::forget_writes);
                 call.findings.extend(overdue.map(|rival| {
-                    let message =
-                        format!("the master on {rival} does not give way, so nothing is written");
+                    let message = format!(
+                        "the master on {rival} does not give way, so no port or route is changed"
+                    );
                     let advice =
                         "Stop one of the two managers. The other may have an SM_Key other than 1.";
                     Finding::critical(FindingKind::SeveralMasters, message, advice)

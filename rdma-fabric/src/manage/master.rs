@@ -34,7 +34,7 @@ pub struct Master {
     tables: HashMap<Guid, Table>,
     /// The end ports that have registered with this master, or have been told to.
     registered: HashSet<End>,
-    /// What the last sweep set out to change.
+    /// What the last sweep set out to change. Trying that again is not reported again.
     changes: Changes,
     is_up: bool,
 }
@@ -87,7 +87,7 @@ impl Master {
         let (subnet, _) = configure(&mut survey, lids, &mut self.trunks)?;
         let ports = ports::changes(&survey, &subnet, &self.registered);
         let changes = Changes::new(&survey, &subnet, &ports);
-        if !changes.is_empty() && changes != self.changes {
+        if !changes.is_empty() && (self.is_up || changes != self.changes) {
             events.push_back(Event::Changing(changes.clone()));
         }
         self.is_up &= changes.is_empty();

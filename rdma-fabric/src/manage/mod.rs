@@ -9,7 +9,7 @@
 //! 2. `roll_call` asks the other managers for their state, and `election` decides who is master.
 //!    Only a `master` goes on.
 //! 3. `survey` reads the switches' tables. From that, `configure` works out the `subnet` as it
-//!    should be, with `lids`, `trunks` and `routing`, and audits it.
+//!    should be, with `reach`, `lids`, `trunks` and `routing`, and audits it.
 //! 4. `writer` writes what differs, with the port settings of `ports`. `changes` sums that up.
 //!
 //! Meanwhile `administrator` answers hosts from the `subnet`, and `multicast` routes the groups that
@@ -27,6 +27,7 @@ mod machine;
 mod master;
 mod multicast;
 mod ports;
+mod reach;
 mod roll_call;
 mod routing;
 mod schedule;

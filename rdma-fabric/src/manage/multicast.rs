@@ -18,6 +18,8 @@ use crate::{End, Finding, Guid};
 
 const GROUPS_PER_BLOCK: u16 = 32;
 const PORTS_PER_BLOCK: u8 = 16;
+/// Writes over a pulled cable must leave room in the window for the sweep that finds another way.
+const MAX_IN_FLIGHT: usize = 4;
 
 /// Names one [`MulticastBlock`] of a switch.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -61,11 +63,7 @@ impl Multicast {
         let is_known = |switch| survey.switches.get(&switch).is_some_and(|it| it.is_known);
         self.written.retain(|block, _| is_known(block.switch));
         self.stale.clone_from(&self.used);
-        self.drop_queued();
-    }
-
-    /// For when their routes may lead over a cable that is gone.
-    fn drop_queued(&mut self) {
+        // Their routes may lead over a cable that is gone.
         while let Some(query) = self.queries.pop() {
             self.pending.remove(&query.context);
             self.written.remove(&query.context);
@@ -82,6 +80,9 @@ impl Multicast {
             let index = self.stale.pop_first()?;
             self.plan(subnet, groups, index);
         }
+        if self.pending.len().saturating_sub(self.queries.len()) >= MAX_IN_FLIGHT {
+            return None;
+        }
         self.queries.pop()
     }
 
@@ -92,11 +93,6 @@ impl Multicast {
         if !is_taken {
             self.written.remove(&block);
             self.failed.insert(block.switch);
-        }
-        // The rest would time out one by one, and hold up the sweep that finds a new way.
-        if reply.0.is_none() {
-            self.drop_queued();
-            self.stale.clear();
         }
         is_taken
     }

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use rdma_wire::mad::smp::{Notice, PortInfo, Route, SmInfo};
 
+use super::reach::in_service;
 use crate::fabric::managers::{manager_ports, silent_manager};
 use crate::fabric::query::{Queries, Reply};
 use crate::{End, Finding, ManagerState, Topology};
@@ -60,6 +61,12 @@ impl RollCall {
         self.peers.push(Peer { at, name, route, lid, info });
     }
 
+    /// Whether the local port says that it has no manager.
+    pub fn has_lost_claim(&self) -> bool {
+        let info = self.topology[self.local].live.info.as_ref();
+        info.is_some_and(|info| info.capabilities & PortInfo::IS_MANAGER == 0)
+    }
+
     pub fn has_link(&self) -> bool {
         self.local.port == 0 || self.topology[self.local].peer.is_some()
     }
@@ -74,9 +81,11 @@ impl RollCall {
         self.topology.end_ports().count()
     }
 
-    /// The number of end ports that take the manager on this port for their master.
+    /// The number of end ports that take the manager on this port for their master. The LID alone does
+    /// not tell, since the masters of two subnets may have the same.
     pub fn followers(&self, manager: End) -> usize {
-        let infos = self.topology.end_ports().filter_map(|(_, port)| port.live.info.as_ref());
+        let ports = in_service(&self.topology, manager).into_iter();
+        let infos = ports.filter_map(|end| self.topology[end].live.info.as_ref());
         infos.filter(|info| Some(info.manager_lid) == self.topology[manager].lid).count()
     }
 

@@ -6,6 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use rdma::{Error, ErrorKind, PortState, Result};
 use rdma_wire::mad::smp::{ForwardingBlock, PartitionBlock, SwitchInfo};
 
+use super::reach::in_service;
 use super::routing::{Table, entry};
 use crate::fabric::query::{Queries, Reply};
 use crate::fabric::routes::forwarding::NO_PORT;
@@ -17,6 +18,18 @@ pub const LAST_LID: u16 = 0xbfff;
 /// Routing takes memory for each switch and LID, and time for each link and LID.
 const MAX_SWITCHES: usize = 2048;
 const MAX_END_PORTS: usize = 16_384;
+
+pub fn check_size(topology: &Topology) -> Result<()> {
+    let (switches, end_ports) = (topology.switches().len(), topology.end_ports().count());
+    if switches > MAX_SWITCHES || end_ports > MAX_END_PORTS {
+        let message = format!(
+            "the subnet has {switches} switches and {end_ports} ports that need a LID, and this \
+                 manager takes at most {MAX_SWITCHES} and {MAX_END_PORTS}; use OpenSM"
+        );
+        return Err(Error::new(ErrorKind::InvalidInput, message));
+    }
+    Ok(())
+}
 
 pub struct Switch {
     pub info: SwitchInfo,
@@ -57,14 +70,7 @@ impl Survey {
         known_tables: HashMap<Guid, Table>,
         management_key: u64,
     ) -> Result<Self> {
-        let (switches, end_ports) = (topology.switches().len(), topology.end_ports().count());
-        if switches > MAX_SWITCHES || end_ports > MAX_END_PORTS {
-            let message = format!(
-                "the subnet has {switches} switches and {end_ports} ports that need a LID, and this \
-                 manager takes at most {MAX_SWITCHES} and {MAX_END_PORTS}; use OpenSM"
-            );
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
+        check_size(&topology)?;
         let mut queries = Queries::new(management_key);
         for (end, port) in topology.end_ports() {
             let Some(route) = port.live.route else { continue };
@@ -101,7 +107,8 @@ impl Survey {
         };
         let ends = Vec::from_iter(topology.end_ports().map(|(end, _)| end));
         let local = ends.into_iter().rev().max_by_key(cables);
-        let local = local.ok_or_else(|| Error::new(ErrorKind::InvalidInput, "it has no ports"))?;
+        let local = local
+            .ok_or_else(|| Error::new(ErrorKind::InvalidInput, "it has no switch and no cable"))?;
         let mut survey = Self::new(topology, local, HashMap::new(), 0)?;
         let mut info = SwitchInfo::default();
         info.linear_capacity = LAST_LID + 1;
@@ -155,9 +162,10 @@ impl Survey {
     /// Sets aside each switch whose table is too small for the LIDs in service. Taking it in would mean
     /// giving those ports new ones.
     pub fn drop_small_switches(&mut self) {
-        let ports = self.topology.end_ports().filter(|(_, port)| port.is_active());
-        let lids = ports
-            .filter_map(|(end, port)| port.lids().filter(|it| self.delivers(end, *it.start())));
+        let ports = in_service(&self.topology, self.local).into_iter();
+        let lids = ports.filter_map(|end| {
+            self.topology[end].lids().filter(|it| self.delivers(end, *it.start()))
+        });
         let highest = lids.map(|lids| *lids.end()).fold(1, u16::max);
         for switch in self.topology.switches().iter().filter(|it| it.guid != self.local.node) {
             let capacity = self.switches.get(&switch.guid).map(|it| it.info.linear_capacity);

@@ -63,6 +63,8 @@ pub struct Sweeper {
     run: u64,
     restarts: u8,
     outstanding: usize,
+    /// The writes that are still being retried, also those of an abandoned run.
+    writes_in_flight: usize,
     repeats: VecDeque<Query<Attempt>>,
     /// The requests that have had no answer in this sweep.
     silent: HashSet<Mad>,
@@ -78,6 +80,7 @@ impl Sweeper {
             run: 0,
             restarts: 0,
             outstanding: 0,
+            writes_in_flight: 0,
             repeats: VecDeque::new(),
             silent: HashSet::new(),
             was_silent: HashSet::new(),
@@ -128,9 +131,16 @@ impl Sweeper {
     }
 
     pub fn poll_query(&mut self) -> Option<Query<Attempt>> {
-        if let Some(query) = self.repeats.pop_front() {
-            return Some(query);
+        // A late write would make what is read now untrue.
+        if self.writes_in_flight > 0 && !matches!(self.stage, Some(Stage::Write(_))) {
+            return None;
         }
+        let query = self.repeats.pop_front().or_else(|| self.first_attempt())?;
+        self.writes_in_flight += usize::from(matches!(query.context.step, Step::Write(_)));
+        Some(query)
+    }
+
+    fn first_attempt(&mut self) -> Option<Query<Attempt>> {
         let stage = self.stage.as_mut()?;
         let query = stage.pop()?;
         let may_be_silent = self.silent.contains(&query.request)
@@ -147,6 +157,7 @@ impl Sweeper {
     }
 
     pub fn handle_reply(&mut self, mut query: Query<Attempt>, reply: &Reply) {
+        self.writes_in_flight -= usize::from(matches!(query.context.step, Step::Write(_)));
         if query.context.run != self.run {
             return;
         }

@@ -4,16 +4,17 @@
 
 use std::collections::HashSet;
 
-use crate::{End, Topology};
+use crate::{End, Guid, Topology};
 
-/// Each set has both ends of a link.
+/// A set of links has both ends of each.
 #[derive(Default)]
 pub struct Trunks {
-    /// Those that the tables were written for, and that have been Active since. Before the first
-    /// sweep, that is taken to be all that are Active.
-    routed: Option<HashSet<End>>,
+    /// Those that the tables were written for, and that have been Active since.
+    routed: HashSet<End>,
     /// Those that have failed to become Active.
     stuck: HashSet<End>,
+    /// The switches that the tables were written for.
+    switches: HashSet<Guid>,
 }
 
 fn ends(topology: &Topology) -> impl Iterator<Item = End> {
@@ -26,11 +27,15 @@ impl Trunks {
         let is_active = |end: &End| topology.both_ends(*end).all(|end| topology[end].is_active());
         let (active, inactive): (HashSet<_>, HashSet<_>) = ends(topology).partition(is_active);
         self.stuck.retain(|end| inactive.contains(end));
-        self.routed.get_or_insert_with(|| active.clone()).retain(|end| active.contains(end));
+        self.routed.retain(|end| active.contains(end));
+        // An Active link in a part that was out of sight has the routes that a manager gave it.
+        let was_unseen =
+            |end: &End| topology.both_ends(*end).all(|end| !self.switches.contains(&end.node));
+        self.routed.extend(active.into_iter().filter(was_unseen));
     }
 
     pub fn is_new(&self, end: End) -> bool {
-        self.routed.as_ref().is_none_or(|routed| !routed.contains(&end))
+        !self.routed.contains(&end)
     }
 
     pub fn is_stuck(&self, end: End) -> bool {
@@ -43,6 +48,7 @@ impl Trunks {
 
     /// Notes that the tables have been written for this topology.
     pub fn mark_routed(&mut self, topology: &Topology) {
-        self.routed = Some(ends(topology).collect());
+        self.routed = ends(topology).collect();
+        self.switches = topology.switches().iter().map(|switch| switch.guid).collect();
     }
 }

@@ -114,6 +114,23 @@ fn a_new_switch_with_too_small_a_table_is_left_out() {
 }
 
 #[test]
+fn a_joined_part_gives_up_the_lids_that_are_too_high_for_the_switches_in_service() {
+    let mut network = shapes::fat_tree(2, 2, 2);
+    (0..4).for_each(|it| network.nodes[it].switch.as_mut().unwrap().info.linear_capacity = 64);
+    let (switch, host) = (network.add_switch(2), network.add_host());
+    network.join(switch, host);
+    network.end_port(host).info.lid = 900;
+    let mut simulation = managed(network);
+    simulation.start(host, 0);
+    simulation.run(MOMENT);
+    simulation.kill(host);
+    let before = paths(&simulation.network);
+    simulation.network.join(switch, 2);
+    simulation.run(INTERVAL);
+    assert_eq!(moved(&before, &assert_up(&simulation.network)), []);
+}
+
+#[test]
 fn a_cable_that_will_not_come_up_may_be_moved_unseen() {
     let mut network = shapes::torus(1, 4);
     let edge = network.add_switch(2);

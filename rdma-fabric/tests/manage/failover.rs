@@ -129,24 +129,55 @@ fn of_managers_that_start_together_only_one_writes() {
 }
 
 #[test]
-fn two_subnets_that_are_joined_end_with_one_master_and_no_lid_twice() {
-    let mut network = Network::default();
-    let switches = [(); 2].map(|()| network.add_switch(4));
-    let hosts = [0, 0, 1, 1].map(|side| {
-        let host = network.add_host();
-        network.join(host, switches[side]);
-        host
+fn of_two_subnets_that_are_joined_the_higher_priority_or_the_larger_keeps_its_master_and_lids() {
+    for (priorities, winner) in [([1, 0], 0), ([0, 0], 1)] {
+        let mut network = Network::default();
+        let sides = [2, 3].map(|hosts| {
+            let mut side = vec![network.add_switch(4)];
+            side.extend((0..hosts).map(|_| network.add_host()));
+            side[1..].iter().for_each(|&host| _ = network.join(host, side[0]));
+            side
+        });
+        let mut simulation = Simulation::new(network, 1);
+        sides
+            .iter()
+            .zip(priorities)
+            .for_each(|(side, priority)| simulation.start(side[1], priority));
+        simulation.run(MOMENT);
+        let own =
+            |network: &Network| Vec::from_iter(sides[winner].iter().map(|&it| network.lid(it)));
+        let before = own(&simulation.network);
+        simulation.network.join(sides[0][0], sides[1][0]);
+        simulation.run(3 * MOMENT);
+        assert_eq!(
+            states(&mut simulation, [sides[winner][1], sides[1 - winner][1]]),
+            [Master, Standby]
+        );
+        assert_led_by(&mut simulation, sides[winner][1]);
+        assert_eq!(own(&simulation.network), before);
+    }
+}
+
+#[test]
+fn a_new_master_leaves_a_duplicate_lid_with_the_port_in_service() {
+    let mut simulation = started(&[(A, 0)]);
+    let before = lids(&simulation.network);
+    restart_after(&mut simulation, |network| {
+        network.restart(B);
+        network.end_port(B).info.lid = before[D];
     });
-    let mut simulation = Simulation::new(network, 1);
-    simulation.start(hosts[0], 0);
-    simulation.start(hosts[2], 1);
-    simulation.run(MOMENT);
-    let own = [switches[1], hosts[2], hosts[3]].map(|node| simulation.network.lid(node));
-    simulation.network.join(switches[0], switches[1]);
-    simulation.run(3 * MOMENT);
-    assert_eq!(states(&mut simulation, [hosts[0], hosts[2]]), [Standby, Master]);
-    assert_led_by(&mut simulation, hosts[2]);
-    assert_eq!([switches[1], hosts[2], hosts[3]].map(|node| simulation.network.lid(node)), own);
+    assert_led_by(&mut simulation, A);
+    assert_eq!(simulation.network.lid(D), before[D]);
+}
+
+#[test]
+fn the_best_standby_also_takes_over_from_a_hung_master() {
+    for (low, high) in [(B, D), (D, B)] {
+        let mut simulation = started(&[(A, 9), (low, 1), (high, 5)]);
+        simulation.set_stopped(A, true);
+        simulation.run(3 * MINUTE);
+        assert_eq!(states(&mut simulation, [low, high]), [Standby, Master]);
+    }
 }
 
 #[test]
@@ -167,9 +198,12 @@ fn a_standby_whose_leaf_is_cut_off_takes_neither_the_subnet_nor_its_lids() {
         let before = lids(&simulation.network);
         let uplinks = trunks(&simulation.network).into_iter().filter(|it| it.0 == 0);
         let cables = Vec::from_iter(uplinks.filter_map(|it| simulation.network.pull(it)));
+        let own = simulation.network.pull((A, 1)).unwrap();
+        simulation.run(INTERVAL);
         simulation.network.restart(0);
+        simulation.network.plug(own);
         simulation.run(outage);
-        assert_eq!(simulation.state(A), Some(if outage < MINUTE { Standby } else { Master }));
+        assert_eq!(simulation.state(A) == Some(Master), outage > MINUTE);
         cables.into_iter().for_each(|cable| simulation.network.plug(cable));
         simulation.run(2 * INTERVAL);
         assert_eq!(states(&mut simulation, [A, D]), [Standby, Master]);
@@ -300,4 +334,19 @@ fn another_managers_routes_are_kept_unless_they_have_a_credit_loop() {
     let circle = restart_after(&mut simulation, |network| route_ring(network, 6, |_, _| true));
     assert!(has_credit_loop(circle.values()));
     assert!(moved(&circle, &assert_up(&simulation.network)).len() < circle.len() * 3 / 4);
+}
+
+#[test]
+fn they_are_also_kept_in_a_part_that_was_out_of_sight() {
+    let mut simulation = managed(shapes::torus(1, 6));
+    let before =
+        restart_after(&mut simulation, |network| route_ring(network, 6, |from, to| from < to));
+    let own = trunks(&simulation.network).into_iter().filter(|it| it.0 == 0);
+    let cables = Vec::from_iter(own.filter_map(|it| simulation.network.pull(it)));
+    simulation.run(MOMENT);
+    cables.into_iter().for_each(|cable| simulation.network.plug(cable));
+    simulation.run(INTERVAL);
+    let after = assert_up(&simulation.network);
+    let avoids_own_switch = |pair| after[&pair].iter().all(|exit| exit.0 != 0) && pair.1 != 0;
+    assert!(!moved(&before, &after).into_iter().any(avoids_own_switch));
 }

@@ -47,7 +47,7 @@ pub enum Incoming {
 /// The port of a subnet manager. Other managers can see it until it is dropped.
 pub struct ManagerAgent {
     /// Dropped first, so that the port never claims a manager that cannot answer.
-    _claim: IsSm,
+    claim: Option<IsSm>,
     agent: Agent,
 }
 
@@ -67,10 +67,21 @@ impl ManagerAgent {
             agent.ports.carrying(class).register(class, version, methods).map(drop)
         });
         match (IsSm::claim(agent.ports.carrying(smp::CLASS)), registered) {
-            (Ok(claim), Ok(())) => Ok(Self { _claim: claim, agent }),
+            (Ok(claim), Ok(())) => Ok(Self { claim: Some(claim), agent }),
             (Err(error), _) if error.kind() == crate::ErrorKind::AddressInUse => Err(error),
             (_, Err(error)) | (Err(error), _) => Err(error),
         }
+    }
+
+    /// Gives up the port's IsSM capability, and sets it again.
+    ///
+    /// # Errors
+    ///
+    /// [`AddressInUse`](crate::ErrorKind::AddressInUse) if another manager has taken the port.
+    pub fn claim_anew(&mut self) -> Result<()> {
+        self.claim = None;
+        self.claim = Some(IsSm::claim(self.agent.ports.carrying(smp::CLASS))?);
+        Ok(())
     }
 
     /// The agent, to [submit](Agent::submit) requests with.

@@ -161,7 +161,7 @@ pub struct Health {
 #[derive(Debug, Args)]
 pub struct Manage {
     /// From 0 to 15; a running master gives way only to a higher priority
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(..16))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(0..=15))]
     #[arg(default_value_t = ManagerOptions::default().priority)]
     pub priority: u8,
     /// The time between sweeps when no trap arrives

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rdma_fabric::{ManagerOptions, ManagerState, Plan, SubnetManager, Topology};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::cli::Manage;
 use crate::output::{self, or_dash, port_name, table};
@@ -25,14 +25,17 @@ pub fn run(options: &Manage) -> Result<Status> {
 }
 
 fn serve(options: &Manage) -> Result<Status> {
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, stop.clone())?;
+    let [stop, sweep] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+    for (signal, flag) in [(SIGINT, &stop), (SIGTERM, &stop), (SIGHUP, &sweep)] {
+        signal_hook::flag::register(signal, flag.clone())?;
     }
     let mut settings = ManagerOptions::default();
     (settings.priority, settings.interval) = (options.priority, options.interval);
     let mut manager = SubnetManager::start(&options.common.access()?, &settings)?;
     while !stop.load(Ordering::Relaxed) {
+        if sweep.swap(false, Ordering::Relaxed) {
+            manager.sweep();
+        }
         let Some(event) = manager.next_event(SIGNAL_CHECK)? else { continue };
         let line = match options.common.json {
             true => serde_json::to_string(&output::document("manage", &event))?,

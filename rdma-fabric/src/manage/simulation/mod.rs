@@ -42,7 +42,7 @@ pub struct Simulation {
     /// What the manager on each node has reported.
     pub events: BTreeMap<usize, Vec<Event>>,
     /// Managers of another make, which answer every request with this.
-    pub strangers: BTreeMap<usize, SmInfo>,
+    strangers: BTreeMap<usize, SmInfo>,
     processes: BTreeMap<usize, Process>,
     now: Time,
     dice: fastrand::Rng,
