@@ -237,7 +237,7 @@ impl Election {
         last.filter(is_cut_off).map(|_| "cut off from the master and most of the subnet".into())
     }
 
-    /// Whether this manager has lately been left to take over, and has not.
+    /// Whether a peer has lately been left to take over, and has not.
     fn has_failed(&self, now: Time, peer: &Peer) -> bool {
         let since = self.heir.filter(|&(guid, _)| guid == peer.info.guid).map(|(_, since)| since);
         since.is_some_and(|since| (GRACE..GRACE + HANDOVER_PAUSE).contains(&(now - since)))
