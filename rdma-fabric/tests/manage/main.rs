@@ -9,6 +9,7 @@ mod judge;
 mod multicast;
 mod shapes;
 mod snapshots;
+mod storm;
 
 use std::time::Duration;
 
