@@ -1,10 +1,15 @@
 # shellcheck shell=bash
 # Using the project from outside its checkout, as docs/install.md tells people to.
 
-# These builds share a target folder. A build script that wanted a C compiler or a system library
-# would fail.
-OUTSIDE=(env CC=false CXX=false PKG_CONFIG=false CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
-  "CARGO_TARGET_DIR=${BIN-}/../outside")
+# outside COMMAND...: runs cargo where a build script that wanted a C compiler or a system library
+# would fail. These builds share a target folder for the sake of the dependencies. Our own packages are
+# built anew, since cargo takes one from git or from an archive to be unchanged if its version is.
+outside() {
+  local target=$BIN/../outside
+  rm -rf "$target"/debug/{.fingerprint,build}/rdma-*
+  CC=false CXX=false PKG_CONFIG=false CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0 \
+    CARGO_TARGET_DIR=$target "$@"
+}
 
 # Commits the working tree to a repository of its own, and prints that one's URL. It is always the
 # same URL, so that cargo keeps one clone of it.
