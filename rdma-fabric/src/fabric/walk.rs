@@ -127,8 +127,8 @@ impl Walk {
     }
 
     fn count_unanswered(&mut self, end: End) {
-        let port = if self.node(end).is_switch() { 0 } else { end.port };
-        *self.unanswered_counts.entry(End { port, ..end }).or_default() += 1;
+        let end_port = self.node(end).end_port(end.port);
+        *self.unanswered_counts.entry(end_port).or_default() += 1;
     }
 
     /// Records the node that answered at the end of `route`, and the cable to it from the port

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use rdma::{Error, ErrorKind, Result};
 
 use super::lids::Lids;
-use super::reach::{end_port, reach};
+use super::reach::reach;
 use super::routing::{Router, Table};
 use super::subnet::{LINK_LOCAL_PREFIX, Subnet};
 use super::survey::Survey;
@@ -42,7 +42,7 @@ fn working_part(survey: &Survey, trunks: &Trunks) -> Topology {
     let peer =
         |end| survey.peer(end).filter(|&peer| !trunks.is_stuck(end) && !trunks.is_stuck(peer));
     let reached = reach(topology, survey.local, peer);
-    let is_reached = |end: End| reached.contains(&end_port(topology, end));
+    let is_reached = |end: End| reached.contains(&topology[end.node].end_port(end.port));
     let nodes = topology.nodes().iter().filter_map(|node| {
         let mut kept = node.clone();
         kept.ports.retain(|port| is_reached(node.end(port.number)));
@@ -57,8 +57,8 @@ fn working_part(survey: &Survey, trunks: &Trunks) -> Topology {
 
 /// A finding for the end ports that have no working link to the rest, and one for those without a LID.
 fn left_out(found: &Topology, planned: &Topology) -> Vec<Finding> {
-    let cabled = found.end_ports().filter(|(end, port)| end.port == 0 || port.peer.is_some());
-    let cut_off = cabled.map(|(end, _)| end).filter(|&end| planned.port(end).is_none());
+    let cabled = found.end_ports().map(|(end, _)| end).filter(|&end| found.has_link(end));
+    let cut_off = cabled.filter(|&end| planned.port(end).is_none());
     let no_lid = planned.end_ports().filter(|(_, port)| port.lid.is_none()).map(|(end, _)| end);
     let finding = |ports: Vec<End>, why: &str, advice| {
         let (count, example) = (counted(ports.len(), "port"), found.name_port(*ports.first()?));

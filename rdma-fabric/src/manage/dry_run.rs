@@ -51,7 +51,7 @@ impl Fabric {
     ///   datagram.
     pub fn plan(&mut self) -> Result<Plan> {
         let (topology, local) = (self.topology().clone(), self.local_port);
-        if local.port != 0 && topology[local].peer.is_none() {
+        if !topology.has_link(local) {
             let message =
                 "the local port has no link, or nothing answers behind it; check its cable";
             return Err(Error::new(ErrorKind::NoPath, message));
@@ -71,8 +71,8 @@ impl Topology {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidInput`] if it has no switch and no cable, over 2,048 switches, or over 16,384 ports that
-    /// need a LID.
+    /// [`ErrorKind::InvalidInput`] if it has no switch and no cable, over 2,048 switches, or over
+    /// 16,384 ports that need a LID.
     pub fn plan(&self) -> Result<Plan> {
         Plan::of(Survey::of_snapshot(self.clone())?)
     }

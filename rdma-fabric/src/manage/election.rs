@@ -166,7 +166,7 @@ impl Election {
         match (&self.role, master) {
             (Role::Disabled, _) => Verdict::StandBy,
             // A manager that is cut off must not come back as a second master.
-            _ if !call.has_link() => {
+            _ if !call.topology.has_link(call.local) => {
                 self.withdraw("the local port has no link, or nothing answers behind it");
                 Verdict::NoLink
             }

@@ -58,10 +58,11 @@ pub fn changes(survey: &Survey, subnet: &Subnet, registered: &HashSet<End>) -> V
             set_up_link(&survey.topology, end, &mut wanted);
         }
 
-        let differs = |field: fn(&PortInfo) -> (u64, u16, u8)| field(present) != field(&wanted);
-        let has_new_manager = differs(|it| (it.subnet_prefix, it.manager_lid, it.manager_level));
-        let has_new_lid = differs(|it| (0, it.lid, it.lmc));
-        let has_new_link = differs(|it| (0, it.neighbor_mtu.into(), it.operational_lanes));
+        let manager = |it: &PortInfo| (it.subnet_prefix, it.manager_lid, it.manager_level);
+        let link = |it: &PortInfo| (it.neighbor_mtu, it.operational_lanes);
+        let has_new_manager = manager(present) != manager(&wanted);
+        let has_new_lid = (present.lid, present.lmc) != (wanted.lid, wanted.lmc);
+        let has_new_link = link(present) != link(&wanted);
         let mut first = wanted.clone();
         // A new master knows no memberships of multicast groups. A port that is coming up joins anyway.
         first.client_reregister = is_end_port

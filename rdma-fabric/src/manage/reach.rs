@@ -7,25 +7,17 @@ use crate::{End, Topology};
 /// The length of the longest directed route.
 const MAX_HOPS: usize = 63;
 
-/// The port that has the LID for this one.
-pub fn end_port(topology: &Topology, end: End) -> End {
-    if topology[end.node].is_switch() { End { port: 0, ..end } } else { end }
-}
-
 /// The end ports within a directed route's length of `start`. `cross` gives the far end of each link
 /// that counts.
 pub fn reach(topology: &Topology, start: End, cross: impl Fn(End) -> Option<End>) -> HashSet<End> {
+    let end_port = |end: End| topology[end.node].end_port(end.port);
     let exits = |at: End| {
         let node = &topology[at.node];
-        node.ports
-            .iter()
-            .map(|port| node.end(port.number))
-            .filter(move |&it| end_port(topology, it) == at)
+        node.ports.iter().map(|port| node.end(port.number)).filter(move |&it| end_port(it) == at)
     };
     let (mut reached, mut ring) = (HashSet::from([start]), vec![start]);
     for _ in 0..MAX_HOPS {
-        let next =
-            ring.into_iter().flat_map(exits).filter_map(&cross).map(|it| end_port(topology, it));
+        let next = ring.into_iter().flat_map(exits).filter_map(&cross).map(end_port);
         ring = next.filter(|&end| reached.insert(end)).collect();
     }
     reached

@@ -67,10 +67,6 @@ impl RollCall {
         info.is_some_and(|info| info.capabilities & PortInfo::IS_MANAGER == 0)
     }
 
-    pub fn has_link(&self) -> bool {
-        self.local.port == 0 || self.topology[self.local].peer.is_some()
-    }
-
     /// The manager of the highest rank among those in one of these states.
     pub fn best(&self, states: &[ManagerState]) -> Option<&Peer> {
         self.peers.iter().filter(|peer| states.contains(&peer.state())).max_by_key(|it| it.rank())

@@ -230,6 +230,11 @@ impl Topology {
         self.ports().filter(|(end, _)| end.port == 0 || !self[end.node].is_switch())
     }
 
+    /// Whether an end port leads anywhere. A switch's port 0 always does, to the switch.
+    pub(crate) fn has_link(&self, end: End) -> bool {
+        end.port == 0 || self[end].peer.is_some()
+    }
+
     /// The far end of a port's cable, if that joins two switches.
     pub(crate) fn trunk_peer(&self, end: End) -> Option<End> {
         let peer = self.port(end)?.peer?;

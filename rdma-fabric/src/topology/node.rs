@@ -212,8 +212,13 @@ impl Node {
 
     /// The port that has the GUID and LID for port `number`, and answers queries about it: port 0
     /// on a switch, and otherwise that port itself.
+    pub(crate) fn end_port(&self, number: u8) -> End {
+        self.end(if self.is_switch() { 0 } else { number })
+    }
+
+    /// What is known of the [`end_port`](Self::end_port).
     pub(crate) fn addressed_port(&self, number: u8) -> Option<&Port> {
-        self.port(if self.is_switch() { 0 } else { number })
+        self.port(self.end_port(number).port)
     }
 }
 
